@@ -1,0 +1,113 @@
+//! Finding and leasing a region without the lock.
+//!
+//! A hit marks the region in its slot and then reads the region's state. Whoever removes a region
+//! closes it and then reads the slots. With a fence between the two steps on both sides, one of
+//! them sees the other. The host's barrier supplies the hit's fence from the removing side.
+#![allow(unsafe_code, reason = "confirms leases, and skips a bounds check")]
+
+use super::lease::Hold;
+use super::reader::Slot;
+use super::region::{CLOSED, FENCED, LAGGING, ONE_LEASE, Region, UNTOUCHED, objections_to};
+use super::{Cache, Lease, Reader};
+use crate::sync::{Acquire, Relaxed, SeqCst, compiler_fence, fence};
+use crate::{Access, Lock, Registrar, Span};
+
+impl<R: Registrar, L: Lock> Cache<'_, R, L> {
+    /// The few instructions that [`pin`](Self::pin) starts with, for an embedder that has work of
+    /// its own to do before the rest. `None` does not mean that the buffer is not cached.
+    #[inline(always)]
+    pub fn try_hit(
+        &self,
+        reader: Reader,
+        address: usize,
+        len: usize,
+        access: Access,
+    ) -> Option<Lease<'_, R::Key>> {
+        let slots = self.readers.get(reader.0)?;
+        if !self.is_drained() {
+            return None;
+        }
+        let hold = self.mark(slots.current_if_free()?, self.index.for_address(address));
+        let objections = objections_to(access) | CLOSED | UNTOUCHED | LAGGING | FENCED;
+        if hold.region.state() & objections != 0 || !hold.region.covers(address, len) {
+            core::hint::cold_path();
+            return None;
+        }
+        slots.count_hit();
+        // SAFETY: the state was read after the mark, and was open.
+        Some(unsafe { hold.confirm() })
+    }
+
+    /// Whether every event in the journal has been applied to the regions.
+    #[inline(always)]
+    pub(super) fn is_drained(&self) -> bool {
+        // Acquire: the regions that the drain closed are seen closed.
+        self.drained.load(Acquire) == self.environment.journal.head()
+    }
+
+    #[inline(always)]
+    fn mark<'c>(&'c self, slot: &'c Slot, id: u32) -> Hold<'c, R::Key> {
+        slot.mark(id);
+        // Keeps the mark before the load of the state; see the top of this file.
+        compiler_fence(SeqCst);
+        // SAFETY: ids come from the index, which holds only 0 and ids that the books gave out.
+        let region = unsafe { self.regions.get_unchecked(id as usize) };
+        Hold { region, slot: Some(slot), lessor: self }
+    }
+
+    /// A region that seems to serve the request, and its state. Nothing holds it yet.
+    #[inline]
+    pub(super) fn hinted(&self, pages: Span, access: Access) -> Option<(u32, usize)> {
+        let serves = |id| {
+            let region = self.region(id);
+            let state = region.state();
+            let suits = state & (objections_to(access) | CLOSED) == 0;
+            (suits && region.covers(pages.start(), pages.len())).then_some((id, state))
+        };
+        serves(self.index.for_address(pages.start()))
+            .or_else(|| serves(self.index.for_request(pages, access)))
+    }
+
+    /// The hit in full: it sets the clock bit, fences, and counts the lease if no slot is free.
+    #[inline]
+    pub(super) fn lease_hinted(
+        &self,
+        reader: Reader,
+        id: u32,
+        pages: Span,
+        objections: usize,
+    ) -> Option<Lease<'_, R::Key>> {
+        let slots = self.readers.get(reader.0).filter(|slots| slots.is_open());
+        let hold = match slots.and_then(|slots| slots.any_free()) {
+            Some(slot) => {
+                let hold = self.mark(slot, id);
+                if !self.has_barrier {
+                    // The hit's own fence; see the top of this file.
+                    fence(SeqCst);
+                }
+                let ready = hold.region.state() & (objections | CLOSED | UNTOUCHED) == 0;
+                (ready || hold.region.touch(objections | CLOSED, 0)).then_some(hold)?
+            }
+            None => self.count_lease(self.region(id), objections | CLOSED)?,
+        };
+        if !hold.region.covers(pages.start(), pages.len()) {
+            return None;
+        }
+        match slots {
+            Some(slots) => slots.count_hit(),
+            // Relaxed: only a count.
+            None => _ = self.written.shared_hits.fetch_add(1, Relaxed),
+        }
+        // SAFETY: the region was open after the mark, or at the moment of counting.
+        Some(unsafe { hold.confirm() })
+    }
+
+    #[inline]
+    pub(super) fn count_lease<'c>(
+        &'c self,
+        region: &'c Region<R::Key>,
+        objections: usize,
+    ) -> Option<Hold<'c, R::Key>> {
+        region.touch(objections, ONE_LEASE).then(|| Hold { region, slot: None, lessor: self })
+    }
+}

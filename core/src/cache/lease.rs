@@ -1,0 +1,107 @@
+//! Proof that a region stays registered.
+#![allow(unsafe_code, reason = "a lease is what makes reading the key safe")]
+
+use core::fmt;
+
+use super::Error;
+use super::reader::Slot;
+use super::region::{DOOMED, FENCED, ONE_LEASE, Region};
+use crate::sync::{SeqCst, compiler_fence, fence};
+use crate::{Access, Span};
+
+/// The cache, as far as a lease needs it.
+pub(super) trait Lessor<K>: Sync {
+    /// Deregisters `region` if it is doomed and has no lease left.
+    fn reap(&self, region: &Region<K>);
+}
+
+/// Keeps a region registered until it is dropped, on any thread.
+///
+/// If the pages are released meanwhile, the key lives on and names the old ones.
+#[must_use = "the region may be deregistered as soon as the lease is dropped"]
+pub struct Lease<'c, K: Copy> {
+    hold: Hold<'c, K>,
+}
+
+impl<K: Copy> Lease<'_, K> {
+    /// What the registrar returned for the region.
+    #[inline(always)]
+    pub fn key(&self) -> K {
+        // SAFETY: the region was registered when the hold was confirmed, and the hold keeps it so.
+        unsafe { self.hold.region.key() }
+    }
+
+    /// The whole region, which may be larger than the request.
+    #[inline]
+    pub fn region(&self) -> Span {
+        self.hold.region.pages()
+    }
+
+    /// The rights that the key carries.
+    pub fn access(&self) -> Access {
+        self.hold.region.access()
+    }
+
+    /// A second lease on the same region, even if that was invalidated since. It is counted in
+    /// the region, and so leaves the reader's slots to short-lived leases.
+    pub fn try_clone(&self) -> Result<Self, Error> {
+        match self.hold.region.count() {
+            true => Ok(Self { hold: Hold { slot: None, ..self.hold } }),
+            false => Err(Error::TooManyLeases),
+        }
+    }
+}
+
+impl<K: Copy + fmt::Debug> fmt::Debug for Lease<'_, K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lease").field("region", &self.region()).field("key", &self.key()).finish()
+    }
+}
+
+/// A mark in a slot, or else one of the region's count. It may yet prove to be on the wrong region.
+pub(super) struct Hold<'c, K: Copy> {
+    pub(super) region: &'c Region<K>,
+    pub(super) slot: Option<&'c Slot>,
+    pub(super) lessor: &'c dyn Lessor<K>,
+}
+
+impl<'c, K: Copy> Hold<'c, K> {
+    /// # Safety
+    /// With the hold in place, the region was seen to be open, or under the lock to be registered.
+    #[inline(always)]
+    pub(super) unsafe fn confirm(self) -> Lease<'c, K> {
+        Lease { hold: self }
+    }
+}
+
+impl<K: Copy> Drop for Hold<'_, K> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let Some(slot) = self.slot else { return release_counted(self.region, self.lessor) };
+        slot.free();
+        // Whoever dooms the region then runs the host's barrier and scans the slots. So either it
+        // sees this slot free, or this load sees the doom.
+        compiler_fence(SeqCst);
+        if self.region.state() & (DOOMED | FENCED) != 0 {
+            release_fenced(self.region, self.lessor);
+        }
+    }
+}
+
+#[inline(never)]
+fn release_counted<K: Copy>(region: &Region<K>, lessor: &dyn Lessor<K>) {
+    let state = region.uncount();
+    if state & DOOMED != 0 && state < ONE_LEASE {
+        lessor.reap(region);
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn release_fenced<K: Copy>(region: &Region<K>, lessor: &dyn Lessor<K>) {
+    // Stands in for the host's barrier where there is none.
+    fence(SeqCst);
+    if region.state() & DOOMED != 0 {
+        lessor.reap(region);
+    }
+}

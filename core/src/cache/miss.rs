@@ -1,0 +1,171 @@
+//! Registering a new region.
+#![allow(unsafe_code, reason = "publishes the key")]
+
+use super::books::{Books, List, Phase};
+use super::lease::Hold;
+use super::merge::Plan;
+use super::region::{CLOSED, DOOMED, FENCED, LAGGING, objections_of};
+use super::statistics::Reason;
+use super::{Cache, Error, Guard, Lease, Limit, Notice, Unwatched};
+use crate::{Access, DeviceError, Lock, Registrar, Span};
+
+/// Whether the new region may serve later requests.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Keep {
+    Never,
+    IfWatched { has_neighbours: bool },
+    Forever,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Miss {
+    pub(super) pages: Span,
+    pub(super) access: Access,
+    pub(super) keep: Keep,
+    pub(super) reason: Reason,
+}
+
+impl Miss {
+    pub(super) fn requested(pages: Span, access: Access, keep: Keep) -> Self {
+        Self { pages, access: access.with_implied(), keep, reason: |misses| &mut misses.requested }
+    }
+
+    pub(super) fn plain(&self) -> Plan {
+        Plan { pages: self.pages, access: self.access }
+    }
+}
+
+impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
+    pub(super) fn register<'c>(
+        &'c self,
+        mut books: Guard<'c, 's, L>,
+        miss: Miss,
+    ) -> Result<Lease<'c, R::Key>, Error> {
+        let bytes = miss.pages.len();
+        if bytes > self.max_region_bytes {
+            return Err(Error::TooLarge { bytes, limit: Limit::RegionBytes(self.max_region_bytes) });
+        }
+        if bytes > self.budget().limit() {
+            return Err(Error::TooLarge { bytes, limit: Limit::Bytes(self.budget().limit()) });
+        }
+        if books.len(List::Garbage) != 0 {
+            // A failure is counted and sent to the host. It is not this pin's.
+            let _ = self.collect_garbage(&mut books);
+        }
+
+        if miss.keep == (Keep::IfWatched { has_neighbours: true }) {
+            let merged = self.merged(&books, miss.plain());
+            if merged != miss.plain() {
+                if let Ok(lease) = self.attempt(books, miss, merged) {
+                    return Ok(lease);
+                }
+                books = self.current_books()?;
+            }
+        }
+        self.attempt(books, miss, miss.plain())
+    }
+
+    fn attempt<'c>(
+        &'c self,
+        mut books: Guard<'c, 's, L>,
+        mut miss: Miss,
+        plan: Plan,
+    ) -> Result<Lease<'c, R::Key>, Error> {
+        let id = self.reserve(&mut books, miss, plan)?;
+        drop(books);
+
+        let is_merged = plan != miss.plain();
+        let watched = match miss.keep {
+            Keep::Never => Ok(Notice::Prompt),
+            Keep::IfWatched { .. } => self.environment.monitor.watch(plan.pages),
+            // The caller vouches. Watching as well catches one who forgets to revoke.
+            Keep::Forever => {
+                let _ = self.environment.monitor.watch(plan.pages);
+                Ok(Notice::Prompt)
+            }
+        };
+        let registered = match watched {
+            Err(_) if is_merged => Err(refused(plan.pages, DeviceError::BadAddress)),
+            _ if is_merged => self.registrar.register(plan.pages, plan.access).map_err(|cause| refused(plan.pages, cause)),
+            _ => self.register_or_evict(plan),
+        };
+
+        let mut books = self.books()?;
+        let key = registered.inspect_err(|_| self.free(&mut books, id))?;
+        if let Err(why) = watched {
+            (miss.keep, miss.reason) = (Keep::Never, reason_for(why));
+        }
+        let is_open = self.commit(&mut books, id, key, miss, plan, watched == Ok(Notice::Lagging));
+        let hold = Hold { region: self.region(id), slot: None, lessor: self };
+        if books.len(List::Garbage) != 0 {
+            // As in `register`.
+            let _ = self.collect_garbage(&mut books);
+        }
+        drop(books);
+        if is_open {
+            self.index.add_region(id, plan.pages);
+        }
+        // SAFETY: `commit` published the key with this lease counted.
+        Ok(unsafe { hold.confirm() })
+    }
+
+    /// Publishes the region, and returns whether it takes lock-free hits.
+    ///
+    /// Events still in the journal need no look: no hit passes before they are applied, and by
+    /// then the region is in the tree to be found.
+    fn commit(
+        &self,
+        books: &mut Books<'_>,
+        id: u32,
+        key: R::Key,
+        miss: Miss,
+        plan: Plan,
+        is_lagging: bool,
+    ) -> bool {
+        let phase = match miss.keep {
+            _ if books.phase(id) == Phase::Spoiled => Phase::Held,
+            Keep::Never => Phase::Held,
+            Keep::IfWatched { .. } if self.config.leave_pinned => Phase::Cached,
+            Keep::IfWatched { .. } => Phase::Transient,
+            Keep::Forever => Phase::Persistent,
+        };
+        if phase == Phase::Cached && miss.keep == (Keep::IfWatched { has_neighbours: true }) {
+            let mut from = plan.pages.start();
+            while let Some((absorbed, span)) = self.next_absorbed(books, plan, from, |_| true) {
+                from = span.start();
+                books.statistics.merges += 1;
+                self.doom(books, absorbed);
+            }
+        }
+        books.set_phase(id, phase);
+
+        let is_open = matches!(phase, Phase::Cached | Phase::Persistent);
+        let state = objections_of(plan.access, self.config.widen_rights)
+            | if is_open { 0 } else { CLOSED | DOOMED }
+            | if is_lagging { LAGGING } else { 0 }
+            | if self.has_barrier { 0 } else { FENCED };
+        // SAFETY: this thread reserved the region, and publishes it only here.
+        unsafe { self.region(id).publish(key, state) };
+
+        let statistics = &mut books.statistics;
+        *(miss.reason)(&mut statistics.misses) += 1;
+        statistics.regions += 1;
+        statistics.bytes += plan.pages.len();
+        statistics.peak_regions = statistics.peak_regions.max(statistics.regions);
+        statistics.peak_bytes = statistics.peak_bytes.max(statistics.bytes);
+        is_open
+    }
+}
+
+pub(super) fn refused(pages: Span, cause: DeviceError) -> Error {
+    Error::Register { pages, cause }
+}
+
+fn reason_for(why: Unwatched) -> Reason {
+    match why {
+        Unwatched::NoMonitor => |misses| &mut misses.no_monitor,
+        Unwatched::SharedMapping => |misses| &mut misses.shared_mapping,
+        Unwatched::Inaccessible => |misses| &mut misses.inaccessible,
+        Unwatched::Refused => |misses| &mut misses.unwatchable,
+    }
+}

@@ -1,0 +1,162 @@
+//! The registration cache: the key for any buffer, with a hit that takes no lock.
+//!
+//! ```text
+//! pin ─ index ─▶ region ─ mark a slot, validate ─▶ lease         hit.rs, no lock
+//!         │ no
+//!         ▼
+//!       tree ─ covering region ─▶ lease                          lookup.rs
+//!         │ no
+//!         ▼
+//!       merge ─▶ make room ─▶ watch ─▶ register ─▶ lease         miss.rs
+//! ```
+//!
+//! The tree and the lists in `books.rs` are the truth, under one lock. The index holds only hints.
+
+mod books;
+mod budget;
+mod config;
+mod environment;
+mod error;
+mod evict;
+mod hit;
+mod index;
+mod invalidate;
+mod lease;
+mod lookup;
+mod merge;
+mod miss;
+mod reader;
+mod region;
+mod retire;
+mod statistics;
+
+pub use budget::Budget;
+pub use config::Config;
+pub use environment::{Environment, Host, Monitor, Notice, Unwatched};
+pub use error::{Error, Limit};
+pub use lease::Lease;
+pub use lookup::Request;
+pub use reader::Reader;
+pub use statistics::{Misses, Statistics};
+
+use core::fmt;
+
+use crate::lock::{Mutex, MutexGuard};
+use crate::sync::{AtomicUsize, Relaxed};
+use crate::{Lock, Registrar, SpinLock, Storage};
+use books::Books;
+use index::Index;
+use reader::Slots;
+use region::Region;
+
+/// Keeps registrations for reuse, within limits, until their pages are released.
+///
+/// The [crate's example](crate) makes one. Dropping it deregisters everything;
+/// [`flush`](Self::flush) first to learn of a failure.
+#[repr(C)] // What a hit reads comes first, and away from what a miss writes.
+pub struct Cache<'s, R: Registrar, L: Lock = SpinLock> {
+    index: Index<'s>,
+    regions: &'s [Region<R::Key>],
+    readers: &'s [Slots],
+    /// The journal's head when it was last drained.
+    drained: AtomicUsize,
+    environment: Environment<'s>,
+    config: Config,
+    max_region_bytes: usize,
+    has_barrier: bool,
+    registrar: R,
+    written: Written<'s, L>,
+}
+
+#[repr(align(128))]
+struct Written<'s, L: Lock> {
+    books: Mutex<L, Books<'s>>,
+    own_budget: Budget,
+    /// Lock-free hits by readers that have no slots.
+    shared_hits: AtomicUsize,
+}
+
+type Guard<'c, 's, L> = MutexGuard<'c, L, Books<'s>>;
+
+impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
+    /// An empty cache. `storage` needs [`Config::storage_bytes`].
+    pub fn new(
+        registrar: R,
+        mut config: Config,
+        environment: Environment<'s>,
+        mut storage: Storage<'s>,
+    ) -> Result<Self, Error> {
+        config.validate()?;
+        let short = Error::Storage { needed: config.storage_bytes::<R::Key>(), given: storage.len() };
+        let entries = config.entries();
+        let readers = storage.take(config.max_readers).ok_or(short)?;
+        let regions: &[Region<R::Key>] = storage.take(entries).ok_or(short)?;
+        let index = Index::new(&config, &mut storage).ok_or(short)?;
+        let books = Books::new(entries, environment.journal.end(), &mut storage).ok_or(short)?;
+        regions[books::NONE as usize].vacate();
+
+        let limits = registrar.limits();
+        config.max_regions = config.max_regions.min(limits.max_regions);
+        Ok(Self {
+            index,
+            regions,
+            readers,
+            drained: AtomicUsize::new(books.cursor.ticket),
+            environment,
+            config,
+            max_region_bytes: limits.max_region_bytes,
+            has_barrier: environment.host.barrier(),
+            registrar,
+            written: Written {
+                books: Mutex::new(books),
+                own_budget: Budget::new(config.max_bytes),
+                shared_hits: AtomicUsize::new(0),
+            },
+        })
+    }
+
+    /// The registrar that it was made with.
+    pub fn registrar(&self) -> &R {
+        &self.registrar
+    }
+
+    /// The counters, with every release that was reported so far taken into account.
+    pub fn statistics(&self) -> Result<Statistics, Error> {
+        let books = self.current_books()?;
+        let mut statistics = books.statistics;
+        let by_readers: u64 = self.readers[..books.readers].iter().map(Slots::hits).sum();
+        // Relaxed: only a count.
+        statistics.hits += by_readers + self.written.shared_hits.load(Relaxed) as u64;
+        statistics.max_regions = self.config.max_regions;
+        statistics.max_bytes = self.budget().limit();
+        Ok(statistics)
+    }
+
+    /// Takes the lock, except in a forked child, where a thread that is gone may hold it.
+    fn books(&self) -> Result<Guard<'_, 's, L>, Error> {
+        if self.environment.host.is_inherited() {
+            return Err(Error::Inherited);
+        }
+        Ok(self.written.books.lock())
+    }
+
+    fn budget(&self) -> &Budget {
+        self.environment.budget.unwrap_or(&self.written.own_budget)
+    }
+
+    fn region(&self, id: u32) -> &Region<R::Key> {
+        &self.regions[id as usize]
+    }
+}
+
+impl<R: Registrar, L: Lock> Drop for Cache<'_, R, L> {
+    fn drop(&mut self) {
+        self.deregister_everything();
+    }
+}
+
+impl<R: Registrar, L: Lock> fmt::Debug for Cache<'_, R, L> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cache").field("config", &self.config).finish_non_exhaustive()
+    }
+}

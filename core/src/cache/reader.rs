@@ -1,0 +1,110 @@
+//! Per-thread slots, in which a hit marks the region that it uses.
+#![allow(unsafe_code, reason = "only the embedder knows that a number has one user")]
+
+use crate::storage::Zeroable;
+use crate::sync::{Acquire, AtomicU32, AtomicUsize, Relaxed, Release};
+
+/// Names the slots that the calling thread may use, in any cache.
+///
+/// A numbered reader's hit writes only to its own cache line. When its 16 slots are all held, or
+/// its number is past [`Config::max_readers`](super::Config), leases are counted in the region
+/// instead, which is slower and has no limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reader(pub(super) usize);
+
+impl Reader {
+    /// A reader without slots, which any number of threads may use.
+    pub const SHARED: Self = Self(usize::MAX);
+
+    /// Reader `number`, counting from 0: a thread's or a processor's.
+    ///
+    /// # Safety
+    /// Calls that pass this number to the same cache never overlap, and each happens before the
+    /// next. Leases are exempt: any thread may hold and drop them.
+    #[inline]
+    pub const unsafe fn new(number: usize) -> Self {
+        Self(number)
+    }
+}
+
+const SLOTS: usize = 16;
+
+/// Holds the id of a leased region, or `FREE`. Only its reader fills it; anyone may free it.
+#[repr(transparent)]
+pub(super) struct Slot(AtomicU32);
+
+impl Slot {
+    const FREE: u32 = u32::MAX;
+
+    #[inline(always)]
+    fn is_free(&self) -> bool {
+        // Acquire: with `mark`, passes the last holder's release on to whoever scans.
+        self.0.load(Acquire) == Self::FREE
+    }
+
+    #[inline(always)]
+    pub(super) fn mark(&self, id: u32) {
+        // Release: see `is_free`.
+        self.0.store(id, Release);
+    }
+
+    #[inline(always)]
+    pub(super) fn free(&self) {
+        // Release: the holder's use of the key comes before the deregistration.
+        self.0.store(Self::FREE, Release);
+    }
+}
+
+/// One reader's slots. While zeroed it has no free one, so its first use takes the slow path,
+/// which opens it.
+#[repr(C, align(128))]
+pub(super) struct Slots {
+    slots: [Slot; SLOTS],
+    // Only the reader writes these three, so they are relaxed.
+    /// The slot that was free last.
+    current: AtomicU32,
+    opened: AtomicU32,
+    hits: AtomicUsize,
+}
+
+// SAFETY: only atomic integers.
+unsafe impl Zeroable for Slots {}
+
+impl Slots {
+    #[inline(always)]
+    pub(super) fn current_if_free(&self) -> Option<&Slot> {
+        let slot = &self.slots[self.current.load(Relaxed) as usize % SLOTS];
+        slot.is_free().then_some(slot)
+    }
+
+    #[inline]
+    pub(super) fn any_free(&self) -> Option<&Slot> {
+        let index = self.slots.iter().position(Slot::is_free)?;
+        self.current.store(index as u32, Relaxed);
+        Some(&self.slots[index])
+    }
+
+    #[inline]
+    pub(super) fn is_open(&self) -> bool {
+        self.opened.load(Relaxed) != 0
+    }
+
+    pub(super) fn open(&self) {
+        self.slots.iter().for_each(Slot::free);
+        self.opened.store(1, Relaxed);
+    }
+
+    pub(super) fn holds(&self, id: u32) -> bool {
+        // Acquire: pairs with `free`.
+        self.slots.iter().any(|slot| slot.0.load(Acquire) == id)
+    }
+
+    #[inline(always)]
+    pub(super) fn count_hit(&self) {
+        self.hits.store(self.hits.load(Relaxed).wrapping_add(1), Relaxed);
+    }
+
+    pub(super) fn hits(&self) -> u64 {
+        self.hits.load(Relaxed) as u64
+    }
+}

@@ -1,0 +1,113 @@
+//! Checks that an implementation of one of the core's traits behaves as the core expects.
+//!
+//! They need no test harness, so they also run on bare metal.
+#![allow(unsafe_code, reason = "exercises the traits' unsafe methods")]
+
+use core::alloc::Layout;
+
+use crate::{Access, DeviceError, Lock, PageSize, Registrar, Source, Span};
+
+/// A rule that was broken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("it does not hold that {0}")]
+pub struct Violation(&'static str);
+
+pub(crate) fn require(holds: bool, rule: &'static str) -> Result<(), Violation> {
+    if holds { Ok(()) } else { Err(Violation(rule)) }
+}
+
+/// Checks a [`Registrar`] that can hold three more regions. `memory` is at least four whole
+/// writable pages, and `hole` is whole pages that are not mapped.
+pub fn registrar<R: Registrar>(
+    registrar: &R,
+    page_size: PageSize,
+    memory: Span,
+    hole: Span,
+) -> Result<(), Violation> {
+    let page = page_size.bytes();
+    let is_usable = memory.len() / page >= 4 && memory.to_pages(page_size) == Some(memory);
+    require(is_usable, "the suite is given four whole pages")?;
+    let pages = |first, count| Span::stored(memory.start() + first * page, memory.start() + (first + count) * page);
+    let register = |pages, access| {
+        let key = registrar.register(pages, access);
+        key.map(|key| (key, pages)).or(Err(Violation("mapped pages can be registered")))
+    };
+    let deregister = |(key, pages)| {
+        // SAFETY: each pair comes from `register`, and is passed here once.
+        require(unsafe { registrar.deregister(key, pages) }.is_ok(), "a key can be deregistered")
+    };
+
+    let limits = registrar.limits();
+    require(limits.max_regions >= 3 && limits.max_region_bytes >= 4 * page, "the limits leave room")?;
+    require(registrar.check(memory).is_ok(), "`check` passes mapped pages")?;
+    for bits in 0..=Access::all().bits() {
+        deregister(register(pages(0, 4), Access::from_bits_retain(bits).with_implied())?)?;
+    }
+
+    for first_to_go in 0..3 {
+        let mut regions = [
+            register(pages(0, 3), Access::LOCAL_WRITE)?,
+            register(pages(0, 3), Access::LOCAL_WRITE)?,
+            register(pages(2, 2), Access::REMOTE_READ)?,
+        ];
+        regions.rotate_left(first_to_go);
+        regions.into_iter().try_for_each(deregister)?;
+    }
+
+    // More rounds than a small table has keys, so that neither path can leak one.
+    for _ in 0..limits.max_regions.min(256) + 1 {
+        match registrar.register(hole, Access::LOCAL_WRITE) {
+            Ok(key) => return deregister((key, hole)).and(Err(Violation("a hole is refused"))),
+            Err(error) => require(error == DeviceError::BadAddress, "a hole is a bad address")?,
+        }
+        deregister(register(pages(1, 1), Access::LOCAL_WRITE)?)?;
+    }
+    Ok(())
+}
+
+/// Checks a [`Source`] that has 32 pages to spare.
+pub fn source<S: Source>(source: &S, page_size: PageSize) -> Result<(), Violation> {
+    let page = page_size.bytes();
+    let layout = |size, align| Layout::from_size_align(size, align).or(Err(Violation("the page size is sane")));
+    let layouts = [layout(1, 1)?, layout(3 * page + 1, page)?, layout(page, 8 * page)?];
+    // The second round sees whether memory that was used comes back zeroed.
+    for _ in 0..2 {
+        let mut pieces = [core::ptr::NonNull::dangling(); 3];
+        for (piece, layout) in pieces.iter_mut().zip(layouts) {
+            *piece = source.acquire(layout).or(Err(Violation("a small piece can be had")))?;
+            require(piece.addr().get() % layout.align() == 0, "a piece is aligned")?;
+            // SAFETY: the source promises that the piece is ours, and initialised.
+            let bytes = unsafe { core::slice::from_raw_parts_mut(piece.as_ptr(), layout.size()) };
+            require(bytes.iter().all(|&byte| byte == 0), "a piece is zeroed and overlaps no other")?;
+            bytes.fill(0xA5);
+        }
+        for (piece, layout) in pieces.into_iter().zip(layouts) {
+            // SAFETY: acquired above with this layout, and not used again.
+            unsafe { source.release(piece, layout) };
+        }
+    }
+    let absurd = layout(isize::MAX as usize - 8 * page, page)?;
+    require(source.acquire(absurd).is_err(), "an impossible size is an error")
+}
+
+/// Checks a [`Lock`]. `run` calls its argument once on each of as many threads as it likes, waits
+/// for them, and returns how many there were.
+pub fn lock<L: Lock>(run: impl FnOnce(&(dyn Fn() + Sync)) -> usize) -> Result<(), Violation> {
+    const ROUNDS: usize = 20_000;
+    let counter = crate::lock::Mutex::<L, usize>::new(0);
+    let guard = counter.try_lock();
+    require(guard.is_some(), "a new lock is free")?;
+    require(counter.try_lock().is_none(), "a held lock cannot be taken")?;
+    drop(guard);
+
+    let threads = run(&|| {
+        for _ in 0..ROUNDS {
+            let mut guard = counter.lock();
+            let seen = core::hint::black_box(*guard);
+            core::hint::spin_loop();
+            *guard = seen + 1;
+        }
+    });
+    let total = counter.try_lock().map(|guard| *guard);
+    require(total == Some(threads * ROUNDS), "threads exclude each other and leave the lock free")
+}

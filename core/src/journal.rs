@@ -1,0 +1,164 @@
+//! How a monitor tells any number of caches that pages were released, without waiting for them.
+
+use crate::Span;
+use crate::sync::{AcqRel, Acquire, AtomicUsize, Relaxed, Release, fence};
+
+/// What happened to memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// These pages are being released or replaced.
+    Released(Span),
+    /// These pages may have been. Regions that the caller vouches for are spared.
+    Suspected(Span),
+    /// The process forked. See [`Config::fork_invalidates`](crate::cache::Config).
+    Forked,
+}
+
+/// Room for one [`Event`].
+#[derive(Debug, Default)]
+pub struct Entry {
+    /// `2t + 1` while ticket `t` is being written, and `2t + 2` once it has been.
+    stamp: AtomicUsize,
+    kind: AtomicUsize,
+    start: AtomicUsize,
+    end: AtomicUsize,
+}
+
+/// A ring of the latest events, which every attached cache reads before its next hit.
+///
+/// Recording takes no lock, allocates nothing and never waits, so it is safe inside an allocator
+/// or an interrupt handler. A cache that falls more than a ring behind drops all that it cached.
+/// A zeroed journal is an empty one.
+///
+/// ```
+/// use pindown_core::Span;
+/// use pindown_core::journal::{Entry, Event, Journal};
+///
+/// static RING: Journal<[Entry; 64]> = Journal::new();
+/// let journal: &Journal = &RING;
+/// journal.record(Event::Released(Span::new(0x4000, 4096).unwrap()));
+/// ```
+#[derive(Debug)]
+pub struct Journal<E: ?Sized = [Entry]> {
+    /// The next ticket.
+    head: AtomicUsize,
+    /// How many writers found their entry busy and gave up.
+    losses: AtomicUsize,
+    entries: E,
+}
+
+impl<const N: usize> Journal<[Entry; N]> {
+    /// An empty journal of `N` entries.
+    #[expect(clippy::new_without_default, reason = "a journal is made for a `static`")]
+    pub const fn new() -> Self {
+        const fn zero() -> AtomicUsize {
+            AtomicUsize::new(0)
+        }
+        let entries = [const { Entry { stamp: zero(), kind: zero(), start: zero(), end: zero() } }; N];
+        Self { head: zero(), losses: zero(), entries }
+    }
+}
+
+/// How far one cache has read.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Cursor {
+    pub(crate) ticket: usize,
+    losses: usize,
+}
+
+pub(crate) enum Next {
+    Event(Option<Event>),
+    /// The writer has not finished.
+    NotYet,
+    /// Events were lost. The cursor has skipped them all.
+    Overflow,
+}
+
+impl Journal {
+    /// Adds `event`. No hit that begins afterwards misses it.
+    pub fn record(&self, event: Event) {
+        self.record_with(|| Some(event));
+    }
+
+    /// Adds the event that `fetch` returns. Pins wait from before `fetch` is called until it
+    /// returns, for a monitor whose very reading of an event lets the releasing thread go on.
+    pub fn record_with(&self, fetch: impl FnOnce() -> Option<Event>) {
+        // AcqRel: the ticket is visible before anything that `fetch` or the caller does next.
+        let ticket = self.head.fetch_add(1, AcqRel);
+        let (kind, span) = match fetch() {
+            None => (0, Span::ALL),
+            Some(Event::Released(span)) => (1, span),
+            Some(Event::Suspected(span)) => (2, span),
+            Some(Event::Forked) => (3, Span::ALL),
+        };
+        let writing = ticket.wrapping_mul(2) | 1;
+        let claim = |old: usize| (old & 1 == 0 && is_before(old, writing)).then_some(writing);
+        // Acquire: the previous writer's fields are not written after ours.
+        match self.entry(ticket).filter(|e| e.stamp.fetch_update(Acquire, Relaxed, claim).is_ok()) {
+            Some(entry) => {
+                // A sequence lock: whoever reads one of these relaxed stores also sees the odd
+                // stamp, and whoever sees the even one sees them all.
+                fence(Release);
+                entry.kind.store(kind, Relaxed);
+                entry.start.store(span.start(), Relaxed);
+                entry.end.store(span.end(), Relaxed);
+                entry.stamp.store(writing.wrapping_add(1), Release);
+            }
+            // Release: whoever sees the loss sees a head past its ticket.
+            None => _ = self.losses.fetch_add(1, Release),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn head(&self) -> usize {
+        // Relaxed: a release that concerns the caller happened before its call, and so did the
+        // ticket. The entries have their own ordering.
+        self.head.load(Relaxed)
+    }
+
+    /// A cursor after everything so far.
+    pub(crate) fn end(&self) -> Cursor {
+        // Acquire, and before the head: each loss that is counted lies behind the cursor.
+        let losses = self.losses.load(Acquire);
+        Cursor { ticket: self.head(), losses }
+    }
+
+    /// Reads the event at `cursor`, which is behind the head.
+    pub(crate) fn next(&self, cursor: &mut Cursor) -> Next {
+        let end = self.end();
+        let intact = end.losses == cursor.losses
+            && end.ticket.wrapping_sub(cursor.ticket) <= self.entries.len();
+        if let Some(entry) = self.entry(cursor.ticket).filter(|_| intact) {
+            let written = cursor.ticket.wrapping_add(1).wrapping_mul(2);
+            // The reading side of the sequence lock in `record_with`.
+            let stamp = entry.stamp.load(Acquire);
+            let kind = entry.kind.load(Relaxed);
+            let span = Span::between(entry.start.load(Relaxed), entry.end.load(Relaxed));
+            fence(Acquire);
+            if is_before(stamp, written) {
+                return Next::NotYet;
+            }
+            if stamp == written && entry.stamp.load(Relaxed) == written {
+                cursor.ticket = cursor.ticket.wrapping_add(1);
+                return Next::Event(match kind {
+                    1 => span.map(Event::Released),
+                    2 => span.map(Event::Suspected),
+                    3 => Some(Event::Forked),
+                    _ => None,
+                });
+            }
+        }
+        *cursor = self.end();
+        Next::Overflow
+    }
+
+    fn entry(&self, ticket: usize) -> Option<&Entry> {
+        self.entries.get(ticket.checked_rem(self.entries.len())?)
+    }
+}
+
+/// Compares counters that wrap.
+pub(crate) fn is_before(a: usize, b: usize) -> bool {
+    (a.wrapping_sub(b) as isize) < 0
+}

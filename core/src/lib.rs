@@ -1,0 +1,48 @@
+//! The part of pindown that needs no operating system and no heap.
+//!
+//! The embedder supplies a [`Registrar`], which pins memory and makes keys, and some [`Storage`].
+//! The [`Cache`] then hands out the key for any buffer. Hosted programs use the `pindown` crate,
+//! which does this wiring for Linux.
+//!
+//! ```
+//! use pindown_core::cache::{Cache, Config, Environment, Reader};
+//! use pindown_core::{Access, PageSize, Storage, sim};
+//!
+//! let device = sim::Device::<64, 8>::new(0x10_0000, PageSize::KIB_4);
+//! let mut bytes = [0; 8192];
+//! let config = Config::new(PageSize::KIB_4, 8, 1 << 20);
+//! let cache: Cache<_> = Cache::new(&device, config, Environment::BARE, Storage::new(&mut bytes))?;
+//!
+//! let key = cache.pin(Reader::SHARED, 0x10_0100, 5000, Access::REMOTE_READ)?.key();
+//! let again = cache.pin(Reader::SHARED, 0x10_1000, 16, Access::REMOTE_READ)?;
+//! assert_eq!(again.key(), key);
+//! # Ok::<(), pindown_core::cache::Error>(())
+//! ```
+//!
+//! [`Cache`]: cache::Cache
+
+#![no_std]
+#![deny(unsafe_code)]
+#![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod access;
+pub mod cache;
+pub mod conformance;
+pub mod journal;
+mod lock;
+mod registrar;
+pub mod sim;
+mod source;
+mod span;
+mod storage;
+mod switch;
+mod sync;
+pub mod tree;
+
+pub use access::Access;
+pub use lock::{Lock, SpinLock};
+pub use registrar::{DeviceError, DeviceLimits, Registrar};
+pub use source::{OutOfMemory, Source};
+pub use span::{PageSize, Span};
+pub use storage::Storage;
+pub use switch::Switch;

@@ -1,0 +1,94 @@
+//! Facts about this host, and small services of its kernel.
+#![allow(unsafe_code, reason = "calls libc")]
+
+use std::ffi::CStr;
+use std::fs;
+use std::time::Duration;
+
+use pindown_core::PageSize;
+
+/// The size of an ordinary page.
+pub fn page_size() -> PageSize {
+    // SAFETY: it only reads.
+    let bytes = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
+    PageSize::new(bytes as usize).unwrap_or(PageSize::KIB_4)
+}
+
+/// The size of the host's memory.
+pub fn physical_bytes() -> usize {
+    // SAFETY: it only reads.
+    let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) };
+    (pages as usize).saturating_mul(page_size().bytes())
+}
+
+/// How many bytes this process may pin, or `None` if it has no limit or is exempt from it.
+#[doc(alias = "RLIMIT_MEMLOCK")]
+pub fn memlock_limit() -> Option<usize> {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: it writes only to `limit`.
+    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+    let is_limited = limit.rlim_cur != libc::RLIM_INFINITY && may_lock_anything() != Some(true);
+    is_limited.then(|| usize::try_from(limit.rlim_cur).unwrap_or(usize::MAX))
+}
+
+fn may_lock_anything() -> Option<bool> {
+    const CAP_IPC_LOCK: u32 = 14;
+    let status = fs::read("/proc/self/status").ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let capabilities = status.lines().find_map(|line| line.strip_prefix("CapEff:"))?;
+    let capabilities = u64::from_str_radix(capabilities.trim(), 16).ok()?;
+    // The capability counts only in the first user namespace, which maps every id.
+    let is_contained = fs::read_to_string("/proc/self/uid_map")
+        .is_ok_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"]));
+    Some(capabilities >> CAP_IPC_LOCK & 1 == 1 && !is_contained)
+}
+
+/// How many mappings a process may have.
+pub fn max_map_count() -> usize {
+    let text = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
+    text.trim().parse().unwrap_or(65_530)
+}
+
+/// The host's name.
+pub fn name() -> String {
+    uname(|names| &names.nodename)
+}
+
+/// Whether a fork leaves pinned pages with the parent, as it does for all mappings from Linux 5.12.
+pub fn copies_pinned_pages_on_fork() -> bool {
+    let release = uname(|names| &names.release);
+    let numbers = release.split(|c: char| !c.is_ascii_digit()).take(2);
+    numbers.map(|number| number.parse().unwrap_or(0)).ge([5, 12])
+}
+
+fn uname(field: fn(&libc::utsname) -> &[libc::c_char]) -> String {
+    // SAFETY: zeros are a valid `utsname`, and the kernel ends each of its fields with a zero.
+    unsafe {
+        let mut names = std::mem::zeroed();
+        libc::uname(&mut names);
+        CStr::from_ptr(field(&names).as_ptr()).to_string_lossy().into_owned()
+    }
+}
+
+/// Makes every other thread of this process pass a full memory fence. Returns whether it could.
+#[doc(alias = "membarrier")]
+pub fn barrier() -> bool {
+    membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED, libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)
+}
+
+/// Runs `command`, registering the process for it if that is still to be done.
+pub(crate) fn membarrier(command: i32, registration: i32) -> bool {
+    // SAFETY: the call touches no memory.
+    let run = |command: i32| unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 };
+    run(command) || run(registration) && run(command)
+}
+
+/// Waits a little, and longer as `round` grows. It ends up asleep, so that a waiter of high
+/// priority cannot starve the thread that it waits for.
+pub fn pause(round: u32) {
+    match round {
+        0..8 => std::hint::spin_loop(),
+        8..64 => std::thread::yield_now(),
+        _ => std::thread::sleep(Duration::from_micros(50)),
+    }
+}

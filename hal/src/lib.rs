@@ -1,0 +1,35 @@
+//! Linux bindings of the traits in `pindown-core`. They make system calls and take no decisions.
+//!
+//! Most programs use the `pindown` crate, which chooses among these and wires them together.
+
+#![deny(unsafe_code)]
+#![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+#[cfg(not(target_os = "linux"))]
+compile_error!("pindown-hal needs Linux; on other systems, use pindown-core");
+
+mod device;
+mod error;
+mod fixed_buffers;
+pub mod host;
+mod lock;
+mod loopback;
+mod mappings;
+mod memory;
+mod mlock;
+mod process;
+mod slots;
+#[cfg(feature = "verbs")]
+mod verbs;
+
+pub use device::{Device, Keys};
+pub use error::{ErrorKind, SetupError};
+pub use fixed_buffers::FixedBuffers;
+pub use lock::FutexLock;
+pub use loopback::{Endpoint, Loopback};
+pub use mappings::{Mapping, Mappings};
+pub use memory::{Anonymous, Pages};
+pub use mlock::Mlock;
+pub use process::Process;
+#[cfg(feature = "verbs")]
+pub use verbs::{ForkSafety, Verbs};

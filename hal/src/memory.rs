@@ -1,0 +1,105 @@
+//! Private memory, straight from the kernel.
+#![allow(unsafe_code, reason = "maps and unmaps memory")]
+
+use std::alloc::Layout;
+use std::ffi::c_void;
+use std::io;
+use std::ptr::{self, NonNull};
+
+use pindown_core::{DeviceError, OutOfMemory, Source, Span};
+
+use crate::error::checked;
+use crate::host;
+
+/// A [`Source`] of anonymous pages, which are not resident until they are touched.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Anonymous;
+
+// SAFETY: each piece is a fresh anonymous mapping, which the kernel zeroes.
+unsafe impl Source for Anonymous {
+    fn acquire(&self, layout: Layout) -> Result<NonNull<u8>, OutOfMemory> {
+        let pages = Pages::map(layout.size(), layout.align(), libc::MAP_NORESERVE);
+        let pages = pages.or(Err(OutOfMemory { bytes: layout.size() }))?;
+        // A huge page would make 2 MiB resident for each touch. Kernels without them refuse this.
+        let _ = pages.advise(libc::MADV_NOHUGEPAGE);
+        Ok(std::mem::ManuallyDrop::new(pages).start)
+    }
+
+    unsafe fn release(&self, piece: NonNull<u8>, layout: Layout) {
+        drop(Pages { start: piece, len: layout.size() });
+    }
+}
+
+/// An anonymous mapping that is unmapped on drop.
+#[derive(Debug)]
+pub struct Pages {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: it owns its mapping, and hands out only a raw pointer to it.
+unsafe impl Send for Pages {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Pages {}
+
+impl Pages {
+    /// At least `len` zeroed bytes in ordinary pages, from [`Anonymous`].
+    pub fn new(len: usize) -> Result<Self, OutOfMemory> {
+        let layout = Layout::from_size_align(len, 1).or(Err(OutOfMemory { bytes: len }))?;
+        Ok(Self { start: Anonymous.acquire(layout)?, len })
+    }
+
+    /// The first byte.
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    /// Maps more than is needed if `align` calls for it, and trims both ends.
+    pub(crate) fn map(len: usize, align: usize, flags: i32) -> io::Result<Self> {
+        let page = host::page_size().bytes();
+        let too_large = || io::Error::from_raw_os_error(libc::ENOMEM);
+        let len = len.checked_next_multiple_of(page).ok_or_else(too_large)?;
+        let slack = align.saturating_sub(page);
+        let total = len.checked_add(slack).ok_or_else(too_large)?;
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        // SAFETY: a new mapping, at an address of the kernel's choice.
+        let base = unsafe { libc::mmap(ptr::null_mut(), total, protection, flags, -1, 0) };
+        let base = NonNull::new(base.cast::<u8>()).filter(|_| base != libc::MAP_FAILED);
+        let base = base.ok_or_else(io::Error::last_os_error)?;
+        let before = base.addr().get().wrapping_neg() % align;
+        // SAFETY: `before` is at most `slack`, so both pointers are in the mapping or at its end.
+        let (start, end) = unsafe { (base.add(before), base.add(before + len)) };
+        drop([Self { start: base, len: before }, Self { start: end, len: slack - before }]);
+        Ok(Self { start, len })
+    }
+
+    /// `advice` is one that keeps the contents.
+    pub(crate) fn advise(&self, advice: i32) -> io::Result<()> {
+        // SAFETY: the mapping is ours.
+        checked(unsafe { libc::madvise(self.start.as_ptr().cast(), self.len, advice) }).map(drop)
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        if self.len != 0 {
+            // SAFETY: the mapping is ours, and is not used again.
+            unsafe { libc::munmap(self.start.as_ptr().cast(), self.len) };
+        }
+    }
+}
+
+/// The start of `span`, for a system call.
+pub(crate) fn pointer_to(span: Span) -> *mut c_void {
+    ptr::with_exposed_provenance_mut(span.start())
+}
+
+/// Fails if `pages` has a hole.
+pub(crate) fn require_mapped(pages: Span) -> Result<(), DeviceError> {
+    // SAFETY: on Linux, `MS_ASYNC` does nothing but check the range.
+    match checked(unsafe { libc::msync(pointer_to(pages), pages.len(), libc::MS_ASYNC) }) {
+        Err(error) if error.raw_os_error() == Some(libc::ENOMEM) => Err(DeviceError::BadAddress),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,117 @@
+//! What all of pindown shares in one process, and starts afresh in a forked child.
+#![allow(unsafe_code, reason = "keeps state in a page that fork wipes, and installs fork handlers")]
+
+use std::ptr;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
+
+use pindown_core::journal::{Entry, Event, Journal};
+
+use crate::{Pages, SetupError};
+
+/// How many releases a cache may fall behind before it has to drop everything.
+const JOURNAL_ENTRIES: usize = 4096;
+
+static CURRENT: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
+
+/// What takes a lock, and so must not be inherited from a parent whose thread may have held it.
+#[derive(Default)]
+pub(crate) struct Shared {
+    pub(crate) locked: OnceLock<Mutex<crate::mlock::Locked>>,
+    #[cfg(feature = "verbs")]
+    pub(crate) fork_init: Mutex<()>,
+}
+
+/// This process, as opposed to its parent and its children.
+///
+/// The kernel zeroes it in a forked child, even after a raw `clone`. That makes it inherited, and
+/// moves the journal's head, which stops all hits.
+#[derive(Debug)]
+pub struct Process {
+    /// Relaxed: it changes only in a new child, which has one thread.
+    is_ours: AtomicBool,
+    /// Relaxed: it is set before the process is published.
+    shared: AtomicPtr<Shared>,
+    journal: Journal<[Entry; JOURNAL_ENTRIES]>,
+}
+
+impl Process {
+    /// The one for the calling process.
+    pub fn current() -> Result<&'static Self, SetupError> {
+        loop {
+            // Acquire: pairs with the exchange below.
+            let old = CURRENT.load(Acquire);
+            // SAFETY: what is stored there is never unmapped.
+            if let Some(process) = unsafe { old.as_ref() }.filter(|process| !process.is_inherited()) {
+                return Ok(process);
+            }
+            let pages = Pages::map(size_of::<Self>(), 1, 0).map_err(|cause| {
+                SetupError::system("map the journal of releases", cause, "free some memory")
+            })?;
+            // Before Linux 4.14 this fails, and the handler below does the job for `fork` alone.
+            let _ = pages.advise(libc::MADV_WIPEONFORK);
+            let new = pages.start().cast::<Self>();
+            // SAFETY: the pages are ours, and zeros are an empty journal and a false flag.
+            let process = unsafe { new.as_ref() };
+            process.is_ours.store(true, Relaxed);
+            // No cache may be waiting at head 0, where a wiped journal stands.
+            process.journal().record_with(|| None);
+            if old.is_null() {
+                install_fork_handlers()?;
+            }
+            let shared = Arc::new(Shared::default());
+            process.shared.store(Arc::as_ptr(&shared).cast_mut(), Relaxed);
+            // AcqRel: publishes the fields above.
+            if CURRENT.compare_exchange(old, new.as_ptr(), AcqRel, Acquire).is_ok() {
+                std::mem::forget((pages, shared));
+            }
+        }
+    }
+
+    /// The one for the calling process, if it has been made. This is safe inside `malloc`.
+    pub(crate) fn existing() -> Option<&'static Self> {
+        // SAFETY: what is stored there is never unmapped. Acquire: pairs with `current`.
+        unsafe { CURRENT.load(Acquire).as_ref() }.filter(|process| !process.is_inherited())
+    }
+
+    /// The calling process's share of what [`current`](Self::current) made.
+    pub(crate) fn shared() -> Result<&'static Shared, SetupError> {
+        // SAFETY: a process that is not inherited points to a `Shared` that is never freed.
+        Ok(unsafe { &*Self::current()?.shared.load(Relaxed) })
+    }
+
+    /// Whether this is the parent's, seen from a forked child.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        !self.is_ours.load(Relaxed)
+    }
+
+    /// Where this process's releases of memory and its forks are recorded.
+    pub fn journal(&self) -> &Journal {
+        &self.journal
+    }
+}
+
+/// Threads that race may install them twice, which is harmless.
+fn install_fork_handlers() -> Result<(), SetupError> {
+    extern "C" fn in_parent() {
+        if let Some(process) = Process::existing() {
+            process.journal().record(Event::Forked);
+        }
+    }
+    extern "C" fn in_child() {
+        if let Some(process) = Process::existing() {
+            process.journal().record_with(|| None);
+            process.is_ours.store(false, Relaxed);
+        }
+    }
+    // SAFETY: the handlers only use atomics, which is allowed after a fork.
+    match unsafe { libc::pthread_atfork(Some(in_parent), Some(in_parent), Some(in_child)) } {
+        0 => Ok(()),
+        code => {
+            let cause = std::io::Error::from_raw_os_error(code);
+            Err(SetupError::system("install fork handlers", cause, "free some memory"))
+        }
+    }
+}

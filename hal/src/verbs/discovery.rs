@@ -1,0 +1,151 @@
+//! Finding and opening a device.
+
+use std::ffi::CStr;
+use std::path::PathBuf;
+use std::ptr::NonNull;
+use std::{env, io};
+
+use ibverbs_sys as sys;
+
+use super::{failure, returned};
+use crate::{ErrorKind, SetupError};
+
+const NO_DEVICE: &str = "load the card's driver and ib_uverbs, or choose another backend";
+
+/// An open device.
+#[derive(Debug)]
+pub(super) struct Card {
+    context: NonNull<sys::ibv_context>,
+    name: String,
+}
+
+impl Card {
+    pub(super) fn context(&self) -> *mut sys::ibv_context {
+        self.context.as_ptr()
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(super) fn port(&self, number: u8) -> Result<sys::ibv_port_attr, SetupError> {
+        let mut port = sys::ibv_port_attr::default();
+        // SAFETY: the context is open, and the library fills at most the start of `port`.
+        returned(unsafe { sys::ibv_query_port(self.context(), number, (&raw mut port).cast()) })
+            .map_err(|cause| failure(&format!("query port {number} of {}", self.name), cause))?;
+        Ok(port)
+    }
+
+    fn ports(&self) -> Result<std::ops::RangeInclusive<u8>, SetupError> {
+        Ok(1..=attributes(self.context())?.phys_port_cnt)
+    }
+
+    fn active_port(&self) -> Result<Option<u8>, SetupError> {
+        let is_active = |port: sys::ibv_port_attr| port.state == sys::ibv_port_state::IBV_PORT_ACTIVE;
+        Ok(self.ports()?.find(|&number| self.port(number).is_ok_and(is_active)))
+    }
+}
+
+impl Drop for Card {
+    fn drop(&mut self) {
+        // SAFETY: the context is ours, and is not used again.
+        unsafe { sys::ibv_close_device(self.context()) };
+    }
+}
+
+pub(super) fn attributes(context: *mut sys::ibv_context) -> Result<sys::ibv_device_attr, SetupError> {
+    let mut device = sys::ibv_device_attr::default();
+    // SAFETY: callers pass an open context.
+    returned(unsafe { sys::ibv_query_device(context, &mut device) })
+        .map_err(|cause| failure("query the RDMA device", cause))?;
+    Ok(device)
+}
+
+/// Without this directory the kernel has no RDMA, and the library is best left alone.
+pub(super) fn require_sysfs() -> Result<(), SetupError> {
+    let root = env::var_os("SYSFS_PATH").map_or_else(|| "/sys".into(), PathBuf::from);
+    let path = root.join("class/infiniband");
+    if path.is_dir() {
+        return Ok(());
+    }
+    Err(SetupError::unavailable(format_args!("no RDMA device: {} is not a directory; {NO_DEVICE}", path.display())))
+}
+
+struct List {
+    devices: NonNull<*mut sys::ibv_device>,
+    len: usize,
+}
+
+impl List {
+    fn get() -> Option<Self> {
+        let mut len = 0;
+        // SAFETY: it writes only to `len`.
+        let devices = NonNull::new(unsafe { sys::ibv_get_device_list(&mut len) })?;
+        Some(Self { devices, len: len as usize })
+    }
+
+    /// Each device's name, and a way to open it.
+    fn iter(&self) -> impl Iterator<Item = (String, impl Fn() -> Result<Card, SetupError>)> {
+        (0..self.len).map(|index| {
+            // SAFETY: the index is inside the list, whose devices and names live as long as it.
+            let (device, name) = unsafe {
+                let device = self.devices.add(index).read();
+                (device, CStr::from_ptr(sys::ibv_get_device_name(device)).to_string_lossy())
+            };
+            (name.to_string(), move || {
+                // SAFETY: the closure borrows the list, so the device is alive.
+                let context = NonNull::new(unsafe { sys::ibv_open_device(device) })
+                    .ok_or_else(|| failure(&format!("open {name}"), io::Error::last_os_error()))?;
+                Ok(Card { context, name: name.to_string() })
+            })
+        })
+    }
+}
+
+impl Drop for List {
+    fn drop(&mut self) {
+        // SAFETY: the list is ours. Devices that were opened stay valid without it.
+        unsafe { sys::ibv_free_device_list(self.devices.as_ptr()) };
+    }
+}
+
+pub(super) fn find(wanted: Option<&str>) -> Result<(Card, u8), SetupError> {
+    let list = List::get().filter(|list| list.len != 0);
+    let list = list.ok_or_else(|| SetupError::unavailable(format_args!("no RDMA device; {NO_DEVICE}")))?;
+    match wanted {
+        Some(wanted) => find_named(&list, wanted),
+        None => find_active(&list),
+    }
+}
+
+fn find_active(list: &List) -> Result<(Card, u8), SetupError> {
+    let mut reasons = Vec::new();
+    for (name, open) in list.iter() {
+        match open().and_then(|card| Ok((card.active_port()?, card))) {
+            Ok((Some(port), card)) => return Ok((card, port)),
+            Ok((None, _)) => reasons.push(format!("{name} has no active port")),
+            Err(error) => reasons.push(error.to_string()),
+        }
+    }
+    let reasons = reasons.join("; ");
+    Err(SetupError::unavailable(format_args!("no usable RDMA device: {reasons}; check the links with ibv_devinfo")))
+}
+
+fn find_named(list: &List, wanted: &str) -> Result<(Card, u8), SetupError> {
+    let not_found = |message: String| SetupError::new(ErrorKind::NotFound, message);
+    let (name, port) = wanted.split_once(':').map_or((wanted, None), |(name, port)| (name, Some(port)));
+    let (_, open) = list.iter().find(|(candidate, _)| candidate == name).ok_or_else(|| {
+        let names: Vec<_> = list.iter().map(|(name, _)| name).collect();
+        not_found(format!("no RDMA device is named {name:?}; choose one of: {}", names.join(", ")))
+    })?;
+    let card = open()?;
+    let ports = card.ports()?;
+    let port = match port {
+        // Registering needs no link, so a device that was asked for opens without one.
+        None => card.active_port()?.unwrap_or(1),
+        Some(text) => text.parse().ok().filter(|port| ports.contains(port)).ok_or_else(|| {
+            not_found(format!("{name} has no port {text:?}; choose one from 1 to {}", ports.end()))
+        })?,
+    };
+    Ok((card, port))
+}
