@@ -27,7 +27,9 @@ pub fn registrar<R: Registrar>(
     let page = page_size.bytes();
     let is_usable = memory.len() / page >= 4 && memory.to_pages(page_size) == Some(memory);
     require(is_usable, "the suite is given four whole pages")?;
-    let pages = |first, count| Span::stored(memory.start() + first * page, memory.start() + (first + count) * page);
+    let pages = |first, count| {
+        Span::stored(memory.start() + first * page, memory.start() + (first + count) * page)
+    };
     let register = |pages, access| {
         let key = registrar.register(pages, access);
         key.map(|key| (key, pages)).or(Err(Violation("mapped pages can be registered")))
@@ -38,7 +40,10 @@ pub fn registrar<R: Registrar>(
     };
 
     let limits = registrar.limits();
-    require(limits.max_regions >= 3 && limits.max_region_bytes >= 4 * page, "the limits leave room")?;
+    require(
+        limits.max_regions >= 3 && limits.max_region_bytes >= 4 * page,
+        "the limits leave room",
+    )?;
     require(registrar.check(memory).is_ok(), "`check` passes mapped pages")?;
     for bits in 0..=Access::all().bits() {
         deregister(register(pages(0, 4), Access::from_bits_retain(bits).with_implied())?)?;
@@ -68,7 +73,9 @@ pub fn registrar<R: Registrar>(
 /// Checks a [`Source`] that has 32 pages to spare.
 pub fn source<S: Source>(source: &S, page_size: PageSize) -> Result<(), Violation> {
     let page = page_size.bytes();
-    let layout = |size, align| Layout::from_size_align(size, align).or(Err(Violation("the page size is sane")));
+    let layout = |size, align| {
+        Layout::from_size_align(size, align).or(Err(Violation("the page size is sane")))
+    };
     let layouts = [layout(1, 1)?, layout(3 * page + 1, page)?, layout(page, 8 * page)?];
     // The second round sees whether memory that was used comes back zeroed.
     for _ in 0..2 {
@@ -78,7 +85,10 @@ pub fn source<S: Source>(source: &S, page_size: PageSize) -> Result<(), Violatio
             require(piece.addr().get() % layout.align() == 0, "a piece is aligned")?;
             // SAFETY: the source promises that the piece is ours, and initialised.
             let bytes = unsafe { core::slice::from_raw_parts_mut(piece.as_ptr(), layout.size()) };
-            require(bytes.iter().all(|&byte| byte == 0), "a piece is zeroed and overlaps no other")?;
+            require(
+                bytes.iter().all(|&byte| byte == 0),
+                "a piece is zeroed and overlaps no other",
+            )?;
             bytes.fill(0xA5);
         }
         for (piece, layout) in pieces.into_iter().zip(layouts) {

@@ -55,7 +55,8 @@ impl<const N: usize> Journal<[Entry; N]> {
         const fn zero() -> AtomicUsize {
             AtomicUsize::new(0)
         }
-        let entries = [const { Entry { stamp: zero(), kind: zero(), start: zero(), end: zero() } }; N];
+        let entries =
+            [const { Entry { stamp: zero(), kind: zero(), start: zero(), end: zero() } }; N];
         Self { head: zero(), losses: zero(), entries }
     }
 }

@@ -12,7 +12,7 @@ pub(crate) unsafe trait Zeroable {}
 
 // SAFETY: an atomic integer.
 unsafe impl Zeroable for crate::sync::AtomicU32 {}
-// SAFETY: a node holds only integers.
+// SAFETY: integers, and an enum with a variant 0.
 unsafe impl Zeroable for crate::tree::Node {}
 
 /// Zeroed memory for the books of a cache, at any alignment.

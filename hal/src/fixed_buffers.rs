@@ -80,11 +80,16 @@ impl FixedBuffers {
     fn with_table(ring: Ring) -> Result<Self, SetupError> {
         let process = Process::current()?;
         // SAFETY: this is the argument that the operation takes, and it holds no pointer.
-        unsafe { ring.register(REGISTER_BUFFERS2, Some(&Table { count: SLOTS, flags: SPARSE, unused: [0; 3] })) }
-            .map_err(|cause| {
-                let remedy = "it needs Linux 5.19, and a ring that has no buffers yet";
-                SetupError::system("give the io_uring a table of buffers", cause, remedy)
-            })?;
+        unsafe {
+            ring.register(
+                REGISTER_BUFFERS2,
+                Some(&Table { count: SLOTS, flags: SPARSE, unused: [0; 3] }),
+            )
+        }
+        .map_err(|cause| {
+            let remedy = "it needs Linux 5.19, and a ring that has no buffers yet";
+            SetupError::system("give the io_uring a table of buffers", cause, remedy)
+        })?;
         let max_region_bytes = ring.largest_buffer();
         Ok(Self { ring, slots: Mutex::new(Slots::new(SLOTS)), max_region_bytes, process })
     }
@@ -105,16 +110,20 @@ impl Ring {
             Self::Own(_, descriptor) => *descriptor,
             Self::Adopted(descriptor) => descriptor.as_raw_fd(),
         };
-        let (pointer, size) = argument.map_or((ptr::null(), 0), |it| (ptr::from_ref(it), size_of::<T>()));
+        let (pointer, size) =
+            argument.map_or((ptr::null(), 0), |it| (ptr::from_ref(it), size_of::<T>()));
         // SAFETY: the caller's promise.
-        checked(unsafe { libc::syscall(libc::SYS_io_uring_register, descriptor, operation, pointer, size) })
-            .map(drop)
+        checked(unsafe {
+            libc::syscall(libc::SYS_io_uring_register, descriptor, operation, pointer, size)
+        })
+        .map(drop)
     }
 
     fn set(&self, slot: u32, start: *mut libc::c_void, len: usize) -> io::Result<()> {
         let buffer = libc::iovec { iov_base: start, iov_len: len };
         let buffers = (&raw const buffer).expose_provenance() as u64;
-        let update = Update { first: slot, reserved: 0, buffers, tags: 0, count: 1, reserved_too: 0 };
+        let update =
+            Update { first: slot, reserved: 0, buffers, tags: 0, count: 1, reserved_too: 0 };
         // SAFETY: the update names one `iovec`, which is alive. Pinning does not touch the pages.
         unsafe { self.register(REGISTER_BUFFERS_UPDATE, Some(&update)) }
     }
@@ -124,7 +133,8 @@ impl Ring {
     fn largest_buffer(&self) -> usize {
         let last_page = ptr::without_provenance_mut(host::page_size().bytes().wrapping_neg());
         let is_allowed = |&len: &usize| {
-            self.set(0, last_page, len).is_err_and(|error| error.raw_os_error() == Some(libc::EOVERFLOW))
+            self.set(0, last_page, len)
+                .is_err_and(|error| error.raw_os_error() == Some(libc::EOVERFLOW))
         };
         (31..usize::BITS).map(|shift| 1 << shift).take_while(is_allowed).last().unwrap_or(1 << 30)
     }

@@ -73,7 +73,10 @@ fn uname(field: fn(&libc::utsname) -> &[libc::c_char]) -> String {
 /// Makes every other thread of this process pass a full memory fence. Returns whether it could.
 #[doc(alias = "membarrier")]
 pub fn barrier() -> bool {
-    membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED, libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED)
+    membarrier(
+        libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED,
+        libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED,
+    )
 }
 
 /// Runs `command`, registering the process for it if that is still to be done.

@@ -36,7 +36,8 @@ impl FutexLock {
 
     #[cold]
     fn futex(&self, operation: i32, value: u32) {
-        let (operation, forever) = (operation | libc::FUTEX_PRIVATE_FLAG, ptr::null::<libc::timespec>());
+        let (operation, forever) =
+            (operation | libc::FUTEX_PRIVATE_FLAG, ptr::null::<libc::timespec>());
         // SAFETY: the word is alive, and is only read. Every failure means "look again".
         unsafe { libc::syscall(libc::SYS_futex, self.0.as_ptr(), operation, value, forever) };
     }

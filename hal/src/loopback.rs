@@ -1,8 +1,8 @@
 //! Moves data through a device's keys, to prove that they work.
 #![allow(unsafe_code, reason = "has the device read and write memory")]
 
-use std::fs::File;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::io::{PipeReader, PipeWriter};
+use std::os::fd::AsRawFd;
 use std::sync::Mutex;
 use std::{fmt, io};
 
@@ -12,8 +12,8 @@ use crate::error::checked;
 use crate::lock::locked;
 use crate::{Device, Keys, SetupError};
 
-/// Lengths are 32 bits on the wire, and io_uring stages the data in a file.
-const PIECE: usize = 4 << 20;
+/// Lengths are 32 bits on the wire, and ports allow less than that.
+const LARGEST_PIECE: usize = 4 << 20;
 
 /// One end of a copy: an address inside a region, and the region's keys.
 #[derive(Clone, Copy, Debug)]
@@ -27,14 +27,14 @@ pub struct Endpoint {
 enum Path<'d> {
     #[cfg(feature = "verbs")]
     Rdma(crate::verbs::Connection<'d>),
-    Ring(&'d Mutex<IoUring>, File),
+    Ring(&'d Mutex<IoUring>, Pipe),
     Processor,
 }
 
 /// Copies within this process by way of the device, for self-checks and measurements.
 ///
 /// Verbs does an RDMA write between two connected queue pairs. io_uring does a fixed write to a
-/// file in memory and a fixed read back. With mlock, the processor copies.
+/// pipe and a fixed read back. With mlock, the processor copies.
 pub struct Loopback<'d> {
     path: Path<'d>,
 }
@@ -46,7 +46,11 @@ impl<'d> Loopback<'d> {
         let path = match device {
             #[cfg(feature = "verbs")]
             Device::Verbs(verbs) => Path::Rdma(crate::verbs::Connection::new(verbs)?),
-            Device::IoUring(buffers) => Path::Ring(buffers.own_ring().ok_or_else(foreign)?, staging_file()?),
+            Device::IoUring(buffers) => Path::Ring(
+                buffers.own_ring().ok_or_else(foreign)?,
+                Pipe::new()
+                    .map_err(|cause| SetupError::system("make a pipe", cause, "raise ulimit -n"))?,
+            ),
             Device::Mlock(_) => Path::Processor,
             Device::Custom(_) => return Err(foreign()),
         };
@@ -59,36 +63,70 @@ impl<'d> Loopback<'d> {
     /// Both ranges are mapped and do not overlap, and nothing else uses `to` or writes `from`
     /// during the call. The same holds for the pages that the keys pinned, if those are others.
     pub unsafe fn copy(&mut self, from: Endpoint, to: Endpoint, len: usize) -> io::Result<()> {
-        for offset in (0..len).step_by(PIECE) {
-            let [from, to] = [from, to].map(|end| Endpoint { address: end.address.wrapping_add(offset), ..end });
-            let len = PIECE.min(len - offset) as u32;
+        let piece = match &self.path {
+            Path::Ring(_, pipe) => pipe.capacity,
+            _ => LARGEST_PIECE,
+        };
+        for offset in (0..len).step_by(piece) {
+            let [from, to] =
+                [from, to].map(|end| Endpoint { address: end.address.wrapping_add(offset), ..end });
+            let len = piece.min(len - offset) as u32;
             match &mut self.path {
                 #[cfg(feature = "verbs")]
                 // SAFETY: the caller's promise.
                 Path::Rdma(connection) => unsafe { connection.write(from, to, len)? },
-                Path::Ring(ring, file) => {
-                    let file = types::Fd(file.as_raw_fd());
-                    let write = opcode::WriteFixed::new(file, from.address, len, from.keys.lkey as u16);
-                    let read = opcode::ReadFixed::new(file, to.address, len, to.keys.lkey as u16);
-                    for operation in [write.build(), read.build()] {
-                        // SAFETY: the caller's promise.
-                        unsafe { complete(&mut locked(ring), &operation, len)? };
-                    }
-                }
                 // SAFETY: the caller's promise.
-                Path::Processor => unsafe { to.address.copy_from_nonoverlapping(from.address, len as usize) },
+                Path::Ring(ring, pipe) => unsafe { pipe.pass(&mut locked(ring), from, to, len)? },
+                // SAFETY: the caller's promise.
+                Path::Processor => unsafe {
+                    to.address.copy_from_nonoverlapping(from.address, len as usize)
+                },
             }
         }
         Ok(())
     }
 }
 
-fn staging_file() -> Result<File, SetupError> {
-    // SAFETY: the name is a C string.
-    let descriptor = checked(unsafe { libc::memfd_create(c"pindown".as_ptr(), libc::MFD_CLOEXEC) })
-        .map_err(|cause| SetupError::system("make a file in memory", cause, "raise ulimit -n"))?;
-    // SAFETY: the descriptor is new, and nobody else's.
-    Ok(unsafe { File::from_raw_fd(descriptor) })
+/// Unlike a file in memory, a pipe is served without a trip to a kernel worker.
+struct Pipe {
+    reader: PipeReader,
+    writer: PipeWriter,
+    capacity: usize,
+}
+
+impl Pipe {
+    fn new() -> io::Result<Self> {
+        let (reader, writer) = io::pipe()?;
+        // SAFETY: the descriptor is open. If it may not grow, its size serves as it is.
+        let capacity = checked(unsafe {
+            libc::fcntl(writer.as_raw_fd(), libc::F_SETPIPE_SZ, 1 << 20);
+            libc::fcntl(writer.as_raw_fd(), libc::F_GETPIPE_SZ)
+        })?;
+        Ok(Self { reader, writer, capacity: capacity as usize })
+    }
+
+    /// # Safety
+    /// As for [`Loopback::copy`].
+    unsafe fn pass(
+        &mut self,
+        ring: &mut IoUring,
+        from: Endpoint,
+        to: Endpoint,
+        len: u32,
+    ) -> io::Result<()> {
+        let [input, output] = [self.writer.as_raw_fd(), self.reader.as_raw_fd()].map(types::Fd);
+        let write = opcode::WriteFixed::new(input, from.address, len, from.keys.lkey as u16);
+        let read = opcode::ReadFixed::new(output, to.address, len, to.keys.lkey as u16);
+        // SAFETY: the caller's promise.
+        let result = unsafe {
+            complete(ring, &write.build(), len).and_then(|()| complete(ring, &read.build(), len))
+        };
+        if result.is_err() {
+            // What is left in it would spoil the next copy.
+            *self = Self::new()?;
+        }
+        result
+    }
 }
 
 /// # Safety
@@ -105,7 +143,9 @@ unsafe fn complete(ring: &mut IoUring, operation: &squeue::Entry, len: u32) -> i
             None => {}
             Some(code @ ..0) => return Err(io::Error::from_raw_os_error(-code)),
             Some(moved) if moved as u32 == len => return Ok(()),
-            Some(moved) => return Err(io::Error::other(format!("only {moved} of {len} bytes moved"))),
+            Some(moved) => {
+                return Err(io::Error::other(format!("only {moved} of {len} bytes moved")));
+            }
         }
     }
 }

@@ -57,8 +57,9 @@ struct ProcmapQuery {
 impl Mappings {
     /// It describes the process that opened it, and not a forked child.
     pub fn open() -> Result<Self, SetupError> {
-        let file = File::open(PATH)
-            .map_err(|cause| SetupError::system(format_args!("open {PATH}"), cause, "mount /proc"))?;
+        let file = File::open(PATH).map_err(|cause| {
+            SetupError::system(format_args!("open {PATH}"), cause, "mount /proc")
+        })?;
         Ok(Self { queries: query(&file, 0).is_ok().then_some(file) })
     }
 
@@ -72,7 +73,11 @@ impl Mappings {
             if mapping.span.overlaps(span) {
                 visit(mapping).map_break(Some)?;
             }
-            if mapping.span.end() >= span.end() { ControlFlow::Break(None) } else { ControlFlow::Continue(()) }
+            if mapping.span.end() >= span.end() {
+                ControlFlow::Break(None)
+            } else {
+                ControlFlow::Continue(())
+            }
         };
         if let Some(file) = &self.queries {
             let mut address = span.start();
@@ -85,9 +90,12 @@ impl Mappings {
             return Ok(None);
         }
 
-        let (mut reader, mut line) = (BufReader::with_capacity(2048, File::open(PATH)?), Vec::new());
+        let (mut reader, mut line) =
+            (BufReader::with_capacity(2048, File::open(PATH)?), Vec::new());
         while reader.read_until(b'\n', &mut line)? != 0 {
-            if let ControlFlow::Break(answer) = step(parse(&line).ok_or(io::ErrorKind::InvalidData)?) {
+            if let ControlFlow::Break(answer) =
+                step(parse(&line).ok_or(io::ErrorKind::InvalidData)?)
+            {
                 return Ok(answer);
             }
             line.clear();
@@ -109,7 +117,11 @@ fn query(file: &File, address: usize) -> io::Result<Option<Mapping>> {
             query_flags: COVERING_OR_NEXT,
             query_addr: address as u64,
             vma_name_size: name.len() as u32,
-            vma_name_addr: if name.is_empty() { 0 } else { name.as_mut_ptr().expose_provenance() as u64 },
+            vma_name_addr: if name.is_empty() {
+                0
+            } else {
+                name.as_mut_ptr().expose_provenance() as u64
+            },
             ..ProcmapQuery::default()
         };
         // SAFETY: the kernel writes only to `query` and to `name`, whose size it is told.
@@ -122,7 +134,9 @@ fn query(file: &File, address: usize) -> io::Result<Option<Mapping>> {
     let is_anonymous = || {
         let mut name = [0; HUGE_ANONYMOUS.len() + 1];
         found.inode == 0 && found.device == [0, 0]
-            || found.vma_page_size >= 1 << 16 && ask(&mut name).is_ok() && name.starts_with(HUGE_ANONYMOUS)
+            || found.vma_page_size >= 1 << 16
+                && ask(&mut name).is_ok()
+                && name.starts_with(HUGE_ANONYMOUS)
     };
     let span = Span::between(found.vma_start as usize, found.vma_end as usize);
     Ok(span.map(|span| Mapping {
@@ -153,12 +167,19 @@ mod tests {
 
     #[test]
     fn each_kind_of_line_is_told_apart() {
-        let kind = |line: &[u8]| parse(line).map(|mapping| (mapping.is_private, mapping.is_accessible));
+        let kind =
+            |line: &[u8]| parse(line).map(|mapping| (mapping.is_private, mapping.is_accessible));
         assert_eq!(kind(b"1000-3000 rw-p 00000000 00:00 0 \n"), Some((true, true)));
         assert_eq!(kind(b"1000-3000 rw-p 00000000 00:00 0      [heap]\n"), Some((true, true)));
         assert_eq!(kind(b"1000-3000 ---p 00000000 00:00 0\n"), Some((true, false)));
-        assert_eq!(kind(b"1000-3000 rw-p 00000000 00:0f 91   /anon_hugepage (deleted)\n"), Some((true, true)));
-        assert_eq!(kind(b"1000-3000 rw-s 00000000 00:01 0    /SYSV00000000 (deleted)\n"), Some((false, true)));
+        assert_eq!(
+            kind(b"1000-3000 rw-p 00000000 00:0f 91   /anon_hugepage (deleted)\n"),
+            Some((true, true))
+        );
+        assert_eq!(
+            kind(b"1000-3000 rw-s 00000000 00:01 0    /SYSV00000000 (deleted)\n"),
+            Some((false, true))
+        );
         assert_eq!(kind(b"1000-3000 rw-p 00000000 fe:00 17   /a b\xff\n"), Some((false, true)));
         assert_eq!(kind(b"nonsense\n"), None);
     }
@@ -166,7 +187,9 @@ mod tests {
     #[test]
     fn the_list_and_the_query_agree() -> Result<(), Box<dyn std::error::Error>> {
         let kinds = |mappings: Mappings, span| {
-            mappings.visit(span, |found| ControlFlow::Break((found.is_private, found.span.covers(span))))
+            mappings.visit(span, |found| {
+                ControlFlow::Break((found.is_private, found.span.covers(span)))
+            })
         };
         let heap = Box::new(0_u8);
         for (address, is_private) in [(&raw const *heap, true), (PATH.as_ptr(), false)] {

@@ -2,9 +2,9 @@
 #![allow(unsafe_code, reason = "keeps state in a page that fork wipes, and installs fork handlers")]
 
 use std::ptr;
-use std::sync::{Arc, Mutex, OnceLock};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use pindown_core::journal::{Entry, Event, Journal};
 
@@ -43,7 +43,8 @@ impl Process {
             // Acquire: pairs with the exchange below.
             let old = CURRENT.load(Acquire);
             // SAFETY: what is stored there is never unmapped.
-            if let Some(process) = unsafe { old.as_ref() }.filter(|process| !process.is_inherited()) {
+            if let Some(process) = unsafe { old.as_ref() }.filter(|process| !process.is_inherited())
+            {
                 return Ok(process);
             }
             let pages = Pages::map(size_of::<Self>(), 1, 0).map_err(|cause| {

@@ -68,6 +68,7 @@ impl Phase {
         matches!(self, Self::PendingVouched | Self::Persistent)
     }
 
+    #[inline(always)]
     fn list(self) -> Option<List> {
         match self {
             Self::Free => Some(List::Free),
@@ -160,14 +161,14 @@ impl<'s> Books<'s> {
     }
 
     /// Moves `id` to the back of the list for `phase`, and out of the tree if it has to leave.
-    #[inline]
+    #[inline(always)]
     pub(super) fn set_phase(&mut self, id: u32, phase: Phase) {
         let old = core::mem::replace(&mut self.record(id).phase, phase);
-        if old.is_in_tree() && !phase.is_in_tree() {
-            self.tree.remove(id);
-        }
         if let Some(list) = old.list() {
             self.unlink(list, id);
+        }
+        if !phase.is_in_tree() && old.is_in_tree() {
+            self.tree.remove(id);
         }
         if let Some(list) = phase.list() {
             self.append(list, id);
@@ -189,7 +190,7 @@ impl<'s> Books<'s> {
         core::iter::successors(self.first(list), next)
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlink(&mut self, list: List, id: u32) {
         let Record { previous, next, .. } = *self.record(id);
         let ends = &mut self.lists[list as usize];
@@ -204,7 +205,7 @@ impl<'s> Books<'s> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn append(&mut self, list: List, id: u32) {
         let ends = &mut self.lists[list as usize];
         ends.len += 1;

@@ -1,10 +1,10 @@
 //! The choices that shape one cache.
 
+use super::Error;
 use super::books::Books;
 use super::index::Index;
 use super::reader::Slots;
 use super::region::Region;
-use super::Error;
 use crate::{PageSize, Storage};
 
 /// Limits and policy of a [`Cache`](super::Cache).

@@ -16,6 +16,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     /// Gets an id for `plan` and charges it against the limits, evicting as needed.
+    #[inline(always)]
     pub(super) fn reserve(
         &self,
         books: &mut Guard<'_, 's, L>,
@@ -68,6 +69,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     /// The limits are an estimate, and the registrar has the last word.
+    #[inline(always)]
     pub(super) fn register_or_evict(&self, plan: Plan) -> Result<R::Key, Error> {
         let (mut batch, mut round) = (1_usize, 0);
         loop {
@@ -123,7 +125,9 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// Gives up a region that `plan` would replace anyway.
     fn evict_absorbed(&self, books: &mut Guard<'_, 's, L>, plan: Plan, from: &mut usize) -> bool {
         let is_idle = |id| !self.is_leased(books, id);
-        let Some((id, span)) = self.next_absorbed(books, plan, *from, is_idle) else { return false };
+        let Some((id, span)) = self.next_absorbed(books, plan, *from, is_idle) else {
+            return false;
+        };
         *from = span.start();
         books.statistics.merges += 1;
         self.doom(books, id);

@@ -27,15 +27,32 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         if !self.is_drained() {
             return None;
         }
-        let hold = self.mark(slots.current_if_free()?, self.index.for_address(address));
+        let slot = slots.current_if_free()?;
+        let region = self.mark(slot, self.index.for_address(address));
         let objections = objections_to(access) | CLOSED | UNTOUCHED | LAGGING | FENCED;
-        if hold.region.state() & objections != 0 || !hold.region.covers(address, len) {
-            core::hint::cold_path();
+        if region.state() & objections != 0 || !region.covers(address, len) {
+            self.unmark(slot, region);
             return None;
         }
         slots.count_hit();
         // SAFETY: the state was read after the mark, and was open.
-        Some(unsafe { hold.confirm() })
+        Some(unsafe { self.hold(region, Some(slot)).confirm() })
+    }
+
+    /// Out of line, so that the hit can keep its hold in registers.
+    #[cold]
+    #[inline(never)]
+    fn unmark(&self, slot: &Slot, region: &Region<R::Key>) {
+        drop(self.hold(region, Some(slot)));
+    }
+
+    #[inline(always)]
+    pub(super) fn hold<'c>(
+        &'c self,
+        region: &'c Region<R::Key>,
+        slot: Option<&'c Slot>,
+    ) -> Hold<'c, R::Key> {
+        Hold { region, slot, lessor: self }
     }
 
     /// Whether every event in the journal has been applied to the regions.
@@ -46,17 +63,16 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
     }
 
     #[inline(always)]
-    fn mark<'c>(&'c self, slot: &'c Slot, id: u32) -> Hold<'c, R::Key> {
+    fn mark(&self, slot: &Slot, id: u32) -> &Region<R::Key> {
         slot.mark(id);
         // Keeps the mark before the load of the state; see the top of this file.
         compiler_fence(SeqCst);
         // SAFETY: ids come from the index, which holds only 0 and ids that the books gave out.
-        let region = unsafe { self.regions.get_unchecked(id as usize) };
-        Hold { region, slot: Some(slot), lessor: self }
+        unsafe { self.regions.get_unchecked(id as usize) }
     }
 
     /// A region that seems to serve the request, and its state. Nothing holds it yet.
-    #[inline]
+    #[inline(always)]
     pub(super) fn hinted(&self, pages: Span, access: Access) -> Option<(u32, usize)> {
         let serves = |id| {
             let region = self.region(id);
@@ -80,7 +96,7 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         let slots = self.readers.get(reader.0).filter(|slots| slots.is_open());
         let hold = match slots.and_then(|slots| slots.any_free()) {
             Some(slot) => {
-                let hold = self.mark(slot, id);
+                let hold = self.hold(self.mark(slot, id), Some(slot));
                 if !self.has_barrier {
                     // The hit's own fence; see the top of this file.
                     fence(SeqCst);
@@ -108,6 +124,6 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         region: &'c Region<R::Key>,
         objections: usize,
     ) -> Option<Hold<'c, R::Key>> {
-        region.touch(objections, ONE_LEASE).then(|| Hold { region, slot: None, lessor: self })
+        region.touch(objections, ONE_LEASE).then(|| self.hold(region, None))
     }
 }

@@ -27,8 +27,11 @@ impl<'s> Index<'s> {
     }
 
     pub(super) const fn storage_bytes(config: &Config) -> usize {
-        Storage::bytes_for::<AtomicU32>(config.index_pages)
-            .saturating_add(Storage::bytes_for::<AtomicU32>(Self::request_entries(config)))
+        Storage::bytes_for::<AtomicU32>(config.index_pages).saturating_add(Storage::bytes_for::<
+            AtomicU32,
+        >(
+            Self::request_entries(config),
+        ))
     }
 
     /// `config` has been validated.

@@ -85,7 +85,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     /// Takes the lock, with every event that was recorded before the call applied.
-    #[inline]
+    #[inline(always)]
     pub(super) fn current_books(&self) -> Result<Guard<'_, 's, L>, Error> {
         let mut books = self.books()?;
         if !self.is_drained() {
@@ -124,7 +124,8 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             Event::Forked => return,
         };
         loop {
-            let is_affected = |&(id, _): &(u32, Span)| !(spares_vouched && books.phase(id).is_vouched());
+            let is_affected =
+                |&(id, _): &(u32, Span)| !(spares_vouched && books.phase(id).is_vouched());
             let Some((id, span)) = books.tree.overlapping(rest).find(is_affected) else { return };
             // Spared regions before this one need not be walked past again.
             rest = Span::stored(rest.start().max(span.start()), rest.end());

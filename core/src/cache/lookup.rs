@@ -51,8 +51,20 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     ) -> Result<Lease<'_, R::Key>, Error> {
         match self.try_hit(reader, address, len, access) {
             Some(lease) => Ok(lease),
-            None => self.pin_slowly(reader, Request { address, len, access }, &mut None),
+            None => self.pin_slowly(reader, address, len, access),
         }
+    }
+
+    /// The rest of `pin`, for after [`try_hit`](Self::try_hit) has failed.
+    #[inline(never)]
+    pub fn pin_slowly(
+        &self,
+        reader: Reader,
+        address: usize,
+        len: usize,
+        access: Access,
+    ) -> Result<Lease<'_, R::Key>, Error> {
+        self.serve(reader, Request { address, len, access }, &mut None)
     }
 
     /// Pins each of `requests` in turn, and has the monitor catch up only once for them all.
@@ -65,7 +77,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     ) -> Result<(), Error> {
         let mut caught_up = None;
         for &request in requests {
-            each(request, self.pin_slowly(reader, request, &mut caught_up)?);
+            each(request, self.serve(reader, request, &mut caught_up)?);
         }
         Ok(())
     }
@@ -125,8 +137,8 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         Ok(unsafe { hold.confirm() })
     }
 
-    #[inline(never)]
-    fn pin_slowly(
+    #[inline(always)]
+    fn serve(
         &self,
         reader: Reader,
         Request { address, len, access }: Request,
@@ -161,7 +173,8 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             if state & LAGGING != 0 && caught_up.is_none() && self.is_drained() {
                 *caught_up = Some(self.environment.monitor.catch_up());
             }
-            let objections = objections_to(access) | if *caught_up == Some(true) { 0 } else { LAGGING };
+            let objections =
+                objections_to(access) | if *caught_up == Some(true) { 0 } else { LAGGING };
             if self.is_drained()
                 && let Some(lease) = self.lease_hinted(reader, id, pages, objections)
             {
@@ -171,6 +184,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         self.search_tree(reader, pages, access.with_implied(), caught_up)
     }
 
+    #[inline(always)]
     fn search_tree(
         &self,
         reader: Reader,
@@ -218,7 +232,10 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                 }
                 Some(false) if state & LAGGING != 0 => {
                     let reason: Reason = |misses| &mut misses.unwatchable;
-                    return Ok(Search::Miss(books, Miss { pages, access, keep: Keep::Never, reason }));
+                    return Ok(Search::Miss(
+                        books,
+                        Miss { pages, access, keep: Keep::Never, reason },
+                    ));
                 }
                 _ => {}
             }

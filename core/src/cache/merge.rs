@@ -4,9 +4,9 @@
 //! gathered so far. A page is thus registered again only as its region grows by half, which keeps
 //! N sliding windows at O(N log N) windows' worth of bytes.
 
+use super::Cache;
 use super::books::{Books, Phase};
 use super::region::{objections_of, objections_to};
-use super::Cache;
 use crate::{Access, Lock, Registrar, Span};
 
 /// What to register.

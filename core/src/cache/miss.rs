@@ -2,7 +2,6 @@
 #![allow(unsafe_code, reason = "publishes the key")]
 
 use super::books::{Books, List, Phase};
-use super::lease::Hold;
 use super::merge::Plan;
 use super::region::{CLOSED, DOOMED, FENCED, LAGGING, objections_of};
 use super::statistics::Reason;
@@ -36,6 +35,7 @@ impl Miss {
 }
 
 impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
+    #[inline(always)]
     pub(super) fn register<'c>(
         &'c self,
         mut books: Guard<'c, 's, L>,
@@ -43,7 +43,10 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     ) -> Result<Lease<'c, R::Key>, Error> {
         let bytes = miss.pages.len();
         if bytes > self.max_region_bytes {
-            return Err(Error::TooLarge { bytes, limit: Limit::RegionBytes(self.max_region_bytes) });
+            return Err(Error::TooLarge {
+                bytes,
+                limit: Limit::RegionBytes(self.max_region_bytes),
+            });
         }
         if bytes > self.budget().limit() {
             return Err(Error::TooLarge { bytes, limit: Limit::Bytes(self.budget().limit()) });
@@ -54,17 +57,30 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         }
 
         if miss.keep == (Keep::IfWatched { has_neighbours: true }) {
-            let merged = self.merged(&books, miss.plain());
-            if merged != miss.plain() {
-                if let Ok(lease) = self.attempt(books, miss, merged) {
-                    return Ok(lease);
-                }
-                books = self.current_books()?;
-            }
+            return self.register_merged(books, miss);
         }
         self.attempt(books, miss, miss.plain())
     }
 
+    #[inline(never)]
+    fn register_merged<'c>(
+        &'c self,
+        mut books: Guard<'c, 's, L>,
+        miss: Miss,
+    ) -> Result<Lease<'c, R::Key>, Error> {
+        let mut plan = self.merged(&books, miss.plain());
+        loop {
+            match self.attempt(books, miss, plan) {
+                Err(_) if plan != miss.plain() => {
+                    (books, plan) = (self.current_books()?, miss.plain())
+                }
+                result => return result,
+            }
+        }
+    }
+
+    /// Inlined, so that the common miss sheds all that has to do with merging.
+    #[inline(always)]
     fn attempt<'c>(
         &'c self,
         mut books: Guard<'c, 's, L>,
@@ -86,7 +102,10 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         };
         let registered = match watched {
             Err(_) if is_merged => Err(refused(plan.pages, DeviceError::BadAddress)),
-            _ if is_merged => self.registrar.register(plan.pages, plan.access).map_err(|cause| refused(plan.pages, cause)),
+            _ if is_merged => self
+                .registrar
+                .register(plan.pages, plan.access)
+                .map_err(|cause| refused(plan.pages, cause)),
             _ => self.register_or_evict(plan),
         };
 
@@ -96,7 +115,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             (miss.keep, miss.reason) = (Keep::Never, reason_for(why));
         }
         let is_open = self.commit(&mut books, id, key, miss, plan, watched == Ok(Notice::Lagging));
-        let hold = Hold { region: self.region(id), slot: None, lessor: self };
+        let hold = self.hold(self.region(id), None);
         if books.len(List::Garbage) != 0 {
             // As in `register`.
             let _ = self.collect_garbage(&mut books);
@@ -113,6 +132,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     ///
     /// Events still in the journal need no look: no hit passes before they are applied, and by
     /// then the region is in the tree to be found.
+    #[inline(always)]
     fn commit(
         &self,
         books: &mut Books<'_>,

@@ -87,7 +87,8 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         mut storage: Storage<'s>,
     ) -> Result<Self, Error> {
         config.validate()?;
-        let short = Error::Storage { needed: config.storage_bytes::<R::Key>(), given: storage.len() };
+        let short =
+            Error::Storage { needed: config.storage_bytes::<R::Key>(), given: storage.len() };
         let entries = config.entries();
         let readers = storage.take(config.max_readers).ok_or(short)?;
         let regions: &[Region<R::Key>] = storage.take(entries).ok_or(short)?;

@@ -19,8 +19,8 @@ impl Reader {
     /// Reader `number`, counting from 0: a thread's or a processor's.
     ///
     /// # Safety
-    /// Calls that pass this number to the same cache never overlap, and each happens before the
-    /// next. Leases are exempt: any thread may hold and drop them.
+    /// One thread at a time passes this number to a cache, and does not interrupt itself with a
+    /// signal or interrupt handler that does. Any thread may hold and drop the leases.
     #[inline]
     pub const unsafe fn new(number: usize) -> Self {
         Self(number)

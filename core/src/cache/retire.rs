@@ -54,7 +54,10 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     /// Deregisters the doomed regions that have no lease. Returns how many, and the first failure.
-    pub(super) fn collect_garbage(&self, books: &mut Guard<'_, 's, L>) -> (usize, Result<(), Error>) {
+    pub(super) fn collect_garbage(
+        &self,
+        books: &mut Guard<'_, 's, L>,
+    ) -> (usize, Result<(), Error>) {
         let (mut collected, mut outcome) = (0, Ok(()));
         // Bounded, since other threads may add more whenever the lock is let go.
         for _ in 0..books.len(List::Garbage) {

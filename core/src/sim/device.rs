@@ -130,7 +130,9 @@ impl<const PAGES: usize, const KEYS: usize> Device<PAGES, KEYS> {
             return Err(TransferError::Forbidden);
         }
         match self.indices(buffer).find(|&index| state.pages[index].since > key.born) {
-            Some(index) => Err(TransferError::Stale((self.first_page + index) * self.page_size.bytes())),
+            Some(index) => {
+                Err(TransferError::Stale((self.first_page + index) * self.page_size.bytes()))
+            }
             None => Ok(()),
         }
     }

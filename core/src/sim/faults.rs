@@ -41,7 +41,8 @@ impl<R> Faulty<R> {
     fn fail(&self, rate: fn(&FaultRates) -> u8, error: DeviceError) -> Result<(), DeviceError> {
         let (random, rates) = &mut *self.state.lock();
         // Knuth's MMIX generator, whose high bits are the good ones.
-        *random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        *random =
+            random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         if (*random >> 33) % 100 < u64::from(rate(rates)) { Err(error) } else { Ok(()) }
     }
 }

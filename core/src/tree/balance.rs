@@ -1,6 +1,6 @@
 //! Insertion, removal, and the rotations that keep the tree balanced.
 
-use super::{LEFT, NIL, Node, RIGHT};
+use super::{LEFT, Lean, NIL, Node, RIGHT};
 use crate::Span;
 
 pub(super) struct Editor<'t> {
@@ -9,103 +9,153 @@ pub(super) struct Editor<'t> {
 }
 
 impl Editor<'_> {
-    pub(super) fn insert(&mut self, id: u32, span: Span) {
+    pub(super) fn insert(mut self, id: u32, span: Span) {
         let (start, end) = (span.start(), span.end());
         let (mut parent, mut side, mut at) = (NIL, LEFT, *self.root);
         while let Some(node) = self.nodes.get_mut(at as usize) {
             node.reach = node.reach.max(end);
-            side = usize::from(start >= node.start);
-            (parent, at) = (at, node.children[side]);
+            parent = at;
+            if start < node.start {
+                // Keeps this a branch. Buffers tend to come in address order, which predicts well.
+                core::hint::cold_path();
+                (side, at) = (LEFT, node.children[LEFT]);
+            } else {
+                (side, at) = (RIGHT, node.children[RIGHT]);
+            }
         }
-        *self.node(id) = Node { start, end, reach: end, children: [NIL; 2], parent, height: 1 };
-        match self.nodes.get_mut(parent as usize) {
-            Some(node) => node.children[side] = id,
-            None => *self.root = id,
+        *self.node(id) =
+            Node { start, end, reach: end, children: [NIL; 2], parent, lean: Lean::Even };
+        self.attach(parent, side, id);
+
+        // The subtree on `side` of `parent` has grown.
+        while let Some(node) = self.nodes.get_mut(parent as usize) {
+            if node.lean == Lean::to(side) {
+                self.rebalance(parent, side);
+                return;
+            }
+            if node.lean != Lean::Even {
+                node.lean = Lean::Even;
+                return;
+            }
+            node.lean = Lean::to(side);
+            (parent, side) = self.place_of(parent);
         }
-        self.retrace(parent);
     }
 
-    pub(super) fn remove(&mut self, id: u32) {
+    pub(super) fn remove(mut self, id: u32) {
+        let (mut parent, mut side) = self.place_of(id);
         let old = core::mem::take(self.node(id));
         let [left, right] = old.children;
         if left == NIL || right == NIL {
-            self.replace(old.parent, id, left.min(right));
-            return self.retrace(old.parent);
+            self.attach(parent, side, left.min(right));
+            self.shorten_reach(parent, old.end);
+        } else {
+            let mut heir = right;
+            while self.node(heir).children[LEFT] != NIL {
+                heir = self.node(heir).children[LEFT];
+            }
+            let Node { parent: above_heir, children: [_, orphan], end, .. } = *self.node(heir);
+            self.attach(parent, side, heir);
+            self.attach(heir, LEFT, left);
+            // With the reach that the ancestors last saw, the heir can tell what changed for them.
+            let node = self.node(heir);
+            (node.lean, node.reach) = (old.lean, old.reach);
+            (parent, side) = (heir, RIGHT);
+            if heir != right {
+                (parent, side) = (above_heir, LEFT);
+                self.attach(above_heir, LEFT, orphan);
+                self.attach(heir, RIGHT, right);
+                self.shorten_reach(above_heir, end);
+            }
+            self.shorten_reach(heir, old.end);
         }
 
-        let mut heir = right;
-        while self.node(heir).children[LEFT] != NIL {
-            heir = self.node(heir).children[LEFT];
+        // The subtree on `side` of `parent` has shrunk.
+        while let Some(node) = self.nodes.get_mut(parent as usize) {
+            if node.lean == Lean::Even {
+                node.lean = Lean::to(1 - side);
+                return;
+            }
+            if node.lean == Lean::to(side) {
+                node.lean = Lean::Even;
+            } else {
+                parent = self.rebalance(parent, 1 - side);
+                if self.node(parent).lean != Lean::Even {
+                    return;
+                }
+            }
+            (parent, side) = self.place_of(parent);
         }
-        let mut shortened = heir;
-        if heir != right {
-            let Node { parent, children, .. } = *self.node(heir);
-            shortened = parent;
-            self.attach(parent, LEFT, children[RIGHT]);
-            self.attach(heir, RIGHT, right);
-        }
-        self.attach(heir, LEFT, left);
-        self.replace(old.parent, id, heir);
-        // With the figures that the ancestors last saw, `retrace` can tell what changed for them.
-        let node = self.node(heir);
-        (node.height, node.reach) = (old.height, old.reach);
-        self.retrace(shortened);
-        self.retrace(heir);
     }
 
-    /// Repairs heights, reaches and balance from `at` upward, until nothing changes.
-    fn retrace(&mut self, mut at: u32) {
-        while let Some(&Node { height, reach, parent, .. }) = self.nodes.get(at as usize) {
-            if self.rebalance(at) == (height, reach) {
+    /// Repairs reaches from `at` upward, after an entry that ended at `end` has left from below.
+    #[inline]
+    fn shorten_reach(&mut self, mut at: u32, end: usize) {
+        while let Some(&Node { reach, parent, .. }) = self.nodes.get(at as usize) {
+            if reach > end || self.refresh_reach(at) == reach {
                 return;
             }
             at = parent;
         }
     }
 
-    /// Returns the height and reach of the subtree that then stands in the place of `id`.
-    #[inline]
-    fn rebalance(&mut self, id: u32) -> (u32, usize) {
-        let children = self.node(id).children;
-        let heights = children.map(|child| self.figures(child).0);
-        if heights[LEFT].abs_diff(heights[RIGHT]) < 2 {
-            return self.refresh(id);
+    /// Mends `id`, whose `tall` side is two higher, and returns what then stands in its place.
+    #[inline(always)]
+    fn rebalance(&mut self, id: u32, tall: usize) -> u32 {
+        let (toward, away) = (Lean::to(tall), Lean::to(1 - tall));
+        let child = self.node(id).children[tall];
+        let Node { lean, children, .. } = *self.node(child);
+        let (mut top, mut leans) = (child, [Lean::Even; 2]);
+        if lean == Lean::Even {
+            leans = [toward, away];
+        } else if lean == away {
+            top = children[1 - tall];
+            match core::mem::replace(&mut self.node(top).lean, Lean::Even) {
+                lean if lean == toward => leans[0] = away,
+                lean if lean == away => leans[1] = toward,
+                _ => {}
+            }
+            self.rotate(child, 1 - tall);
         }
-        let tall = usize::from(heights[RIGHT] > heights[LEFT]);
-        let below = self.node(children[tall]).children;
-        if self.figures(below[1 - tall]).0 > self.figures(below[tall]).0 {
-            self.rotate(children[tall], 1 - tall);
-        }
-        self.rotate(id, tall)
+        self.rotate(id, tall);
+        self.node(id).lean = leans[0];
+        self.node(child).lean = leans[1];
+        top
     }
 
     /// Lifts the child on `side` into the place of `id`.
-    fn rotate(&mut self, id: u32, side: usize) -> (u32, usize) {
-        let Node { parent, children, .. } = *self.node(id);
+    #[inline(always)]
+    fn rotate(&mut self, id: u32, side: usize) {
+        let (parent, place) = self.place_of(id);
+        let Node { children, reach, .. } = *self.node(id);
         let lifted = children[side];
         let inner = self.node(lifted).children[1 - side];
         self.attach(id, side, inner);
         self.attach(lifted, 1 - side, id);
-        self.replace(parent, id, lifted);
-        self.refresh(id);
-        self.refresh(lifted)
+        self.attach(parent, place, lifted);
+        self.node(lifted).reach = reach;
+        self.refresh_reach(id);
     }
 
-    #[inline]
-    fn refresh(&mut self, id: u32) -> (u32, usize) {
-        let [left, right] = self.node(id).children.map(|child| self.figures(child));
-        let node = self.node(id);
-        node.height = 1 + left.0.max(right.0);
-        node.reach = node.end.max(left.1).max(right.1);
-        (node.height, node.reach)
+    #[inline(always)]
+    fn refresh_reach(&mut self, id: u32) -> usize {
+        let Node { children: [left, right], end, .. } = *self.node(id);
+        let reach_of = |child: u32| self.nodes.get(child as usize).map_or(0, |node| node.reach);
+        let reach = end.max(reach_of(left)).max(reach_of(right));
+        self.node(id).reach = reach;
+        reach
     }
 
-    #[inline]
-    fn figures(&self, id: u32) -> (u32, usize) {
-        self.nodes.get(id as usize).map_or((0, 0), |node| (node.height, node.reach))
+    /// The parent of `id`, and the side on which it hangs there.
+    #[inline(always)]
+    fn place_of(&mut self, id: u32) -> (u32, usize) {
+        let parent = self.node(id).parent;
+        let is_right =
+            self.nodes.get(parent as usize).is_some_and(|node| node.children[RIGHT] == id);
+        (parent, usize::from(is_right))
     }
 
-    #[inline]
+    #[inline(always)]
     fn attach(&mut self, parent: u32, side: usize, child: u32) {
         match self.nodes.get_mut(parent as usize) {
             Some(node) => node.children[side] = child,
@@ -116,13 +166,7 @@ impl Editor<'_> {
         }
     }
 
-    #[inline]
-    fn replace(&mut self, parent: u32, old: u32, new: u32) {
-        let on_right = self.nodes.get(parent as usize).is_some_and(|n| n.children[RIGHT] == old);
-        self.attach(parent, usize::from(on_right), new);
-    }
-
-    #[inline]
+    #[inline(always)]
     fn node(&mut self, id: u32) -> &mut Node {
         &mut self.nodes[id as usize]
     }

@@ -8,7 +8,7 @@ pub use search::Matches;
 
 use crate::Span;
 
-/// No node. It is past the end of any storage, so a bounds check doubles as the test for it.
+/// No node. It is past the end of the storage, so a bounds check doubles as the test for it.
 const NIL: u32 = u32::MAX;
 const LEFT: usize = 0;
 const RIGHT: usize = 1;
@@ -22,14 +22,31 @@ pub struct Node {
     reach: usize,
     children: [u32; 2],
     parent: u32,
-    /// 1 for a leaf, 0 while the node is not in the tree.
-    height: u32,
+    lean: Lean,
+}
+
+/// Which subtree of a node is the higher, by one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u32)]
+enum Lean {
+    #[default]
+    Vacant = 0,
+    Left,
+    Right,
+    Even,
+}
+
+impl Lean {
+    #[inline(always)]
+    fn to(side: usize) -> Self {
+        if side == LEFT { Self::Left } else { Self::Right }
+    }
 }
 
 impl Node {
     /// A node that is in no tree. It is all zeros.
     pub const VACANT: Self =
-        Self { start: 0, end: 0, reach: 0, children: [0; 2], parent: 0, height: 0 };
+        Self { start: 0, end: 0, reach: 0, children: [0; 2], parent: 0, lean: Lean::Vacant };
 }
 
 /// Why a tree refused a change. It is as it was.
@@ -69,16 +86,17 @@ pub struct IntervalTree<S> {
 }
 
 impl<S: AsRef<[Node]> + AsMut<[Node]>> IntervalTree<S> {
-    /// An empty tree over vacant `nodes`, of which it touches only those that are inserted.
+    /// An empty tree over vacant `nodes`, fewer than 2^32, of which it touches only those that
+    /// are inserted.
     pub const fn new(nodes: S) -> Self {
         Self { nodes, root: NIL }
     }
 
     /// Enters `span` as `id`. O(log n).
     pub fn insert(&mut self, id: u32, span: Span) -> Result<(), Error> {
-        match self.nodes.as_ref().get(id as usize).filter(|_| id != NIL) {
+        match self.nodes.as_ref().get(id as usize) {
             None => return Err(Error::OutOfRange(id)),
-            Some(node) if node.height != 0 => return Err(Error::Occupied(id)),
+            Some(node) if node.lean != Lean::Vacant => return Err(Error::Occupied(id)),
             Some(_) => {}
         }
         self.editor().insert(id, span);
@@ -95,7 +113,7 @@ impl<S: AsRef<[Node]> + AsMut<[Node]>> IntervalTree<S> {
     /// The span of `id`, if it is in the tree. O(1).
     pub fn get(&self, id: u32) -> Option<Span> {
         let node = self.nodes.as_ref().get(id as usize)?;
-        (node.height != 0).then(|| Span::stored(node.start, node.end))
+        (node.lean != Lean::Vacant).then(|| Span::stored(node.start, node.end))
     }
 
     /// The entries that share an address with `span`.
@@ -110,12 +128,10 @@ impl<S: AsRef<[Node]> + AsMut<[Node]>> IntervalTree<S> {
 
     /// Checks order, balance, links and reach, and counts the entries. O(n).
     pub fn audit(&self) -> Result<usize, crate::conformance::Violation> {
-        audit::subtree(self.nodes.as_ref(), self.root, NIL, 0..=usize::MAX)
+        audit::subtree(self.nodes.as_ref(), self.root, NIL, 0..=usize::MAX).map(|all| all.entries)
     }
 
     fn editor(&mut self) -> balance::Editor<'_> {
-        let nodes = self.nodes.as_mut();
-        let usable = nodes.len().min(NIL as usize);
-        balance::Editor { nodes: &mut nodes[..usable], root: &mut self.root }
+        balance::Editor { nodes: self.nodes.as_mut(), root: &mut self.root }
     }
 }

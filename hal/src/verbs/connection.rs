@@ -35,15 +35,20 @@ impl<'d> Connection<'d> {
         let (port, attributes) = (*port, card.port(*port)?);
         if attributes.state != sys::ibv_port_state::IBV_PORT_ACTIVE {
             let name = card.name();
-            return Err(SetupError::unavailable(format_args!("port {port} of {name} is not active; check its link")));
+            return Err(SetupError::unavailable(format_args!(
+                "port {port} of {name} is not active; check its link"
+            )));
         }
         let is_ethernet = u32::from(attributes.link_layer) == sys::IBV_LINK_LAYER_ETHERNET;
-        let gid = is_ethernet.then(|| best_gid(card.context(), port, attributes.gid_tbl_len)).flatten();
+        let gid =
+            is_ethernet.then(|| best_gid(card.context(), port, attributes.gid_tbl_len)).flatten();
         // SAFETY: the context is open.
-        let queue = unsafe { sys::ibv_create_cq(card.context(), 4, ptr::null_mut(), ptr::null_mut(), 0) };
+        let queue =
+            unsafe { sys::ibv_create_cq(card.context(), 4, ptr::null_mut(), ptr::null_mut(), 0) };
         let queue = NonNull::new(queue)
             .ok_or_else(|| failure("create a completion queue", io::Error::last_os_error()))?;
-        let mut connection = Self { verbs, port, attributes, gid, queue, pairs: [ptr::null_mut(); 2] };
+        let mut connection =
+            Self { verbs, port, attributes, gid, queue, pairs: [ptr::null_mut(); 2] };
         connection.connect().map_err(|cause| failure("connect two queue pairs", cause))?;
         Ok(connection)
     }
@@ -53,7 +58,13 @@ impl<'d> Connection<'d> {
             let mut wanted = sys::ibv_qp_init_attr {
                 send_cq: self.queue.as_ptr(),
                 recv_cq: self.queue.as_ptr(),
-                cap: sys::ibv_qp_cap { max_send_wr: 1, max_recv_wr: 1, max_send_sge: 1, max_recv_sge: 1, max_inline_data: 0 },
+                cap: sys::ibv_qp_cap {
+                    max_send_wr: 1,
+                    max_recv_wr: 1,
+                    max_send_sge: 1,
+                    max_recv_sge: 1,
+                    max_inline_data: 0,
+                },
                 qp_type: sys::ibv_qp_type::IBV_QPT_RC,
                 ..Default::default()
             };
@@ -70,10 +81,15 @@ impl<'d> Connection<'d> {
 
     /// Takes `pair` through the three states that end with it ready to send to `peer`.
     fn aim(&self, pair: *mut sys::ibv_qp, peer: *mut sys::ibv_qp) -> io::Result<()> {
-        let mut path = sys::ibv_ah_attr { dlid: self.attributes.lid, port_num: self.port, ..Default::default() };
+        let mut path = sys::ibv_ah_attr {
+            dlid: self.attributes.lid,
+            port_num: self.port,
+            ..Default::default()
+        };
         if let Some((sgid_index, dgid)) = self.gid {
             path.is_global = 1;
-            path.grh = sys::ibv_global_route { dgid, sgid_index, hop_limit: 1, ..Default::default() };
+            path.grh =
+                sys::ibv_global_route { dgid, sgid_index, hop_limit: 1, ..Default::default() };
         }
         let mut values = sys::ibv_qp_attr {
             port_num: self.port,
@@ -91,22 +107,34 @@ impl<'d> Connection<'d> {
             ..Default::default()
         };
         let steps = [
-            (sys::ibv_qp_state::IBV_QPS_INIT, Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS),
+            (
+                sys::ibv_qp_state::IBV_QPS_INIT,
+                Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS,
+            ),
             (
                 sys::ibv_qp_state::IBV_QPS_RTR,
-                Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN
-                    | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER,
+                Mask::IBV_QP_AV
+                    | Mask::IBV_QP_PATH_MTU
+                    | Mask::IBV_QP_DEST_QPN
+                    | Mask::IBV_QP_RQ_PSN
+                    | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
+                    | Mask::IBV_QP_MIN_RNR_TIMER,
             ),
             (
                 sys::ibv_qp_state::IBV_QPS_RTS,
-                Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY | Mask::IBV_QP_SQ_PSN
+                Mask::IBV_QP_TIMEOUT
+                    | Mask::IBV_QP_RETRY_CNT
+                    | Mask::IBV_QP_RNR_RETRY
+                    | Mask::IBV_QP_SQ_PSN
                     | Mask::IBV_QP_MAX_QP_RD_ATOMIC,
             ),
         ];
         steps.into_iter().try_for_each(|(state, mask)| {
             values.qp_state = state;
             // SAFETY: the pair is live.
-            returned(unsafe { sys::ibv_modify_qp(pair, &mut values, (mask | Mask::IBV_QP_STATE).0 as i32) })
+            returned(unsafe {
+                sys::ibv_modify_qp(pair, &mut values, (mask | Mask::IBV_QP_STATE).0 as i32)
+            })
         })
     }
 
@@ -114,7 +142,12 @@ impl<'d> Connection<'d> {
     ///
     /// # Safety
     /// As for [`Loopback::copy`](crate::Loopback::copy).
-    pub(crate) unsafe fn write(&mut self, from: Endpoint, to: Endpoint, len: u32) -> io::Result<()> {
+    pub(crate) unsafe fn write(
+        &mut self,
+        from: Endpoint,
+        to: Endpoint,
+        len: u32,
+    ) -> io::Result<()> {
         // SAFETY: the caller's promise. After a failure the pairs go, and the work with them.
         let write = |this: &Self| unsafe { this.post(from, to, len) }.and_then(|()| this.wait());
         let ready = if self.pairs[0].is_null() { self.connect() } else { Ok(()) };
@@ -124,7 +157,11 @@ impl<'d> Connection<'d> {
     /// # Safety
     /// As for `write`, until the work completes or the pairs are destroyed.
     unsafe fn post(&self, from: Endpoint, to: Endpoint, length: u32) -> io::Result<()> {
-        let mut piece = sys::ibv_sge { addr: from.address.expose_provenance() as u64, length, lkey: from.keys.lkey as u32 };
+        let mut piece = sys::ibv_sge {
+            addr: from.address.expose_provenance() as u64,
+            length,
+            lkey: from.keys.lkey as u32,
+        };
         let mut request = sys::ibv_send_wr {
             sg_list: &mut piece,
             num_sge: 1,
@@ -143,7 +180,8 @@ impl<'d> Connection<'d> {
         let poll = self.operations().poll_cq.ok_or(io::ErrorKind::Unsupported)?;
         let (mut completion, start, mut round) = (sys::ibv_wc::default(), Instant::now(), 0);
         // SAFETY: the queue is live, and there is room for one completion.
-        while crate::error::checked(unsafe { poll(self.queue.as_ptr(), 1, &mut completion) })? == 0 {
+        while crate::error::checked(unsafe { poll(self.queue.as_ptr(), 1, &mut completion) })? == 0
+        {
             if start.elapsed() > TIMEOUT {
                 return Err(io::ErrorKind::TimedOut.into());
             }
@@ -152,7 +190,9 @@ impl<'d> Connection<'d> {
         }
         completion.error().map_or(Ok(()), |(status, _)| {
             // SAFETY: the library returns a static string for any status.
-            Err(io::Error::other(unsafe { CStr::from_ptr(sys::ibv_wc_status_str(status)) }.to_string_lossy()))
+            Err(io::Error::other(
+                unsafe { CStr::from_ptr(sys::ibv_wc_status_str(status)) }.to_string_lossy(),
+            ))
         })
     }
 
@@ -162,7 +202,10 @@ impl<'d> Connection<'d> {
     }
 
     fn disconnect(&mut self) {
-        for pair in mem::replace(&mut self.pairs, [ptr::null_mut(); 2]).into_iter().filter(|pair| !pair.is_null()) {
+        for pair in mem::replace(&mut self.pairs, [ptr::null_mut(); 2])
+            .into_iter()
+            .filter(|pair| !pair.is_null())
+        {
             // SAFETY: the pair is ours, and is not used again.
             unsafe { sys::ibv_destroy_qp(pair) };
         }
@@ -185,9 +228,13 @@ fn best_gid(context: *mut sys::ibv_context, port: u8, count: i32) -> Option<(u8,
     let addresses = (0..count.min(256)).filter_map(|index| {
         let mut gid = sys::ibv_gid::default();
         // SAFETY: the context is open, and every view of the union is plain bytes.
-        let (code, bytes) = unsafe { (sys::ibv_query_gid(context, port, index, &mut gid), gid.raw) };
+        let (code, bytes) =
+            unsafe { (sys::ibv_query_gid(context, port, index, &mut gid), gid.raw) };
         let address = std::net::Ipv6Addr::from(bytes);
-        (code == 0 && !address.is_unspecified()).then(|| (address.to_ipv4_mapped().is_none(), index as u8, gid))
+        (code == 0 && !address.is_unspecified())
+            .then(|| (address.to_ipv4_mapped().is_none(), index as u8, gid))
     });
-    addresses.min_by_key(|&(is_ipv6, index, _)| (is_ipv6, index)).map(|(_, index, gid)| (index, gid))
+    addresses
+        .min_by_key(|&(is_ipv6, index, _)| (is_ipv6, index))
+        .map(|(_, index, gid)| (index, gid))
 }

@@ -41,7 +41,8 @@ impl Card {
     }
 
     fn active_port(&self) -> Result<Option<u8>, SetupError> {
-        let is_active = |port: sys::ibv_port_attr| port.state == sys::ibv_port_state::IBV_PORT_ACTIVE;
+        let is_active =
+            |port: sys::ibv_port_attr| port.state == sys::ibv_port_state::IBV_PORT_ACTIVE;
         Ok(self.ports()?.find(|&number| self.port(number).is_ok_and(is_active)))
     }
 }
@@ -53,7 +54,9 @@ impl Drop for Card {
     }
 }
 
-pub(super) fn attributes(context: *mut sys::ibv_context) -> Result<sys::ibv_device_attr, SetupError> {
+pub(super) fn attributes(
+    context: *mut sys::ibv_context,
+) -> Result<sys::ibv_device_attr, SetupError> {
     let mut device = sys::ibv_device_attr::default();
     // SAFETY: callers pass an open context.
     returned(unsafe { sys::ibv_query_device(context, &mut device) })
@@ -68,7 +71,10 @@ pub(super) fn require_sysfs() -> Result<(), SetupError> {
     if path.is_dir() {
         return Ok(());
     }
-    Err(SetupError::unavailable(format_args!("no RDMA device: {} is not a directory; {NO_DEVICE}", path.display())))
+    Err(SetupError::unavailable(format_args!(
+        "no RDMA device: {} is not a directory; {NO_DEVICE}",
+        path.display()
+    )))
 }
 
 struct List {
@@ -111,7 +117,8 @@ impl Drop for List {
 
 pub(super) fn find(wanted: Option<&str>) -> Result<(Card, u8), SetupError> {
     let list = List::get().filter(|list| list.len != 0);
-    let list = list.ok_or_else(|| SetupError::unavailable(format_args!("no RDMA device; {NO_DEVICE}")))?;
+    let list =
+        list.ok_or_else(|| SetupError::unavailable(format_args!("no RDMA device; {NO_DEVICE}")))?;
     match wanted {
         Some(wanted) => find_named(&list, wanted),
         None => find_active(&list),
@@ -128,12 +135,15 @@ fn find_active(list: &List) -> Result<(Card, u8), SetupError> {
         }
     }
     let reasons = reasons.join("; ");
-    Err(SetupError::unavailable(format_args!("no usable RDMA device: {reasons}; check the links with ibv_devinfo")))
+    Err(SetupError::unavailable(format_args!(
+        "no usable RDMA device: {reasons}; check the links with ibv_devinfo"
+    )))
 }
 
 fn find_named(list: &List, wanted: &str) -> Result<(Card, u8), SetupError> {
     let not_found = |message: String| SetupError::new(ErrorKind::NotFound, message);
-    let (name, port) = wanted.split_once(':').map_or((wanted, None), |(name, port)| (name, Some(port)));
+    let (name, port) =
+        wanted.split_once(':').map_or((wanted, None), |(name, port)| (name, Some(port)));
     let (_, open) = list.iter().find(|(candidate, _)| candidate == name).ok_or_else(|| {
         let names: Vec<_> = list.iter().map(|(name, _)| name).collect();
         not_found(format!("no RDMA device is named {name:?}; choose one of: {}", names.join(", ")))

@@ -38,15 +38,25 @@ impl ForkSafety {
             // Initialising now would hide pages for no gain, and break huge pages.
             sys::IBV_FORK_UNNEEDED => return Ok(Self::Copied),
             sys::IBV_FORK_ENABLED => return Ok(Self::Hidden),
-            _ if fork_support == Switch::Off => return Ok(Self::Unprotected("fork_support is off".into())),
+            _ if fork_support == Switch::Off => {
+                return Ok(Self::Unprotected("fork_support is off".into()));
+            }
             _ => {}
         }
         // SAFETY: it takes no argument, and pindown's calls of it are serialised.
         let Err(cause) = returned(unsafe { sys::ibv_fork_init() }) else { return Ok(Self::Hidden) };
         let remedy = "it has to come before the process's first registration: open pindown earlier, \
                       set RDMAV_FORK_SAFE=1, or use Linux 5.12 or later";
-        let error = SetupError::system(format_args!("make verbs fork-safe on {}", host::name()), cause, remedy);
-        if fork_support == Switch::On { Err(error) } else { Ok(Self::Unprotected(error.to_string())) }
+        let error = SetupError::system(
+            format_args!("make verbs fork-safe on {}", host::name()),
+            cause,
+            remedy,
+        );
+        if fork_support == Switch::On {
+            Err(error)
+        } else {
+            Ok(Self::Unprotected(error.to_string()))
+        }
     }
 }
 
@@ -64,7 +74,8 @@ pub(super) fn hides_pages(verbs: &Verbs) -> bool {
         unsafe { sys::ibv_dereg_mr(region.as_ptr()) };
         is_split.ok()?
     };
-    let is_asked_for = || ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE"].iter().any(|name| std::env::var_os(name).is_some());
+    let is_asked_for =
+        || ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE"].iter().any(|name| std::env::var_os(name).is_some());
     verbs.fork_safety == ForkSafety::Hidden || observe().unwrap_or_else(is_asked_for)
 }
 

@@ -47,9 +47,8 @@ impl Verbs {
         let (card, port) = discovery::find(name)?;
         let (limits, process) = (limits(card.context())?, Process::current()?);
         // SAFETY: the context is open.
-        let domain = NonNull::new(unsafe { sys::ibv_alloc_pd(card.context()) }).ok_or_else(|| {
-            failure("allocate a protection domain", io::Error::last_os_error())
-        })?;
+        let domain = NonNull::new(unsafe { sys::ibv_alloc_pd(card.context()) })
+            .ok_or_else(|| failure("allocate a protection domain", io::Error::last_os_error()))?;
         let own = Some((card, port));
         Ok(Self { domain, own, limits, fork_safety, hides_pages: OnceLock::new(), process })
     }
@@ -62,7 +61,10 @@ impl Verbs {
     #[doc(alias = "ibv_pd")]
     pub unsafe fn adopt(domain: *mut c_void, fork_support: Switch) -> Result<Self, SetupError> {
         let domain = NonNull::new(domain.cast::<sys::ibv_pd>()).ok_or_else(|| {
-            SetupError::new(ErrorKind::InvalidInput, "the protection domain is null; pass what ibv_alloc_pd returned")
+            SetupError::new(
+                ErrorKind::InvalidInput,
+                "the protection domain is null; pass what ibv_alloc_pd returned",
+            )
         })?;
         let fork_safety = ForkSafety::init(fork_support)?;
         // SAFETY: the caller's promise.
@@ -99,7 +101,9 @@ impl Verbs {
         let (domain, address) = (self.domain.as_ptr(), pages.start() as u64);
         // SAFETY: the domain is live, and the kernel checks the range. Unlike `ibv_reg_mr`, this
         // call drops the optional flag where the kernel lacks it.
-        let region = unsafe { sys::ibv_reg_mr_iova2(domain, pointer_to(pages), pages.len(), address, flags) };
+        let region = unsafe {
+            sys::ibv_reg_mr_iova2(domain, pointer_to(pages), pages.len(), address, flags)
+        };
         NonNull::new(region).ok_or_else(io::Error::last_os_error)
     }
 }

@@ -1,0 +1,211 @@
+//! The registration-cache workloads, through the public, thread-safe API.
+
+use std::hint::black_box;
+use std::ptr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use pindown::{
+    Access, Context, Device, DeviceError, Keys, Monitor, Registrar, Settings, Span, Switch,
+};
+
+use crate::Row;
+use crate::measure::{KIB, Random, below, median, median_of_two, pin_to, resident_growth, timed};
+
+const ARENA: usize = (1_u64 << 44) as usize;
+const SCRATCH: usize = ARENA + (1_u64 << 36) as usize;
+const HITS: usize = 20_000;
+const MISSES: usize = 4096;
+const UNMAPS: usize = 256;
+/// The size of a region, and the distance between two.
+const SMALL: (usize, usize) = (4 * KIB, 8 * KIB);
+const LARGE: (usize, usize) = (64 * KIB, 68 * KIB);
+
+pub(crate) fn rows() -> Vec<Row> {
+    let everywhere = [
+        ("hit_hot", 1),
+        ("hit_hot", 1000),
+        ("hit_random", 1000),
+        ("hit_interior", 1000),
+        ("miss_evict", 1024),
+        ("hit_random", 100_000),
+        ("hit_interior", 100_000),
+        ("metadata_small_bytes", 100_000),
+        ("metadata_large_bytes", 100_000),
+        ("hit_same_2", 1000),
+        ("hit_disjoint_2", 1000),
+    ];
+    everywhere.map(|(workload, parameter)| ("pindown", workload, parameter)).to_vec()
+}
+
+// Only one thread ever misses, so these need no atomic addition, as in the peers' harnesses.
+static REGISTERED: AtomicUsize = AtomicUsize::new(0);
+static DEREGISTERED: AtomicUsize = AtomicUsize::new(0);
+
+struct Counting;
+
+impl Registrar for Counting {
+    type Key = Keys;
+
+    fn register(&self, _: Span, _: Access) -> Result<Keys, DeviceError> {
+        REGISTERED.store(REGISTERED.load(Relaxed) + 1, Relaxed);
+        Ok(Keys::numbered(1))
+    }
+
+    unsafe fn deregister(&self, _: Keys, _: Span) -> Result<(), DeviceError> {
+        DEREGISTERED.store(DEREGISTERED.load(Relaxed) + 1, Relaxed);
+        Ok(())
+    }
+}
+
+/// Runs `work`, which has to register exactly `expected` times.
+fn registering<T>(expected: usize, work: impl FnOnce() -> T) -> T {
+    let before = REGISTERED.load(Relaxed);
+    let result = work();
+    assert_eq!(REGISTERED.load(Relaxed) - before, expected);
+    result
+}
+
+/// Gets the key and puts it back. The context is opaque, so that no part of the hit is hoisted
+/// out of the caller's loop.
+#[inline(always)]
+fn use_buffer(context: &Context, address: usize, len: usize) {
+    let access = Access::LOCAL_WRITE | Access::REMOTE_READ | Access::REMOTE_WRITE;
+    let lease = black_box(context).pin(ptr::without_provenance(address), len, access).unwrap();
+    black_box(lease.keys().lkey);
+}
+
+fn map_at(address: usize, len: usize) {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    // SAFETY: without `MAP_FIXED`, nothing is replaced.
+    let mapped =
+        unsafe { libc::mmap(address as _, len, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) };
+    assert_eq!(mapped.addr(), address);
+}
+
+fn unmap_large(address: usize, bypasses_libc: bool) {
+    // SAFETY: the workload mapped this range, and nothing points into it.
+    let code = unsafe {
+        match bypasses_libc {
+            true => libc::syscall(libc::SYS_munmap, address, LARGE.0) as i32,
+            false => libc::munmap(address as _, LARGE.0),
+        }
+    };
+    assert_eq!(code, 0);
+}
+
+fn populate(context: &Context, count: usize, (len, stride): (usize, usize)) {
+    map_at(ARENA, count * stride);
+    registering(count, || {
+        (0..count).for_each(|index| use_buffer(context, ARENA + index * stride, len))
+    });
+    assert_eq!(DEREGISTERED.load(Relaxed), 0);
+}
+
+pub(crate) fn run(peer: &str, workload: &str, count: usize) -> f64 {
+    let mut settings = Settings::default();
+    settings.monitor =
+        peer.strip_prefix("pindown-").map_or(Monitor::Manual, |name| name.parse().unwrap());
+    settings.leave_pinned = Switch::On;
+    settings.max_regions = Some(if workload == "miss_evict" { count } else { 1 << 20 });
+    settings.max_bytes = Some((1_u64 << 40) as usize);
+    let context = &Context::with_device(Device::custom(Counting), &settings).unwrap();
+    pin_to(0);
+
+    let shape =
+        if matches!(workload, "hit_interior" | "metadata_large_bytes") { LARGE } else { SMALL };
+    if workload == "miss_evict" {
+        return miss_evict(context, count);
+    }
+    if workload.starts_with("metadata") {
+        return resident_growth(|| populate(context, count, shape)) / count as f64;
+    }
+    populate(context, count, shape);
+    match workload.split_once('_') {
+        Some(("unmap", kind)) => unmap(context, kind),
+        Some(("remap", kind)) => remap(context, kind == "cached"),
+        _ => registering(0, || hit(context, workload, count)),
+    }
+}
+
+fn hit(context: &Context, workload: &str, count: usize) -> f64 {
+    let same = |index: usize| {
+        move || (0..HITS).for_each(|_| use_buffer(context, ARENA + index * SMALL.1, SMALL.0))
+    };
+    let mut carried = Random::SEEDED;
+    match workload {
+        "hit_hot" => median(HITS, || timed(same(count / 2))),
+        "hit_same_2" => median_of_two(HITS, |_| same(0)),
+        "hit_disjoint_2" => median_of_two(HITS, |worker| same(worker * (count - 1))),
+        "hit_random" => median(HITS, || {
+            timed(|| {
+                let mut random = carried;
+                for _ in 0..HITS {
+                    use_buffer(context, ARENA + below(random.next(), count) * SMALL.1, SMALL.0);
+                }
+                carried = random;
+            })
+        }),
+        "hit_interior" => median(HITS, || {
+            timed(|| {
+                let mut random = carried;
+                for _ in 0..HITS {
+                    let r = random.next();
+                    use_buffer(
+                        context,
+                        ARENA + below(r, count) * LARGE.1 + (r & 63) as usize * KIB,
+                        KIB,
+                    );
+                }
+                carried = random;
+            })
+        }),
+        _ => panic!("unknown workload {workload}"),
+    }
+}
+
+fn miss_evict(context: &Context, count: usize) -> f64 {
+    map_at(ARENA, 4 * count * SMALL.1);
+    let mut addresses = (0..4 * count).cycle().map(|index| ARENA + index * SMALL.1);
+    median(MISSES, || {
+        let work = || {
+            addresses
+                .by_ref()
+                .take(MISSES)
+                .for_each(|address| use_buffer(context, address, SMALL.0))
+        };
+        let sample = registering(MISSES, || timed(work));
+        assert!(REGISTERED.load(Relaxed) - DEREGISTERED.load(Relaxed) <= count);
+        sample
+    })
+}
+
+fn unmap(context: &Context, kind: &str) -> f64 {
+    let addresses = || (0..UNMAPS).map(|index| SCRATCH + index * LARGE.1);
+    let (is_cached, is_bypass) = (kind == "cached", kind == "bypass");
+    median(UNMAPS, || {
+        // This fails if an unmap of the previous repetition went unnoticed.
+        registering(if is_cached { UNMAPS } else { 0 }, || {
+            for address in addresses() {
+                map_at(address, LARGE.0);
+                if is_cached {
+                    use_buffer(context, address, LARGE.0);
+                }
+            }
+        });
+        timed(|| addresses().for_each(|address| unmap_large(address, is_bypass)))
+    })
+}
+
+fn remap(context: &Context, is_cached: bool) -> f64 {
+    let cycle = |_| {
+        map_at(SCRATCH, LARGE.0);
+        if is_cached {
+            use_buffer(context, SCRATCH, LARGE.0);
+        }
+        unmap_large(SCRATCH, !is_cached);
+    };
+    median(UNMAPS, || {
+        registering(if is_cached { UNMAPS } else { 0 }, || timed(|| (0..UNMAPS).for_each(cycle)))
+    })
+}

@@ -1,0 +1,77 @@
+//! Choosing a device, and copying through it.
+#![allow(unsafe_code, reason = "has the device read and write memory")]
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Context as _;
+use pindown::{Backend, CacheError, Device, Lease, Settings};
+use pindown_hal::{Endpoint, Loopback};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub(crate) struct Options {
+    /// What registers memory: auto, verbs, io_uring or mlock.
+    #[arg(long, default_value_t)]
+    pub(crate) backend: Backend,
+    /// The RDMA device, such as mlx5_0 or mlx5_0:1 [default: the first that is active].
+    #[arg(long)]
+    pub(crate) device: Option<String>,
+}
+
+impl Options {
+    pub(crate) fn settings(&self) -> Settings {
+        let mut settings = Settings::default();
+        settings.backend = self.backend;
+        settings.device.clone_from(&self.device);
+        settings
+    }
+}
+
+/// How data moves on `device`, for people.
+pub(crate) fn describe(device: &Device) -> String {
+    match device {
+        #[cfg(feature = "verbs")]
+        Device::Verbs(verbs) => {
+            let (name, port) = verbs.port().unwrap_or_default();
+            format!("verbs on {name}:{port}, RDMA writes between two queue pairs")
+        }
+        Device::IoUring(_) => "io_uring, fixed writes and reads".into(),
+        other => format!("{}, copies by the processor", other.backend()),
+    }
+}
+
+/// Copies the buffer of `from` into that of `to`.
+///
+/// # Safety
+/// Both are mapped and distinct, and nothing else uses them meanwhile.
+pub(crate) unsafe fn copy(
+    loopback: &mut Loopback<'_>,
+    from: &Lease<'_>,
+    to: &Lease<'_>,
+) -> anyhow::Result<()> {
+    let len = from.len().min(to.len());
+    let [from, to] =
+        [from, to].map(|lease| Endpoint { address: lease.address(), keys: lease.keys() });
+    // SAFETY: the caller's promise.
+    unsafe { loopback.copy(from, to, len) }.with_context(|| format!("cannot copy {len} bytes"))
+}
+
+/// Retries for a while: io_uring's limit is shared by all of a user's processes, and older kernels
+/// refund it a second late.
+pub(crate) fn patiently<T>(
+    mut pin: impl FnMut() -> Result<T, CacheError>,
+) -> Result<T, CacheError> {
+    let mut deadline = None;
+    loop {
+        match pin() {
+            Err(CacheError::Exhausted { limit: pindown::Limit::Device, .. })
+                if Instant::now()
+                    < *deadline.get_or_insert_with(|| Instant::now() + Duration::from_secs(3)) =>
+            {
+                thread::sleep(Duration::from_millis(2));
+            }
+            result => return result,
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! The `pindown` command.
+
+#![deny(unsafe_code)]
+
+mod device;
+mod size;
+mod table;
+mod transfer;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Measures and checks memory registration on this host.
+#[derive(Parser)]
+#[command(name = "pindown", version)]
+enum Command {
+    /// Move data through registered buffers, and compare caching with registering for each use.
+    Transfer(transfer::Options),
+}
+
+fn main() -> ExitCode {
+    let result = match Command::parse() {
+        Command::Transfer(options) => transfer::run(&options),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    // A reader that has seen enough is no failure.
+    if error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    {
+        return ExitCode::SUCCESS;
+    }
+    let _ = writeln!(io::stderr(), "pindown: {error:#}");
+    ExitCode::FAILURE
+}

@@ -1,0 +1,55 @@
+//! Sizes, as people type and read them.
+
+/// Reads `4096`, `64k`, `1.5 MiB` or `0x1000`.
+pub(crate) fn parse(text: &str) -> Result<usize, String> {
+    let lower = text.trim().to_ascii_lowercase();
+    let bytes = match lower.strip_prefix("0x") {
+        Some(digits) => usize::from_str_radix(digits, 16).ok(),
+        None => decimal(&lower),
+    };
+    bytes
+        .filter(|&bytes| bytes != 0)
+        .ok_or_else(|| format!("{text:?} is not a size above 0; write it like 4096, 64k or 1.5MiB"))
+}
+
+fn decimal(text: &str) -> Option<usize> {
+    let (number, unit) =
+        text.split_at(text.find(|c: char| c != '.' && !c.is_ascii_digit()).unwrap_or(text.len()));
+    let shift = match unit.trim_start() {
+        "" | "b" => 0,
+        "k" | "kb" | "kib" => 10,
+        "m" | "mb" | "mib" => 20,
+        "g" | "gb" | "gib" => 30,
+        "t" | "tb" | "tib" => 40,
+        _ => return None,
+    };
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let scaled = format!("{whole}{fraction}").parse::<u128>().ok()?.checked_mul(1 << shift)?;
+    scaled.div_ceil(10_u128.checked_pow(fraction.len().try_into().ok()?)?).try_into().ok()
+}
+
+/// The largest unit that divides `bytes`.
+pub(crate) fn format(bytes: usize) -> String {
+    let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
+    let (shift, unit) =
+        units.into_iter().find(|&(shift, _)| bytes.trailing_zeros() >= shift).unwrap_or((0, "B"));
+    format!("{} {unit}", bytes >> shift)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_read_as_people_type_them() {
+        for (text, bytes) in
+            [("1", 1), (" 64K ", 65_536), ("1.5 MiB", 3 << 19), ("0x1000", 4096), (".5k", 512)]
+        {
+            assert_eq!(parse(text), Ok(bytes), "{text}");
+        }
+        for text in ["", "0", "-1", "k", "1.2.3", "4x", "99999999999999999999t"] {
+            assert!(parse(text).is_err(), "{text}");
+        }
+        assert_eq!([format(4097), format(8192), format(3 << 20)], ["4097 B", "8 KiB", "3 MiB"]);
+    }
+}

@@ -1,0 +1,68 @@
+//! One row: messages of one size, pinned in one way.
+#![allow(unsafe_code, reason = "shares buffers with the device")]
+
+use std::slice;
+use std::time::{Duration, Instant};
+
+use pindown::{Access, Context};
+use pindown_hal::{Loopback, Pages};
+
+use super::report::{Mode, Row};
+use crate::device::{copy, patiently};
+
+const FEWEST_TRANSFERS: u64 = 3;
+
+/// Only pinning, copying and releasing are timed. Filling and checking are not.
+pub(super) fn row(
+    context: &Context,
+    loopback: &mut Loopback<'_>,
+    mode: Mode,
+    size: usize,
+    duration: Duration,
+) -> anyhow::Result<Row> {
+    let buffers = [Pages::new(size)?, Pages::new(size)?];
+    let [source, target] = buffers.each_ref().map(|pages| pages.start().as_ptr());
+    let pin = |address: *mut u8, access| {
+        patiently(|| match mode {
+            Mode::Uncached => context.pin_uncached(address, size, access),
+            Mode::Cached => context.pin(address, size, access),
+        })
+    };
+
+    let misses_before = context.statistics()?.cache.misses.total();
+    let (mut transfers, mut verified, mut busy) = (0, true, Duration::ZERO);
+    let deadline = Instant::now() + duration;
+    while transfers < FEWEST_TRANSFERS || Instant::now() < deadline {
+        transfers += 1;
+        // SAFETY: the buffers are ours, and the device uses them only during `copy`.
+        fill(unsafe { slice::from_raw_parts_mut(source, size) }, transfers);
+        let start = Instant::now();
+        let leases = (pin(source, Access::empty())?, pin(target, Access::REMOTE_WRITE)?);
+        // SAFETY: as above.
+        unsafe { copy(loopback, &leases.0, &leases.1)? };
+        drop(leases);
+        busy += start.elapsed();
+        // SAFETY: as above.
+        verified &=
+            unsafe { slice::from_raw_parts(source, size) == slice::from_raw_parts(target, size) };
+    }
+    let registrations = context.statistics()?.cache.misses.total() - misses_before;
+    context.flush()?;
+
+    let bytes_per_second = size as f64 * transfers as f64 / busy.as_secs_f64();
+    Ok(Row { mode, size, bytes_per_second, transfers, registrations, verified })
+}
+
+/// Every byte differs from the last message's, so a write that goes astray cannot pass.
+fn fill(bytes: &mut [u8], message: u64) {
+    let mask = u64::from_ne_bytes([message as u8; 8]);
+    let word = |index: usize| {
+        ((index as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15) & !0x0101_0101_0101_0101 ^ mask)
+            .to_le_bytes()
+    };
+    let (words, tail) = bytes.as_chunks_mut::<8>();
+    tail.copy_from_slice(&word(words.len())[..tail.len()]);
+    for (index, place) in words.iter_mut().enumerate() {
+        *place = word(index);
+    }
+}

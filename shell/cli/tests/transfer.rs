@@ -1,0 +1,66 @@
+//! `pindown transfer`, as a user runs it.
+
+use std::process::{Command, Output};
+
+use serde_json::Value;
+
+fn transfer(arguments: &[&str]) -> Output {
+    Command::new(env!("CARGO_BIN_EXE_pindown")).arg("transfer").args(arguments).output().unwrap()
+}
+
+fn caching_registers_once(backend: &str) {
+    let output = transfer(&["--json", "--backend", backend, "--sizes", "1,70001"]);
+    assert!(output.status.success(), "{output:?}");
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!((&report["backend"], &report["verified"]), (&backend.into(), &true.into()));
+    for size in [1, 70_001] {
+        let row = |mode: &str| {
+            let rows = report["rows"].as_array().unwrap();
+            let row = rows.iter().find(|row| row["mode"] == mode && row["size"] == size).unwrap();
+            assert!(row["bytes_per_second"].as_f64().unwrap() > 0.0);
+            [&row["transfers"], &row["registrations"]].map(|count| count.as_u64().unwrap())
+        };
+        let [transfers, registrations] = row("uncached");
+        assert_eq!(registrations, 2 * transfers);
+        assert_eq!(row("cached")[1], 2);
+    }
+}
+
+#[test]
+fn data_moves_on_io_uring_and_mlock() {
+    caching_registers_once("io_uring");
+    caching_registers_once("mlock");
+}
+
+#[test]
+#[cfg(feature = "verbs")]
+#[ignore = "needs an RDMA device: run it under tests/softroce-run"]
+fn data_moves_on_verbs() {
+    caching_registers_once("verbs");
+}
+
+#[test]
+fn the_table_and_the_plot_name_each_size() {
+    let path = std::env::temp_dir().join(format!("pindown <plot> {}.svg", std::process::id()));
+    let output = transfer(&["--sizes", "8k", "--plot", path.to_str().unwrap()]);
+    let plot = std::fs::read_to_string(&path).unwrap();
+    std::fs::remove_file(path).unwrap();
+    let table = String::from_utf8(output.stdout).unwrap();
+    assert!(table.contains("8 KiB") && table.contains("Every byte arrived."), "{table}");
+    assert!(plot.starts_with("<svg") && plot.contains("8 KiB") && plot.contains("uncached"));
+}
+
+#[test]
+fn bad_arguments_are_named() {
+    let cases = [
+        (["--sizes", "0"], "not a size"),
+        (["--sizes", "1000t"], "ulimit -l"),
+        (["--backend", "pigeon"], "io_uring"),
+        (["--device", "no_such_0"], "RDMA"),
+    ];
+    for (arguments, expected) in cases {
+        let output = transfer(&arguments);
+        assert!(!output.status.success() && output.stdout.is_empty());
+        assert!(String::from_utf8_lossy(&output.stderr).contains(expected), "{output:?}");
+    }
+}

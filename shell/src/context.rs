@@ -1,0 +1,178 @@
+//! The handle that a program holds.
+
+use std::sync::Arc;
+
+use pindown_core::{Access, Span};
+use pindown_hal::{Device, SetupError};
+
+use crate::engine::Engine;
+use crate::lease::{CoreLease, Lease};
+use crate::statistics::{Fallbacks, Statistics};
+use crate::{CacheError, Request, Settings, backend, readers};
+
+/// A device and its registration cache, for any number of threads.
+///
+/// Pinning reads and writes no memory, so it is safe. Using a key is not: while a transfer runs,
+/// or a peer holds an rkey, the memory belongs to the device. A key covers whole pages.
+///
+/// In a forked child, every call on an inherited context fails or does nothing.
+#[derive(Debug)]
+pub struct Context {
+    pub(crate) engine: Arc<Engine>,
+}
+
+impl Context {
+    /// Opens the back end that `settings` ask for.
+    pub fn open(settings: &Settings) -> Result<Self, SetupError> {
+        let fallbacks = Fallbacks::default();
+        let device = backend::open(settings, &fallbacks)?;
+        Ok(Self { engine: Arc::new(Engine::new(device, settings, fallbacks)?) })
+    }
+
+    /// Caches for `device`: an adopted protection domain or ring, or the program's own registrar.
+    /// The settings that choose a device play no part.
+    pub fn with_device(device: Device, settings: &Settings) -> Result<Self, SetupError> {
+        Ok(Self { engine: Arc::new(Engine::new(device, settings, Fallbacks::default())?) })
+    }
+
+    /// The device that the keys are for.
+    pub fn device(&self) -> &Device {
+        self.engine.cache().registrar()
+    }
+
+    /// Leases a region that covers the `len` bytes at `address`, registering one if need be.
+    #[inline(always)]
+    pub fn pin(
+        &self,
+        address: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Lease<'_>, CacheError> {
+        let cache = self.engine.cache();
+        let lease = match cache.try_hit(readers::current(), address.addr(), len, access) {
+            Some(lease) => lease,
+            None => self.pin_slowly(address, len, access)?,
+        };
+        Ok(Lease::new(lease, self, address.addr(), len))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn pin_slowly(
+        &self,
+        address: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<CoreLease<'_>, CacheError> {
+        self.engine.cache().pin_slowly(
+            readers::assigned(),
+            address.expose_provenance(),
+            len,
+            access,
+        )
+    }
+
+    /// Pins every one of `requests` or none, with at most one system call for all the hits.
+    pub fn pin_batch(&self, requests: &[Request]) -> Result<Vec<Lease<'_>>, CacheError> {
+        let mut leases = Vec::with_capacity(requests.len());
+        self.engine.cache().pin_batch(readers::assigned(), requests, |request, lease| {
+            let (address, len) = request.buffer();
+            leases.push(Lease::new(lease, self, address, len));
+        })?;
+        Ok(leases)
+    }
+
+    /// Leases a region that covers the buffer, if there is one. It never registers.
+    pub fn lookup(
+        &self,
+        address: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Option<Lease<'_>>, CacheError> {
+        let lease = self.engine.cache().lookup(readers::assigned(), address.addr(), len, access)?;
+        Ok(lease.map(|lease| Lease::new(lease, self, address.addr(), len)))
+    }
+
+    /// Registers the buffer for this lease alone, past the cache but within its limits.
+    #[doc(alias = "bypass")]
+    pub fn pin_uncached(
+        &self,
+        address: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Lease<'_>, CacheError> {
+        let lease = self.engine.cache().pin_uncached(address.expose_provenance(), len, access)?;
+        Ok(Lease::new(lease, self, address.addr(), len))
+    }
+
+    /// Like `pin`, but the region outlasts its leases and is never evicted, under any monitor and
+    /// in any kind of mapping. The caller vouches for the pages, and calls
+    /// [`revoke`](Self::revoke) or [`invalidate`](Self::invalidate) before it releases them.
+    pub fn pin_persistent(
+        &self,
+        address: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Lease<'_>, CacheError> {
+        let lease = self.engine.cache().pin_persistent(address.expose_provenance(), len, access)?;
+        Ok(Lease::new(lease, self, address.addr(), len))
+    }
+
+    /// Reports that these bytes are about to be released, so that no region touching them is used
+    /// again. Leases keep their keys.
+    ///
+    /// It does not allocate, log or deregister, so an allocator or a registrar may call it.
+    pub fn invalidate(&self, address: *const u8, len: usize) {
+        if let Some(span) = clipped(address, len) {
+            self.engine.cache().invalidate(span);
+        }
+    }
+
+    /// Deregisters every region that touches these bytes. After `Ok`, none of their keys works.
+    pub fn revoke(&self, address: *const u8, len: usize) -> Result<(), CacheError> {
+        clipped(address, len).map_or(Ok(()), |span| self.engine.cache().revoke(span))
+    }
+
+    /// Revokes everything.
+    pub fn flush(&self) -> Result<(), CacheError> {
+        self.engine.cache().flush()
+    }
+
+    /// Deregisters what was invalidated and is not leased, and returns how many regions that was.
+    /// Misses do this too, so only a program that never misses needs to call it.
+    pub fn collect(&self) -> Result<usize, CacheError> {
+        self.engine.cache().collect()
+    }
+
+    /// The counters, the monitor and the fallbacks.
+    pub fn statistics(&self) -> Result<Statistics, CacheError> {
+        let surroundings = &self.engine.surroundings;
+        Ok(Statistics {
+            cache: self.engine.cache().statistics()?,
+            monitor: surroundings.monitors.kind(),
+            leave_pinned: surroundings.leave_pinned,
+            fallbacks: surroundings.fallbacks.all(),
+        })
+    }
+
+    /// Like dropping it, but says whether everything was deregistered. Owned leases keep their
+    /// regions and the device until they are dropped.
+    pub fn close(self) -> Result<(), CacheError> {
+        match self.flush() {
+            Err(CacheError::Inherited) => Ok(()),
+            result => result,
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // Failures are logged, and what is leased goes with its last lease.
+        let _ = self.flush();
+    }
+}
+
+/// A range that wraps still releases whatever lies up to the end.
+fn clipped(address: *const u8, len: usize) -> Option<Span> {
+    Span::between(address.addr(), address.addr().saturating_add(len))
+}

@@ -1,0 +1,140 @@
+//! Proof that a buffer stays registered.
+#![allow(unsafe_code, reason = "an owned lease borrows from the engine that it keeps alive")]
+
+use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
+use std::{fmt, ptr};
+
+use pindown_core::{Access, Span};
+use pindown_hal::Keys;
+
+use crate::engine::Engine;
+use crate::{CacheError, Context};
+
+pub(crate) type CoreLease<'c> = pindown_core::cache::Lease<'c, Keys>;
+
+/// Keeps a buffer registered until it is dropped, on any thread.
+///
+/// It does not keep the memory alive. If the pages are released, the keys name the old ones.
+#[must_use = "the region may be deregistered as soon as the lease is dropped"]
+pub struct Lease<'c> {
+    inner: CoreLease<'c>,
+    context: &'c Context,
+    address: usize,
+    len: usize,
+}
+
+/// A [`Lease`] that borrows nothing, to ride along with a transfer in flight.
+///
+/// ```
+/// # use pindown::{Access, Context, Settings};
+/// # let context = Context::open(&Settings::default())?;
+/// let buffer = vec![0_u8; 8192];
+/// let whole = context.pin(buffer.as_ptr(), buffer.len(), Access::empty())?.into_owned()?;
+/// let tail = whole.slice(4096..).ok_or("out of range")?;
+/// drop((whole, context));
+/// std::thread::spawn(move || assert_eq!(tail.len(), 4096)).join().unwrap();
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[must_use = "the region may be deregistered as soon as the lease is dropped"]
+pub struct OwnedLease {
+    /// It borrows from `engine`, which is dropped after it.
+    inner: CoreLease<'static>,
+    engine: Arc<Engine>,
+    address: usize,
+    len: usize,
+}
+
+impl<'c> Lease<'c> {
+    #[inline(always)]
+    pub(crate) fn new(
+        inner: CoreLease<'c>,
+        context: &'c Context,
+        address: usize,
+        len: usize,
+    ) -> Self {
+        Self { inner, context, address, len }
+    }
+
+    /// Frees it from the borrow of its context.
+    pub fn into_owned(self) -> Result<OwnedLease, CacheError> {
+        // SAFETY: the result keeps the engine alive for longer than the lease, and never lends
+        // the lease out.
+        let inner = unsafe {
+            std::mem::transmute::<CoreLease<'c>, CoreLease<'static>>(self.inner.try_clone()?)
+        };
+        Ok(OwnedLease {
+            inner,
+            engine: Arc::clone(&self.context.engine),
+            address: self.address,
+            len: self.len,
+        })
+    }
+}
+
+impl OwnedLease {
+    /// Another lease, for `range` within this one's buffer. `None` if the range is outside the
+    /// buffer, or the region can count no more leases.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Option<Self> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.checked_add(1)?,
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end.checked_add(1)?,
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len,
+        };
+        let len = end.checked_sub(start).filter(|_| end <= self.len)?;
+        let (inner, engine) = (self.inner.try_clone().ok()?, Arc::clone(&self.engine));
+        Some(Self { inner, engine, address: self.address + start, len })
+    }
+}
+
+macro_rules! accessors {
+    ($lease:ty, $name:literal) => {
+        impl $lease {
+            /// The keys of the region.
+            #[inline(always)]
+            pub fn keys(&self) -> Keys {
+                self.inner.key()
+            }
+
+            /// Where the buffer starts.
+            #[inline]
+            pub fn address(&self) -> *mut u8 {
+                ptr::with_exposed_provenance_mut(self.address)
+            }
+
+            /// The length of the buffer.
+            #[inline]
+            #[expect(clippy::len_without_is_empty, reason = "it is no collection")]
+            pub fn len(&self) -> usize {
+                self.len
+            }
+
+            /// All that the keys reach: whole pages, and perhaps merged neighbours.
+            #[inline]
+            pub fn region(&self) -> Span {
+                self.inner.region()
+            }
+
+            /// The rights that the keys carry.
+            pub fn access(&self) -> Access {
+                self.inner.access()
+            }
+        }
+
+        impl fmt::Debug for $lease {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                let mut fields = f.debug_struct($name);
+                fields.field("address", &self.address()).field("len", &self.len);
+                fields.field("region", &self.region()).field("keys", &self.keys()).finish()
+            }
+        }
+    };
+}
+
+accessors!(Lease<'_>, "Lease");
+accessors!(OwnedLease, "OwnedLease");

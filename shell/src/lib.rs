@@ -1,0 +1,40 @@
+//! The key for any buffer, fast: an RDMA registration cache for Linux programs.
+//!
+//! A [`Context`] registers memory with a verbs device, with io_uring, or with the program's own
+//! [`Registrar`], and keeps the registrations for reuse.
+//!
+//! ```
+//! use pindown::{Access, Context, Settings};
+//!
+//! let context = Context::open(&Settings::default())?;
+//! let buffer = vec![0_u8; 16 << 10];
+//! let lease = context.pin(buffer.as_ptr(), buffer.len(), Access::REMOTE_WRITE)?;
+//! println!("rkey {:#x}", lease.keys().rkey);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![deny(unsafe_code)]
+#![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod backend;
+mod context;
+mod engine;
+mod lease;
+mod limits;
+mod monitor;
+mod readers;
+mod services;
+mod settings;
+mod statistics;
+
+pub use context::Context;
+pub use lease::{Lease, OwnedLease};
+pub use pindown_core::cache::{
+    Error as CacheError, Limit, Misses, Request, Statistics as CacheStatistics,
+};
+pub use pindown_core::{Access, DeviceError, DeviceLimits, PageSize, Registrar, Span, Switch};
+pub use pindown_hal::{Device, ErrorKind, FixedBuffers, Keys, Mlock, SetupError};
+#[cfg(feature = "verbs")]
+pub use pindown_hal::{ForkSafety, Verbs};
+pub use settings::{Backend, Monitor, Settings};
+pub use statistics::Statistics;

@@ -1,0 +1,66 @@
+//! Gives each thread a small number, which names its slots in every cache.
+#![allow(unsafe_code, reason = "vouches that a number has one thread")]
+
+use std::cell::Cell;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use pindown_core::cache::Reader;
+
+/// Further threads count their leases, which is slower.
+pub(crate) const MAX_READERS: usize = 1024;
+
+const UNASSIGNED: usize = usize::MAX;
+const GOES_WITHOUT: usize = usize::MAX - 1;
+
+static TAKEN: [AtomicBool; MAX_READERS] = [const { AtomicBool::new(false) }; MAX_READERS];
+
+thread_local! {
+    /// It has no destructor, so that reading it is one instruction.
+    static NUMBER: Cell<usize> = const { Cell::new(UNASSIGNED) };
+    static AT_EXIT: ReturnNumber = const { ReturnNumber };
+}
+
+struct ReturnNumber;
+
+impl Drop for ReturnNumber {
+    fn drop(&mut self) {
+        if let Some(taken) = TAKEN.get(NUMBER.replace(GOES_WITHOUT)) {
+            // Release: this thread's use of the slots comes before the next owner's.
+            taken.store(false, Release);
+        }
+    }
+}
+
+/// The calling thread's number, which is past the end of any cache's slots if it has none.
+#[inline(always)]
+pub(crate) fn number() -> usize {
+    NUMBER.get()
+}
+
+/// The calling thread's reader.
+#[inline(always)]
+pub(crate) fn current() -> Reader {
+    // SAFETY: a number that names slots is this thread's alone until it exits.
+    unsafe { Reader::new(number()) }
+}
+
+/// The same, after giving the thread a number if it is due one.
+#[inline]
+pub(crate) fn assigned() -> Reader {
+    if number() == UNASSIGNED {
+        assign();
+    }
+    current()
+}
+
+#[cold]
+fn assign() {
+    // First, because arranging for the destructor allocates, and the allocator may call back.
+    NUMBER.set(GOES_WITHOUT);
+    if AT_EXIT.try_with(|_| ()).is_ok() {
+        // Acquire: pairs with `ReturnNumber`. The relaxed load only saves a write.
+        let claim = |taken: &AtomicBool| !taken.load(Relaxed) && !taken.swap(true, Acquire);
+        NUMBER.set(TAKEN.iter().position(claim).unwrap_or(GOES_WITHOUT));
+    }
+}

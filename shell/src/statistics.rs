@@ -1,0 +1,35 @@
+//! What a context has done, and what it had to do without.
+
+use std::fmt::Display;
+use std::sync::{Mutex, PoisonError};
+
+use crate::{CacheStatistics, Monitor};
+
+/// The state of a [`Context`](crate::Context).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Statistics {
+    /// Hits, misses and what is pinned.
+    pub cache: CacheStatistics,
+    /// The monitor that is at work now.
+    pub monitor: Monitor,
+    /// Whether regions stay cached after their last lease.
+    pub leave_pinned: bool,
+    /// Each thing that was tried and could not be had, with the reason. They are logged too.
+    pub fallbacks: Vec<String>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Fallbacks(Mutex<Vec<String>>);
+
+impl Fallbacks {
+    pub(crate) fn report(&self, message: impl Display) {
+        let message = message.to_string();
+        log::warn!("{message}");
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(message);
+    }
+
+    pub(crate) fn all(&self) -> Vec<String> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}

@@ -1,0 +1,35 @@
+//! Naive models that the property tests and the fuzzers check the core against.
+//!
+//! Each takes any bytes, reads them as a list of operations, and panics on a difference.
+
+#![deny(unsafe_code)]
+
+pub mod cache;
+pub mod rig;
+pub mod tree;
+
+/// Bytes, read as choices. It gives zeros once they run out.
+struct Script<'b>(&'b [u8]);
+
+impl Script<'_> {
+    fn is_over(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn byte(&mut self) -> u8 {
+        self.0.split_off_first().copied().unwrap_or(0)
+    }
+
+    /// `bound` is at most 256.
+    fn below(&mut self, bound: usize) -> usize {
+        usize::from(self.byte()) % bound
+    }
+
+    fn flag(&mut self) -> bool {
+        self.below(2) == 1
+    }
+
+    fn one_of<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())]
+    }
+}

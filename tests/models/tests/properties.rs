@@ -1,0 +1,27 @@
+//! The models, on seeded random scripts. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` vary them.
+
+use proptest::collection::vec;
+use proptest::prelude::any;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+fn for_random_scripts(longest: usize, check: fn(&[u8])) {
+    let mut config = Config { failure_persistence: None, ..Config::default() };
+    if config.rng_seed == RngSeed::Random {
+        config.rng_seed = RngSeed::Fixed(1);
+    }
+    let result = TestRunner::new(config).run(&vec(any::<u8>(), 0..longest), |script| {
+        check(&script);
+        Ok(())
+    });
+    result.unwrap();
+}
+
+#[test]
+fn the_tree_matches_a_list() {
+    for_random_scripts(3000, pindown_models::tree::check);
+}
+
+#[test]
+fn the_cache_matches_its_model() {
+    for_random_scripts(8000, pindown_models::cache::check);
+}

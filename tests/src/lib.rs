@@ -1,0 +1,204 @@
+//! What the tests in this crate share.
+
+use std::process::Command;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+use std::{any, env, fs, io, ptr, thread};
+
+use pindown::{Access, Backend, CacheError, Context, Device, Keys, Lease, Monitor, Settings, Span};
+use pindown_hal::{Endpoint, Loopback, Pages, host};
+
+/// Runs the calling test's `body` in a fresh process, which has two minutes.
+pub fn isolated<F: FnOnce()>(body: F) {
+    isolated_with(&[], body);
+}
+
+/// The same, with `variables` in its environment.
+pub fn isolated_with<F: FnOnce()>(variables: &[(&str, &str)], body: F) {
+    const MARK: &str = "PINDOWN_TEST_IS_ISOLATED";
+    /// It tells a body that ran from a name that matched no test.
+    const PASSED: i32 = 42;
+    if env::var_os(MARK).is_some() {
+        body();
+        std::process::exit(PASSED);
+    }
+    let path = any::type_name::<F>().trim_end_matches("::{{closure}}");
+    let name = path.split_once("::").unwrap().1;
+    let mut child = Command::new(env::current_exe().unwrap());
+    child.args([name, "--exact", "--include-ignored", "--nocapture", "--quiet"]).env(MARK, "1");
+    let mut child =
+        child.envs(variables.iter().copied()).stdout(std::process::Stdio::null()).spawn().unwrap();
+    let deadline = Instant::now() + Duration::from_secs(120);
+    while child.try_wait().unwrap().is_none() && Instant::now() < deadline {
+        thread::sleep(Duration::from_millis(5));
+    }
+    child.kill().unwrap();
+    assert_eq!(child.wait().unwrap().code(), Some(PASSED), "{name} failed or hung");
+}
+
+/// Becomes an ordinary user, unless it is one, and lowers the memlock limit to `bytes`.
+pub fn limit_memlock(bytes: usize) {
+    let limit = libc::rlimit { rlim_cur: bytes as _, rlim_max: bytes as _ };
+    // SAFETY: these change only attributes of this process.
+    unsafe {
+        assert_eq!(libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit), 0);
+        // A user of its own, since io_uring charges all of a user's processes together.
+        assert!(libc::geteuid() != 0 || libc::setuid(100_000 + std::process::id()) == 0);
+        libc::prctl(libc::PR_SET_DUMPABLE, 1);
+    }
+}
+
+/// Makes a system call fail with `errno` in the calling thread, as a container's profile does.
+pub fn forbid(system_call: libc::c_long, errno: i32) {
+    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut filter = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ, 1, system_call as u32),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | errno as u32),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    // SAFETY: the program is alive during the call.
+    unsafe {
+        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program), 0);
+    }
+}
+
+/// A figure of `/proc/self/status` that is given in KiB, in bytes.
+pub fn status_bytes(field: &str) -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
+    line.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+}
+
+/// The size of a page.
+pub fn page() -> usize {
+    host::page_size().bytes()
+}
+
+/// Settings for `backend` under `monitor`.
+pub fn settings(backend: Backend, monitor: Monitor) -> Settings {
+    let mut settings = Settings::default();
+    (settings.backend, settings.monitor) = (backend, monitor);
+    settings
+}
+
+/// A context whose registrar pins nothing and gives each region a new number.
+pub fn numbering(settings: &Settings) -> Context {
+    Context::with_device(Device::custom(Numbering::default()), settings).unwrap()
+}
+
+/// See [`numbering`].
+#[derive(Debug, Default)]
+pub struct Numbering(std::sync::atomic::AtomicU32);
+
+impl pindown::Registrar for Numbering {
+    type Key = Keys;
+
+    fn register(&self, _: Span, _: Access) -> Result<Keys, pindown::DeviceError> {
+        Ok(Keys::numbered(self.0.fetch_add(1, Relaxed).into()))
+    }
+
+    unsafe fn deregister(&self, _: Keys, _: Span) -> Result<(), pindown::DeviceError> {
+        Ok(())
+    }
+}
+
+/// Anonymous pages for a test.
+#[derive(Debug)]
+pub struct Buffer {
+    pages: Pages,
+    count: usize,
+}
+
+impl Buffer {
+    /// `count` fresh pages.
+    pub fn new(count: usize) -> Self {
+        Self { pages: Pages::new(count * page()).unwrap(), count }
+    }
+
+    /// The start of page `index`.
+    pub fn at(&self, index: usize) -> *mut u8 {
+        self.pages.start().as_ptr().wrapping_add(index * page())
+    }
+
+    /// `count` pages from `first` on.
+    pub fn span(&self, first: usize, count: usize) -> Span {
+        Span::new(self.at(first).addr(), count * page()).unwrap()
+    }
+
+    /// Pins all of it for a peer to write.
+    pub fn pin<'c>(&self, context: &'c Context) -> Result<Lease<'c>, CacheError> {
+        context.pin(self.at(0), self.count * page(), Access::REMOTE_WRITE)
+    }
+
+    /// Puts fresh pages in the place of all of it, through libc.
+    pub fn replace(&self) {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
+        // SAFETY: the pages are ours, and no reference points into them.
+        let mapped = unsafe { libc::mmap(self.at(0).cast(), self.count * page(), 3, flags, -1, 0) };
+        assert_eq!(mapped, self.at(0).cast());
+    }
+
+    /// Sets the protection of all of it.
+    pub fn protect(&self, protection: i32) {
+        // SAFETY: as in `replace`.
+        assert_eq!(
+            unsafe { libc::mprotect(self.at(0).cast(), self.count * page(), protection) },
+            0
+        );
+    }
+}
+
+/// Pages that are not mapped: Linux maps nothing this low unless it is told to.
+pub fn hole() -> Span {
+    Span::new(page(), 2 * page()).unwrap()
+}
+
+/// Writes a new byte to `address` by way of the device and `keys`, and says if it arrived.
+///
+/// # Safety
+/// `address` is mapped and nothing else uses it, nor the page that `keys` pinned there.
+pub unsafe fn arrives(context: &Context, address: *mut u8, keys: Keys) -> io::Result<bool> {
+    let source = Buffer::new(1);
+    // SAFETY: the caller's promise, and the source is ours.
+    unsafe {
+        let byte = AtomicU8::from_ptr(address).load(Relaxed).wrapping_add(1);
+        ptr::write(source.at(0), byte);
+        let lease =
+            context.pin_uncached(source.at(0), 1, Access::empty()).map_err(io::Error::other)?;
+        let from = Endpoint { address: source.at(0), keys: lease.keys() };
+        Loopback::new(context.device()).unwrap().copy(from, Endpoint { address, keys }, 1)?;
+        Ok(AtomicU8::from_ptr(address).load(Relaxed) == byte)
+    }
+}
+
+impl Buffer {
+    /// Whether a write through `keys` reaches the first byte.
+    pub fn receives(&self, context: &Context, keys: Keys) -> io::Result<bool> {
+        // SAFETY: the pages are ours, and no reference points into them.
+        unsafe { arrives(context, self.at(0), keys) }
+    }
+}
+
+/// Makes two tests of each function that takes a [`Backend`]: on io_uring, and on verbs.
+#[macro_export]
+macro_rules! on_real_devices {
+    ($($test:ident),* $(,)?) => {
+        mod io_uring {
+            $(#[test]
+            fn $test() {
+                $crate::isolated(|| super::$test(pindown::Backend::IoUring));
+            })*
+        }
+        #[cfg(feature = "verbs")]
+        mod verbs {
+            $(#[test]
+            #[ignore = "needs an RDMA device: run it under tests/softroce-run"]
+            fn $test() {
+                $crate::isolated(|| super::$test(pindown::Backend::Verbs));
+            })*
+        }
+    };
+}
