@@ -9,7 +9,9 @@ use crate::sync::{AcqRel, Acquire, AtomicUsize, Relaxed, Release, fence};
 pub enum Event {
     /// These pages are being released or replaced.
     Released(Span),
-    /// These pages may have been. Regions that the caller vouches for are spared.
+    /// Private, anonymous pages were just put here, so any earlier ones are gone.
+    Mapped(Span),
+    /// These pages may have been released. Regions that the caller vouches for are spared.
     Suspected(Span),
     /// The process forked. See [`Config::fork_invalidates`](crate::cache::Config).
     Forked,
@@ -92,6 +94,7 @@ impl Journal {
             Some(Event::Released(span)) => (1, span),
             Some(Event::Suspected(span)) => (2, span),
             Some(Event::Forked) => (3, Span::ALL),
+            Some(Event::Mapped(span)) => (4, span),
         };
         let writing = ticket.wrapping_mul(2) | 1;
         let claim = |old: usize| (old & 1 == 0 && is_before(old, writing)).then_some(writing);
@@ -108,6 +111,16 @@ impl Journal {
             }
             // Release: whoever sees the loss sees a head past its ticket.
             None => _ = self.losses.fetch_add(1, Release),
+        }
+    }
+
+    /// The last event, unless it is still being written.
+    pub fn latest(&self) -> Option<Event> {
+        let mut cursor = self.end();
+        cursor.ticket = cursor.ticket.wrapping_sub(1);
+        match self.next(&mut cursor) {
+            Next::Event(event) => event,
+            Next::NotYet | Next::Overflow => None,
         }
     }
 
@@ -146,6 +159,7 @@ impl Journal {
                     1 => span.map(Event::Released),
                     2 => span.map(Event::Suspected),
                     3 => Some(Event::Forked),
+                    4 => span.map(Event::Mapped),
                     _ => None,
                 });
             }

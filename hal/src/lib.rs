@@ -11,6 +11,7 @@ compile_error!("pindown-hal needs Linux; on other systems, use pindown-core");
 mod device;
 mod error;
 mod fixed_buffers;
+mod hooks;
 pub mod host;
 mod lock;
 mod loopback;
@@ -18,18 +19,23 @@ mod mappings;
 mod memory;
 mod mlock;
 mod process;
+mod signals;
 mod slots;
+mod system_call;
+mod userfaultfd;
 #[cfg(feature = "verbs")]
 mod verbs;
 
 pub use device::{Device, Keys};
 pub use error::{ErrorKind, SetupError};
 pub use fixed_buffers::FixedBuffers;
+pub use hooks::{Canary, Hooks, keep_freed_memory};
 pub use lock::FutexLock;
 pub use loopback::{Endpoint, Loopback};
 pub use mappings::{Mapping, Mappings};
 pub use memory::{Anonymous, Pages};
 pub use mlock::Mlock;
 pub use process::Process;
+pub use userfaultfd::Userfaultfd;
 #[cfg(feature = "verbs")]
 pub use verbs::{ForkSafety, Verbs};

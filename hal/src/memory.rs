@@ -54,6 +54,11 @@ impl Pages {
         self.start
     }
 
+    /// Its addresses.
+    pub fn span(&self) -> Span {
+        Span::new(self.start.as_ptr().expose_provenance(), self.len).unwrap_or(Span::ALL)
+    }
+
     /// Maps more than is needed if `align` calls for it, and trims both ends.
     pub(crate) fn map(len: usize, align: usize, flags: i32) -> io::Result<Self> {
         let page = host::page_size().bytes();

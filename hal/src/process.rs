@@ -19,6 +19,8 @@ static CURRENT: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
 #[derive(Default)]
 pub(crate) struct Shared {
     pub(crate) locked: OnceLock<Mutex<crate::mlock::Locked>>,
+    pub(crate) userfaultfd: Mutex<crate::userfaultfd::Users>,
+    pub(crate) hooks: Mutex<()>,
     #[cfg(feature = "verbs")]
     pub(crate) fork_init: Mutex<()>,
 }
@@ -102,12 +104,13 @@ fn install_fork_handlers() -> Result<(), SetupError> {
         }
     }
     extern "C" fn in_child() {
+        crate::userfaultfd::close_in_child();
         if let Some(process) = Process::existing() {
             process.journal().record_with(|| None);
             process.is_ours.store(false, Relaxed);
         }
     }
-    // SAFETY: the handlers only use atomics, which is allowed after a fork.
+    // SAFETY: the handlers use only atomics and `close`, which are allowed after a fork.
     match unsafe { libc::pthread_atfork(Some(in_parent), Some(in_parent), Some(in_child)) } {
         0 => Ok(()),
         code => {

@@ -8,7 +8,7 @@ use pindown_hal::{Device, SetupError};
 use crate::engine::Engine;
 use crate::lease::{CoreLease, Lease};
 use crate::statistics::{Fallbacks, Statistics};
-use crate::{CacheError, Request, Settings, backend, readers};
+use crate::{CacheError, Monitor, Request, Settings, backend, readers};
 
 /// A device and its registration cache, for any number of threads.
 ///
@@ -37,7 +37,7 @@ impl Context {
 
     /// The device that the keys are for.
     pub fn device(&self) -> &Device {
-        self.engine.cache().registrar()
+        self.engine.unchecked_cache().registrar()
     }
 
     /// Leases a region that covers the `len` bytes at `address`, registering one if need be.
@@ -48,8 +48,11 @@ impl Context {
         len: usize,
         access: Access,
     ) -> Result<Lease<'_>, CacheError> {
-        let cache = self.engine.cache();
-        let lease = match cache.try_hit(readers::current(), address.addr(), len, access) {
+        let hit = match self.engine.cache_for_hit() {
+            Some(cache) => cache.try_hit(readers::current(), address.addr(), len, access),
+            None => None,
+        };
+        let lease = match hit {
             Some(lease) => lease,
             None => self.pin_slowly(address, len, access)?,
         };
@@ -124,33 +127,34 @@ impl Context {
     /// It does not allocate, log or deregister, so an allocator or a registrar may call it.
     pub fn invalidate(&self, address: *const u8, len: usize) {
         if let Some(span) = clipped(address, len) {
-            self.engine.cache().invalidate(span);
+            self.engine.unchecked_cache().invalidate(span);
         }
     }
 
     /// Deregisters every region that touches these bytes. After `Ok`, none of their keys works.
     pub fn revoke(&self, address: *const u8, len: usize) -> Result<(), CacheError> {
-        clipped(address, len).map_or(Ok(()), |span| self.engine.cache().revoke(span))
+        clipped(address, len).map_or(Ok(()), |span| self.engine.unchecked_cache().revoke(span))
     }
 
     /// Revokes everything.
     pub fn flush(&self) -> Result<(), CacheError> {
-        self.engine.cache().flush()
+        self.engine.unchecked_cache().flush()
     }
 
     /// Deregisters what was invalidated and is not leased, and returns how many regions that was.
     /// Misses do this too, so only a program that never misses needs to call it.
     pub fn collect(&self) -> Result<usize, CacheError> {
-        self.engine.cache().collect()
+        self.engine.unchecked_cache().collect()
     }
 
     /// The counters, the monitor and the fallbacks.
     pub fn statistics(&self) -> Result<Statistics, CacheError> {
         let surroundings = &self.engine.surroundings;
+        let (cache, monitor) = (self.engine.cache().statistics()?, surroundings.monitors.kind());
         Ok(Statistics {
-            cache: self.engine.cache().statistics()?,
-            monitor: surroundings.monitors.kind(),
-            leave_pinned: surroundings.leave_pinned,
+            cache,
+            monitor,
+            leave_pinned: surroundings.leave_pinned && monitor != Monitor::None,
             fallbacks: surroundings.fallbacks.all(),
         })
     }

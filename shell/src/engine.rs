@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use pindown_core::cache::{self, Environment};
 use pindown_core::{Storage, Switch};
-use pindown_hal::{Device, ErrorKind, FutexLock, Keys, Pages, Process, SetupError};
+use pindown_hal::{Canary, Device, ErrorKind, FutexLock, Keys, Pages, Process, SetupError};
 
 use crate::monitor::Monitors;
 use crate::services::Services;
-use crate::settings::{Monitor, Settings, invalid};
+use crate::settings::{Settings, invalid};
 use crate::statistics::Fallbacks;
 use crate::{backend, limits};
 
@@ -21,13 +21,14 @@ pub(crate) type Cache = cache::Cache<'static, Device, FutexLock>;
 pub(crate) struct Surroundings {
     pub(crate) monitors: Monitors,
     pub(crate) services: Services,
-    pub(crate) fallbacks: Fallbacks,
+    pub(crate) fallbacks: Arc<Fallbacks>,
     pub(crate) leave_pinned: bool,
 }
 
 #[derive(Debug)]
 pub(crate) struct Engine {
     cache: ManuallyDrop<Cache>,
+    canary: Canary,
     pub(crate) surroundings: Arc<Surroundings>,
     _storage: Pages,
 }
@@ -40,9 +41,10 @@ impl Engine {
     ) -> Result<Self, SetupError> {
         let mut config = limits::config(settings, &device)?;
         let process = Process::current()?;
-        let monitors = Monitors::start(settings)?;
-        config.leave_pinned =
-            settings.leave_pinned != Switch::Off && monitors.kind() != Monitor::None;
+        let fallbacks = Arc::new(fallbacks);
+        let monitors = Monitors::start(settings, Arc::clone(&fallbacks))?;
+        let canary = monitors.canary();
+        config.leave_pinned = settings.leave_pinned != Switch::Off;
         if let Some(reason) = backend::fork_hazard(&device) {
             config.fork_invalidates = true;
             fallbacks.report(format_args!("a fork will invalidate every region: {reason}"));
@@ -69,12 +71,26 @@ impl Engine {
         environment.monitor = &lent.monitors;
         environment.host = &lent.services;
         let cache = Cache::new(device, config, environment, storage).map_err(invalid)?;
-        Ok(Self { cache: ManuallyDrop::new(cache), surroundings, _storage: pages })
+        Ok(Self { cache: ManuallyDrop::new(cache), canary, surroundings, _storage: pages })
     }
 
-    #[inline(always)]
+    /// The cache, once it is known that its monitors still work.
+    #[inline]
     pub(crate) fn cache(&self) -> &Cache {
+        self.surroundings.monitors.check_hooks();
         &self.cache
+    }
+
+    /// The cache, for a call that hands out no key.
+    #[inline]
+    pub(crate) fn unchecked_cache(&self) -> &Cache {
+        &self.cache
+    }
+
+    /// The cache, if a glance says that its monitors still work.
+    #[inline(always)]
+    pub(crate) fn cache_for_hit(&self) -> Option<&Cache> {
+        self.canary.is_intact().then_some(&self.cache)
     }
 }
 

@@ -36,5 +36,5 @@ pub use pindown_core::{Access, DeviceError, DeviceLimits, PageSize, Registrar, S
 pub use pindown_hal::{Device, ErrorKind, FixedBuffers, Keys, Mlock, SetupError};
 #[cfg(feature = "verbs")]
 pub use pindown_hal::{ForkSafety, Verbs};
-pub use settings::{Backend, Monitor, Settings};
+pub use settings::{Backend, BlindSpot, Monitor, Settings};
 pub use statistics::Statistics;

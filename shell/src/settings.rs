@@ -7,7 +7,7 @@ use pindown_core::{PageSize, Switch};
 use pindown_hal::{ErrorKind, SetupError};
 
 /// The choices of one [`Context`](crate::Context). Start from the default and change fields.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Settings {
     /// What registers memory.
@@ -19,6 +19,14 @@ pub struct Settings {
     pub fork_support: Switch,
     /// What tells the cache that pages were released.
     pub monitor: Monitor,
+    /// Whether to add libc hooks to the monitor. Default: `Off`.
+    pub use_mem_hooks: Switch,
+    /// Whether to stop glibc's `malloc` from returning memory, for the whole process and for good.
+    /// It raises the hit rate, and replaces no monitor. Default: `Off`.
+    pub disable_sbrk: Switch,
+    /// Vouches that nothing takes pages from shared and file-backed mappings except by unmapping
+    /// them here: no hole is punched and no file is truncated, in any process.
+    pub cache_shared_mappings: bool,
     /// Whether regions stay cached after their last lease. `Auto`: if a monitor works.
     pub leave_pinned: Switch,
     /// Whether a key may carry remote rights that were not asked for, which raises the hit rate.
@@ -30,6 +38,25 @@ pub struct Settings {
     /// Requests are rounded outward to this. Default: the system's page size. With a larger one,
     /// all of the rounded range has to be mapped.
     pub page_size: Option<PageSize>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            backend: Backend::Auto,
+            device: None,
+            fork_support: Switch::Auto,
+            monitor: Monitor::Auto,
+            use_mem_hooks: Switch::Off,
+            disable_sbrk: Switch::Off,
+            cache_shared_mappings: false,
+            leave_pinned: Switch::Auto,
+            widen_rights: false,
+            max_regions: None,
+            max_bytes: None,
+            page_size: None,
+        }
+    }
 }
 
 /// An enum whose variants have names that people type.
@@ -79,11 +106,44 @@ choice! {
 choice! {
     /// What tells the cache that pages were released.
     "monitor" Monitor {
-        /// The program does, through [`Context::invalidate`](crate::Context::invalidate).
+        /// `Userfaultfd` if it works here, otherwise `None`.
+        #[default]
+        Auto = "auto",
+        /// The kernel does. It takes a thread, and a system call on each hit.
+        Userfaultfd = "userfaultfd",
+        /// Hooks in libc do. Hits are fastest, but libc's code stays patched for good.
+        Hooks = "hooks",
+        /// `Userfaultfd` and `Hooks`, which see each other's blind spots.
+        Both = "both",
+        /// The program does, for every kind of mapping, through
+        /// [`Context::invalidate`](crate::Context::invalidate).
         Manual = "manual",
         /// Nothing does, so memory that pindown does not own is registered for each use.
-        #[default]
         None = "none",
+    }
+}
+
+/// A way of releasing pages that a [`Monitor`] may miss, which leaves a stale key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum BlindSpot {
+    /// A call that goes round libc's function for it: `syscall`, assembly, io_uring, the loader.
+    RawCall,
+    /// A call that the kernel does not report: `shmat` over other memory, `shmdt`, guard pages.
+    SilentCall,
+    /// A call that is both of those.
+    RawSilentCall,
+}
+
+impl Monitor {
+    /// What it can miss. `pindown verify` checks this on a host. `Manual` knows only what it is told.
+    pub fn blind_spots(self) -> &'static [BlindSpot] {
+        match self {
+            Self::Auto | Self::Userfaultfd => &[BlindSpot::SilentCall, BlindSpot::RawSilentCall],
+            Self::Hooks => &[BlindSpot::RawCall, BlindSpot::RawSilentCall],
+            Self::Both => &[BlindSpot::RawSilentCall],
+            Self::Manual | Self::None => &[],
+        }
     }
 }
 

@@ -6,6 +6,7 @@
 #![allow(unsafe_code, reason = "confirms leases, and skips a bounds check")]
 
 use super::lease::Hold;
+use super::lookup::{CaughtUp, Request};
 use super::reader::Slot;
 use super::region::{CLOSED, FENCED, LAGGING, ONE_LEASE, Region, UNTOUCHED, objections_to};
 use super::{Cache, Lease, Reader};
@@ -23,13 +24,44 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         len: usize,
         access: Access,
     ) -> Option<Lease<'_, R::Key>> {
+        self.hit(reader, Request::new(address, len, access), LAGGING)
+    }
+
+    /// The same for a region that lags, which first has the monitor catch up if nobody has.
+    #[inline(always)]
+    pub(super) fn lagging_hit(
+        &self,
+        reader: Reader,
+        request: Request,
+        caught_up: &mut CaughtUp,
+    ) -> Option<Lease<'_, R::Key>> {
+        if caught_up.is_none() {
+            let region = self.region(self.index.for_address(request.address));
+            let only_lags =
+                region.state() & (objections_to(request.access) | CLOSED | LAGGING) == LAGGING;
+            // An inherited cache is never drained, and must leave the parent's monitor alone.
+            if only_lags && region.covers(request.address, request.len) && self.is_drained() {
+                *caught_up = Some(self.environment.monitor.catch_up());
+            }
+        }
+        if *caught_up == Some(true) { self.hit(reader, request, 0) } else { None }
+    }
+
+    #[inline(always)]
+    fn hit(
+        &self,
+        reader: Reader,
+        request: Request,
+        objections: usize,
+    ) -> Option<Lease<'_, R::Key>> {
+        let Request { address, len, access } = request;
         let slots = self.readers.get(reader.0)?;
         if !self.is_drained() {
             return None;
         }
         let slot = slots.current_if_free()?;
         let region = self.mark(slot, self.index.for_address(address));
-        let objections = objections_to(access) | CLOSED | UNTOUCHED | LAGGING | FENCED;
+        let objections = objections | objections_to(access) | CLOSED | UNTOUCHED | FENCED;
         if region.state() & objections != 0 || !region.covers(address, len) {
             self.unmark(slot, region);
             return None;

@@ -118,7 +118,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
     fn apply(&self, books: &mut Books<'_>, event: Event) {
         let (mut rest, spares_vouched) = match event {
-            Event::Released(span) => (span, false),
+            Event::Released(span) | Event::Mapped(span) => (span, false),
             Event::Suspected(span) => (span, true),
             Event::Forked if self.config.fork_invalidates => (Span::ALL, false),
             Event::Forked => return,

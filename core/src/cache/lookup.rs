@@ -11,9 +11,9 @@ use crate::{Access, Lock, Registrar, Span};
 /// One buffer of a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request {
-    address: usize,
-    len: usize,
-    access: Access,
+    pub(super) address: usize,
+    pub(super) len: usize,
+    pub(super) access: Access,
 }
 
 impl Request {
@@ -31,7 +31,7 @@ impl Request {
 const CATCH_UP_ATTEMPTS: usize = 100;
 
 /// What [`Monitor::catch_up`](super::Monitor::catch_up) said, if this call has asked it yet.
-type CaughtUp = Option<bool>;
+pub(super) type CaughtUp = Option<bool>;
 
 enum Search<'c, 's, K: Copy, L: Lock> {
     Hit(Lease<'c, K>),
@@ -56,7 +56,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     /// The rest of `pin`, for after [`try_hit`](Self::try_hit) has failed.
-    #[inline(never)]
+    #[inline(always)]
     pub fn pin_slowly(
         &self,
         reader: Reader,
@@ -139,6 +139,19 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
     #[inline(always)]
     fn serve(
+        &self,
+        reader: Reader,
+        request: Request,
+        caught_up: &mut CaughtUp,
+    ) -> Result<Lease<'_, R::Key>, Error> {
+        match self.lagging_hit(reader, request, caught_up) {
+            Some(lease) => Ok(lease),
+            None => self.search_or_register(reader, request, caught_up),
+        }
+    }
+
+    #[inline(never)]
+    fn search_or_register(
         &self,
         reader: Reader,
         Request { address, len, access }: Request,

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use pindown::{
-    Access, Context, Device, DeviceError, Keys, Monitor, Registrar, Settings, Span, Switch,
+    Access, Context, Device, DeviceError, Keys, Monitor, Registrar, Request, Settings, Span, Switch,
 };
 
 use crate::Row;
@@ -14,6 +14,7 @@ use crate::measure::{KIB, Random, below, median, median_of_two, pin_to, resident
 
 const ARENA: usize = (1_u64 << 44) as usize;
 const SCRATCH: usize = ARENA + (1_u64 << 36) as usize;
+const ACCESS: Access = Access::LOCAL_WRITE.union(Access::REMOTE_READ).union(Access::REMOTE_WRITE);
 const HITS: usize = 20_000;
 const MISSES: usize = 4096;
 const UNMAPS: usize = 256;
@@ -35,7 +36,15 @@ pub(crate) fn rows() -> Vec<Row> {
         ("hit_same_2", 1000),
         ("hit_disjoint_2", 1000),
     ];
-    everywhere.map(|(workload, parameter)| ("pindown", workload, parameter)).to_vec()
+    let unmaps = ["unmap_bypass", "unmap_uncached", "unmap_cached", "remap_bypass", "remap_cached"];
+    let mut rows =
+        everywhere.map(|(workload, parameter)| ("pindown", workload, parameter)).to_vec();
+    for peer in ["pindown-hooks", "pindown-userfaultfd"] {
+        rows.extend(everywhere.map(|(workload, parameter)| (peer, workload, parameter)));
+        rows.extend(unmaps.map(|workload| (peer, workload, 1000)));
+    }
+    rows.extend([("pindown-userfaultfd", "hit_batch", 1000), ("kernel", "null_system_call", 1)]);
+    rows
 }
 
 // Only one thread ever misses, so these need no atomic addition, as in the peers' harnesses.
@@ -70,8 +79,7 @@ fn registering<T>(expected: usize, work: impl FnOnce() -> T) -> T {
 /// out of the caller's loop.
 #[inline(always)]
 fn use_buffer(context: &Context, address: usize, len: usize) {
-    let access = Access::LOCAL_WRITE | Access::REMOTE_READ | Access::REMOTE_WRITE;
-    let lease = black_box(context).pin(ptr::without_provenance(address), len, access).unwrap();
+    let lease = black_box(context).pin(ptr::without_provenance(address), len, ACCESS).unwrap();
     black_box(lease.keys().lkey);
 }
 
@@ -103,6 +111,13 @@ fn populate(context: &Context, count: usize, (len, stride): (usize, usize)) {
 }
 
 pub(crate) fn run(peer: &str, workload: &str, count: usize) -> f64 {
+    if workload == "null_system_call" {
+        pin_to(0);
+        // SAFETY: it takes no argument.
+        return median(HITS, || {
+            timed(|| (0..HITS).for_each(|_| _ = unsafe { libc::syscall(libc::SYS_getppid) }))
+        });
+    }
     let mut settings = Settings::default();
     settings.monitor =
         peer.strip_prefix("pindown-").map_or(Monitor::Manual, |name| name.parse().unwrap());
@@ -135,6 +150,17 @@ fn hit(context: &Context, workload: &str, count: usize) -> f64 {
     let mut carried = Random::SEEDED;
     match workload {
         "hit_hot" => median(HITS, || timed(same(count / 2))),
+        "hit_batch" => {
+            let requests: Vec<_> = (0..32)
+                .map(|index| Request::new(ARENA + index * SMALL.1, SMALL.0, ACCESS))
+                .collect();
+            median(HITS, || {
+                timed(|| {
+                    (0..HITS / 32)
+                        .for_each(|_| drop(black_box(context.pin_batch(&requests).unwrap())))
+                })
+            })
+        }
         "hit_same_2" => median_of_two(HITS, |_| same(0)),
         "hit_disjoint_2" => median_of_two(HITS, |worker| same(worker * (count - 1))),
         "hit_random" => median(HITS, || {

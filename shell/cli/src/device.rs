@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
-use pindown::{Backend, CacheError, Device, Lease, Settings};
+use pindown::{Backend, CacheError, Device, Lease, Monitor, Settings};
 use pindown_hal::{Endpoint, Loopback};
 
 #[derive(clap::Args)]
@@ -17,12 +17,15 @@ pub(crate) struct Options {
     /// The RDMA device, such as mlx5_0 or mlx5_0:1 [default: the first that is active].
     #[arg(long)]
     pub(crate) device: Option<String>,
+    /// What notices released memory: auto, userfaultfd, hooks, both, manual or none.
+    #[arg(long, default_value_t)]
+    pub(crate) monitor: Monitor,
 }
 
 impl Options {
     pub(crate) fn settings(&self) -> Settings {
         let mut settings = Settings::default();
-        settings.backend = self.backend;
+        (settings.backend, settings.monitor) = (self.backend, self.monitor);
         settings.device.clone_from(&self.device);
         settings
     }

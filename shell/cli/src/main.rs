@@ -6,6 +6,7 @@ mod device;
 mod size;
 mod table;
 mod transfer;
+mod verify;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -18,11 +19,14 @@ use clap::Parser;
 enum Command {
     /// Move data through registered buffers, and compare caching with registering for each use.
     Transfer(transfer::Options),
+    /// Replace pinned pages in every known way, and check that no monitor hands out a stale key.
+    Verify(verify::Options),
 }
 
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Transfer(options) => transfer::run(&options),
+        Command::Verify(options) => verify::run(&options),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     // A reader that has seen enough is no failure.

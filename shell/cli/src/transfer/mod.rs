@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
-use pindown::{Context, Monitor};
+use pindown::Context;
 use pindown_hal::Loopback;
 
 use crate::{device, size};
@@ -36,9 +36,7 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: &Options) -> anyhow::Result<()> {
     ensure!(options.sizes.len() <= MAX_SIZES, "--sizes takes at most {MAX_SIZES} sizes");
-    let mut settings = options.device.settings();
-    settings.monitor = Monitor::Manual;
-    let context = Context::open(&settings)?;
+    let context = Context::open(&options.device.settings())?;
     let mut loopback = Loopback::new(context.device())?;
     let mut notes = Vec::new();
     let sizes = sizes_that_fit(&options.sizes, context.statistics()?.cache.max_bytes, &mut notes)?;

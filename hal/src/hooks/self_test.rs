@@ -1,0 +1,44 @@
+//! Proof that the program's calls reach the hooks.
+
+use std::ffi::c_long;
+use std::ptr;
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// The system call that the test is waiting to see. Relaxed: the test's own thread will do.
+static AWAITED: AtomicI64 = AtomicI64::new(NOTHING);
+const NOTHING: c_long = -1;
+
+#[inline]
+pub(super) fn observe(system_call: c_long) {
+    if AWAITED.load(Relaxed) == system_call {
+        AWAITED.store(NOTHING, Relaxed);
+    }
+}
+
+/// Calls each function as the program would, so that a sanitizer or a preloaded library that goes
+/// round libc is found out. `brk` is left out, since any call of it would race with `malloc`.
+pub(super) fn run() -> Result<(), String> {
+    // No mapping is this high, so every call fails and changes nothing.
+    let nowhere = ptr::without_provenance_mut(usize::MAX << 16);
+    // SAFETY: as just said.
+    let calls: [(_, _, &dyn Fn()); 7] = unsafe {
+        [
+            ("munmap", libc::SYS_munmap, &|| _ = libc::munmap(nowhere, 1)),
+            ("mmap", libc::SYS_mmap, &|| _ = libc::mmap(nowhere, 0, 0, libc::MAP_PRIVATE, -1, 0)),
+            ("mremap", libc::SYS_mremap, &|| _ = libc::mremap(nowhere, 1, 0, 0)),
+            ("madvise", libc::SYS_madvise, &|| _ = libc::madvise(nowhere, 0, libc::MADV_NORMAL)),
+            ("mprotect", libc::SYS_mprotect, &|| _ = libc::mprotect(nowhere, 0, libc::PROT_READ)),
+            ("shmat", libc::SYS_shmat, &|| _ = libc::shmat(-1, ptr::null(), 0)),
+            ("shmdt", libc::SYS_shmdt, &|| _ = libc::shmdt(nowhere)),
+        ]
+    };
+    calls.into_iter().try_for_each(|(name, system_call, call)| {
+        AWAITED.store(system_call, Relaxed);
+        call();
+        match AWAITED.swap(NOTHING, Relaxed) {
+            NOTHING => Ok(()),
+            _ => Err(format!("calls of {name} do not go through libc")),
+        }
+    })
+}

@@ -1,0 +1,78 @@
+//! The kernel's own reports of released pages.
+#![allow(unsafe_code, reason = "makes the userfaultfd system calls")]
+
+mod descriptor;
+mod reader;
+
+pub(crate) use reader::close_in_child;
+
+use std::io;
+use std::sync::Mutex;
+
+use crate::lock::locked;
+use crate::{Mapping, Process, SetupError};
+use descriptor::Descriptor;
+use reader::Reader;
+
+/// The process's one reader, and how many hold it.
+#[derive(Default)]
+pub(crate) struct Users {
+    reader: Option<Reader>,
+    count: usize,
+}
+
+/// A share in the process's userfaultfd, whose events go to the [`Process`]'s journal.
+///
+/// The first starts a thread. Dropping the last removes every watch, and ends the thread.
+pub struct Userfaultfd {
+    descriptor: Descriptor,
+    users: &'static Mutex<Users>,
+    process: &'static Process,
+}
+
+impl Userfaultfd {
+    /// Fails unless the kernel passes a test of all that the monitor relies on.
+    pub fn open() -> Result<Self, SetupError> {
+        let (process, users) = (Process::current()?, &Process::shared()?.userfaultfd);
+        let mut guard = locked(users);
+        let reader = guard.reader.take().map_or_else(|| Reader::start(process.journal()), Ok);
+        let reader = reader.map_err(|cause| {
+            let remedy =
+                "it needs Linux 5.11 (6.10 on Arm), and a container profile that allows it";
+            SetupError::system("use userfaultfd", cause, remedy)
+        })?;
+        let descriptor = guard.reader.insert(reader).descriptor;
+        guard.count += 1;
+        Ok(Self { descriptor, users, process })
+    }
+
+    /// Watches all of `mapping`, since watching a part would split it.
+    pub fn watch(&self, mapping: Mapping) -> io::Result<()> {
+        self.descriptor.watch(mapping.span)
+    }
+
+    /// Whether every release of watched memory so far has its place in the journal. It costs one
+    /// system call.
+    #[inline]
+    pub fn is_quiet(&self) -> bool {
+        self.descriptor.is_quiet()
+    }
+}
+
+impl Drop for Userfaultfd {
+    fn drop(&mut self) {
+        if !self.process.is_inherited() {
+            let mut users = locked(self.users);
+            users.count -= 1;
+            if users.count == 0 {
+                users.reader = users.reader.take().and_then(|reader| reader.stop().err());
+            }
+        }
+    }
+}
+
+impl std::fmt::Debug for Userfaultfd {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.descriptor.fmt(f)
+    }
+}
