@@ -47,6 +47,8 @@ pub struct Journal<E: ?Sized = [Entry]> {
     head: AtomicUsize,
     /// How many writers found their entry busy and gave up.
     losses: AtomicUsize,
+    /// Writers that may hold a ticket whose event is yet to happen.
+    fetching: AtomicUsize,
     entries: E,
 }
 
@@ -59,7 +61,7 @@ impl<const N: usize> Journal<[Entry; N]> {
         }
         let entries =
             [const { Entry { stamp: zero(), kind: zero(), start: zero(), end: zero() } }; N];
-        Self { head: zero(), losses: zero(), entries }
+        Self { head: zero(), losses: zero(), fetching: zero(), entries }
     }
 }
 
@@ -81,15 +83,26 @@ pub(crate) enum Next {
 impl Journal {
     /// Adds `event`. No hit that begins afterwards misses it.
     pub fn record(&self, event: Event) {
-        self.record_with(|| Some(event));
+        self.write(self.take_ticket(), Some(event));
     }
 
     /// Adds the event that `fetch` returns. Pins wait from before `fetch` is called until it
     /// returns, for a monitor whose very reading of an event lets the releasing thread go on.
     pub fn record_with(&self, fetch: impl FnOnce() -> Option<Event>) {
-        // AcqRel: the ticket is visible before anything that `fetch` or the caller does next.
-        let ticket = self.head.fetch_add(1, AcqRel);
-        let (kind, span) = match fetch() {
+        // Relaxed: taking the ticket publishes it. Release: the event comes before the count drops.
+        self.fetching.fetch_add(1, Relaxed);
+        let ticket = self.take_ticket();
+        self.write(ticket, fetch());
+        self.fetching.fetch_sub(1, Release);
+    }
+
+    fn take_ticket(&self) -> usize {
+        // AcqRel: the ticket is visible before anything that the caller does next.
+        self.head.fetch_add(1, AcqRel)
+    }
+
+    fn write(&self, ticket: usize, event: Option<Event>) {
+        let (kind, span) = match event {
             None => (0, Span::ALL),
             Some(Event::Released(span)) => (1, span),
             Some(Event::Suspected(span)) => (2, span),
@@ -131,8 +144,15 @@ impl Journal {
         self.head.load(Relaxed)
     }
 
-    /// A cursor after everything so far.
-    pub(crate) fn end(&self) -> Cursor {
+    /// A cursor after everything so far, unless that would skip an event that is yet to happen.
+    pub(crate) fn skip_all(&self) -> Option<Cursor> {
+        let end = self.end();
+        // Acquire, twice: the count is at least as new as the head, and the fetches are over.
+        fence(Acquire);
+        (self.fetching.load(Acquire) == 0).then_some(end)
+    }
+
+    fn end(&self) -> Cursor {
         // Acquire, and before the head: each loss that is counted lies behind the cursor.
         let losses = self.losses.load(Acquire);
         Cursor { ticket: self.head(), losses }
@@ -164,7 +184,8 @@ impl Journal {
                 });
             }
         }
-        *cursor = self.end();
+        let Some(end) = self.skip_all() else { return Next::NotYet };
+        *cursor = end;
         Next::Overflow
     }
 

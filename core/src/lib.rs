@@ -9,7 +9,7 @@
 //! use pindown_core::{Access, PageSize, Storage, sim};
 //!
 //! let device = sim::Device::<64, 8>::new(0x10_0000, PageSize::KIB_4);
-//! let mut bytes = [0; 8192];
+//! let mut bytes = [core::mem::MaybeUninit::uninit(); 8192];
 //! let config = Config::new(PageSize::KIB_4, 8, 1 << 20);
 //! let cache: Cache<_> = Cache::new(&device, config, Environment::BARE, Storage::new(&mut bytes))?;
 //!

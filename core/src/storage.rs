@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "turns zeroed bytes into typed arrays")]
 
 use core::marker::PhantomData;
+use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
 /// A type that is valid as all zeros, and needs no drop.
@@ -20,13 +21,13 @@ unsafe impl Zeroable for crate::tree::Node {}
 pub struct Storage<'s> {
     next: NonNull<u8>,
     len: usize,
-    borrow: PhantomData<&'s mut [u8]>,
+    borrow: PhantomData<&'s mut [MaybeUninit<u8>]>,
 }
 
 impl<'s> Storage<'s> {
     /// Zeroes `bytes` and lends them.
-    pub fn new(bytes: &'s mut [u8]) -> Self {
-        bytes.fill(0);
+    pub fn new(bytes: &'s mut [MaybeUninit<u8>]) -> Self {
+        bytes.fill(MaybeUninit::new(0));
         Self { len: bytes.len(), next: NonNull::from(bytes).cast(), borrow: PhantomData }
     }
 
@@ -34,6 +35,7 @@ impl<'s> Storage<'s> {
     ///
     /// # Safety
     /// The `len` bytes at `start` read as zeros, and nothing else uses them during `'s`.
+    /// Afterwards, some may be uninitialised.
     pub unsafe fn from_zeroed(start: NonNull<u8>, len: usize) -> Self {
         Self { next: start, len, borrow: PhantomData }
     }

@@ -1,6 +1,7 @@
 //! Proof that a buffer stays registered.
 #![allow(unsafe_code, reason = "an owned lease borrows from the engine that it keeps alive")]
 
+use std::mem::MaybeUninit;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 use std::{fmt, ptr};
@@ -38,8 +39,9 @@ pub struct Lease<'c> {
 /// ```
 #[must_use = "the region may be deregistered as soon as the lease is dropped"]
 pub struct OwnedLease {
-    /// It borrows from `engine`, which is dropped after it.
-    inner: CoreLease<'static>,
+    /// Always initialised. It borrows from `engine`, and the wrapper keeps the compiler from
+    /// assuming that the borrow outlasts a call that drops both.
+    inner: MaybeUninit<CoreLease<'static>>,
     engine: Arc<Engine>,
     address: usize,
     len: usize,
@@ -56,6 +58,11 @@ impl<'c> Lease<'c> {
         Self { inner, context, address, len }
     }
 
+    #[inline(always)]
+    fn inner(&self) -> &CoreLease<'c> {
+        &self.inner
+    }
+
     /// Frees it from the borrow of its context.
     pub fn into_owned(self) -> Result<OwnedLease, CacheError> {
         // SAFETY: the result keeps the engine alive for longer than the lease, and never lends
@@ -64,7 +71,7 @@ impl<'c> Lease<'c> {
             std::mem::transmute::<CoreLease<'c>, CoreLease<'static>>(self.inner.try_clone()?)
         };
         Ok(OwnedLease {
-            inner,
+            inner: MaybeUninit::new(inner),
             engine: Arc::clone(&self.context.engine),
             address: self.address,
             len: self.len,
@@ -72,7 +79,20 @@ impl<'c> Lease<'c> {
     }
 }
 
+impl Drop for OwnedLease {
+    fn drop(&mut self) {
+        // SAFETY: it is initialised, and not used again.
+        unsafe { self.inner.assume_init_drop() };
+    }
+}
+
 impl OwnedLease {
+    #[inline(always)]
+    fn inner(&self) -> &CoreLease<'static> {
+        // SAFETY: it is initialised until the drop.
+        unsafe { self.inner.assume_init_ref() }
+    }
+
     /// Another lease, for `range` within this one's buffer. `None` if the range is outside the
     /// buffer, or the region can count no more leases.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Option<Self> {
@@ -87,7 +107,8 @@ impl OwnedLease {
             Bound::Unbounded => self.len,
         };
         let len = end.checked_sub(start).filter(|_| end <= self.len)?;
-        let (inner, engine) = (self.inner.try_clone().ok()?, Arc::clone(&self.engine));
+        let (inner, engine) =
+            (MaybeUninit::new(self.inner().try_clone().ok()?), Arc::clone(&self.engine));
         Some(Self { inner, engine, address: self.address + start, len })
     }
 }
@@ -98,7 +119,7 @@ macro_rules! accessors {
             /// The keys of the region.
             #[inline(always)]
             pub fn keys(&self) -> Keys {
-                self.inner.key()
+                self.inner().key()
             }
 
             /// Where the buffer starts.
@@ -117,12 +138,12 @@ macro_rules! accessors {
             /// All that the keys reach: whole pages, and perhaps merged neighbours.
             #[inline]
             pub fn region(&self) -> Span {
-                self.inner.region()
+                self.inner().region()
             }
 
             /// The rights that the keys carry.
             pub fn access(&self) -> Access {
-                self.inner.access()
+                self.inner().access()
             }
         }
 

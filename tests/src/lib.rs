@@ -24,7 +24,11 @@ pub fn isolated_with<F: FnOnce()>(variables: &[(&str, &str)], body: F) {
     }
     let path = any::type_name::<F>().trim_end_matches("::{{closure}}");
     let name = path.split_once("::").unwrap().1;
-    let mut child = Command::new(env::current_exe().unwrap());
+    // An emulator, when the tests are built for another processor.
+    let mut command =
+        env::var_os("PINDOWN_TEST_RUNNER").into_iter().chain([env::current_exe().unwrap().into()]);
+    let mut child = Command::new(command.next().unwrap());
+    child.args(command);
     child.args([name, "--exact", "--include-ignored", "--nocapture", "--quiet"]).env(MARK, "1");
     let mut child =
         child.envs(variables.iter().copied()).stdout(std::process::Stdio::null()).spawn().unwrap();
@@ -93,6 +97,13 @@ pub fn numbering(settings: &Settings) -> Context {
 #[derive(Debug, Default)]
 pub struct Numbering(std::sync::atomic::AtomicU32);
 
+impl Numbering {
+    /// One that starts at 0.
+    pub const fn new() -> Self {
+        Self(std::sync::atomic::AtomicU32::new(0))
+    }
+}
+
 impl pindown::Registrar for Numbering {
     type Key = Keys;
 
@@ -144,10 +155,8 @@ impl Buffer {
     /// Sets the protection of all of it.
     pub fn protect(&self, protection: i32) {
         // SAFETY: as in `replace`.
-        assert_eq!(
-            unsafe { libc::mprotect(self.at(0).cast(), self.count * page(), protection) },
-            0
-        );
+        let code = unsafe { libc::mprotect(self.at(0).cast(), self.count * page(), protection) };
+        assert_eq!(code, 0);
     }
 }
 
@@ -201,4 +210,35 @@ macro_rules! on_real_devices {
             })*
         }
     };
+}
+
+/// Runs `body` in a forked child, which has a minute, and returns whether it ended without a panic.
+pub fn in_child(body: impl FnOnce()) -> bool {
+    // SAFETY: glibc keeps its allocator usable in a child, and the child never returns.
+    unsafe {
+        let child = libc::fork();
+        assert!(child >= 0);
+        if child == 0 {
+            libc::alarm(60);
+            libc::_exit(
+                std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).is_err().into(),
+            );
+        }
+        let mut status = -1;
+        libc::waitpid(child, &mut status, 0);
+        status == 0
+    }
+}
+
+/// Whether `buffer` stays cached, and is registered afresh after it has been replaced.
+pub fn is_monitored(context: &Context, buffer: &Buffer) -> bool {
+    let keys = || buffer.pin(context).unwrap().keys();
+    let (first, second) = (keys(), keys());
+    buffer.replace();
+    first == second && keys() != first
+}
+
+/// How many entries `directory` has.
+pub fn entries(directory: &str) -> usize {
+    fs::read_dir(directory).unwrap().count()
 }

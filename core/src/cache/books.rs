@@ -31,6 +31,8 @@ pub(super) enum Phase {
     Spoiled,
     /// Valid, and may be evicted.
     Cached,
+    /// The same, but set aside while leased, so that the clock need not pass it on every turn.
+    Parked,
     /// Valid until its last lease ends, because `leave_pinned` is off.
     Transient,
     /// Valid until the caller says otherwise.
@@ -50,6 +52,7 @@ pub(super) enum List {
     Free,
     /// Eviction takes from the front.
     Clock,
+    Parked,
     Garbage,
     /// Out of the tree, but the registrar holds it or soon will.
     Retired,
@@ -57,7 +60,11 @@ pub(super) enum List {
 
 impl Phase {
     pub(super) fn is_valid(self) -> bool {
-        matches!(self, Self::Cached | Self::Transient | Self::Persistent)
+        self.is_evictable() || matches!(self, Self::Transient | Self::Persistent)
+    }
+
+    pub(super) fn is_evictable(self) -> bool {
+        matches!(self, Self::Cached | Self::Parked)
     }
 
     fn is_in_tree(self) -> bool {
@@ -73,6 +80,7 @@ impl Phase {
         match self {
             Self::Free => Some(List::Free),
             Self::Cached => Some(List::Clock),
+            Self::Parked => Some(List::Parked),
             Self::Garbage => Some(List::Garbage),
             Self::Spoiled | Self::Held | Self::Leaving | Self::Stuck => Some(List::Retired),
             _ => None,
@@ -102,13 +110,15 @@ struct Ends {
 pub(super) struct Books<'s> {
     pub(super) tree: IntervalTree<&'s mut [Node]>,
     records: &'s mut [Record],
-    lists: [Ends; 4],
+    lists: [Ends; 5],
     /// The first id that was never used. Storage from there on is untouched.
     pub(super) unused: u32,
     /// Regions that count against `max_regions`: the registered, and those about to be.
     pub(super) charged: usize,
     /// Deregistrations that some thread is in the middle of.
     pub(super) leaving: usize,
+    /// Counts the regions that have given up their charge, and wraps.
+    pub(super) freed: usize,
     /// Counts barriers, and is never 0.
     pub(super) epoch: u32,
     /// One more than the highest reader that has opened its slots.
@@ -130,6 +140,7 @@ impl<'s> Books<'s> {
             unused: NONE + 1,
             charged: 0,
             leaving: 0,
+            freed: 0,
             epoch: 1,
             readers: 0,
             cursor,

@@ -6,13 +6,17 @@ use super::miss::{Keep, Miss, refused};
 use super::region::{CLOSED, ONE_LEASE, UNTOUCHED};
 use super::retire::PATIENCE;
 use super::{Cache, Error, Guard, Limit};
-use crate::{DeviceError, Lock, Registrar};
+use crate::{DeviceError, Lock, Registrar, Span};
 
 impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// Deregisters one region that nobody uses, and returns whether there was one. It is how a
     /// [`Host`](super::Host) relieves one cache at the expense of another.
     pub fn evict(&self) -> Result<bool, Error> {
         Ok(self.evict_one(&mut self.current_books()?))
+    }
+
+    pub(super) fn has_room(&self, books: &Books<'_>, pages: Span) -> bool {
+        books.charged < self.config.max_regions && pages.len() <= self.budget().available()
     }
 
     /// Gets an id for `plan` and charges it against the limits, evicting as needed.
@@ -68,9 +72,10 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         Err(error)
     }
 
-    /// The limits are an estimate, and the registrar has the last word.
+    /// The limits are an estimate, and the registrar has the last word. `freed` is what the books
+    /// said last.
     #[inline(always)]
-    pub(super) fn register_or_evict(&self, plan: Plan) -> Result<R::Key, Error> {
+    pub(super) fn register_or_evict(&self, plan: Plan, mut freed: usize) -> Result<R::Key, Error> {
         let (mut batch, mut round) = (1_usize, 0);
         loop {
             match self.registrar.register(plan.pages, plan.access) {
@@ -79,12 +84,13 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             }
             self.registrar.check(plan.pages).map_err(|cause| refused(plan.pages, cause))?;
             let mut books = self.current_books()?;
-            if !self.make_room(&mut books, &mut round) {
+            // Another thread may have made room since the registrar was asked.
+            if books.freed == freed && !self.make_room(&mut books, &mut round) {
                 return Err(self.exhausted(&books, plan, Limit::Device));
             }
             // Doubling bounds the failed calls when one large region must displace many small.
             (1..batch).take_while(|_| self.evict_one(&mut books)).count();
-            batch = batch.saturating_mul(2);
+            (batch, freed) = (batch.saturating_mul(2), books.freed);
         }
     }
 
@@ -100,8 +106,8 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             return true;
         }
         // Room may also have come about while the lock was let go.
-        let charged = books.charged;
-        Guard::unlocked(books, || host.relieve()) || books.charged < charged
+        let freed = books.freed;
+        Guard::unlocked(books, || host.relieve()) || books.freed != freed
     }
 
     fn exhausted(&self, books: &Books<'_>, plan: Plan, limit: Limit) -> Error {
@@ -136,6 +142,25 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
     /// Closes and returns the region that has gone unused for longest, or nearly so.
     fn turn_clock(&self, books: &mut Books<'_>) -> Option<u32> {
+        self.unpark(books, 2);
+        self.sweep(books).or_else(|| {
+            self.unpark(books, usize::MAX);
+            self.sweep(books)
+        })
+    }
+
+    /// Looks at up to `most` parked regions, and puts those that were released back on the clock.
+    fn unpark(&self, books: &mut Books<'_>, most: usize) {
+        for _ in 0..books.len(List::Parked).min(most) {
+            let Some(id) = books.first(List::Parked) else { break };
+            books.set_phase(
+                id,
+                if self.region(id).state() < ONE_LEASE { Phase::Cached } else { Phase::Parked },
+            );
+        }
+    }
+
+    fn sweep(&self, books: &mut Books<'_>) -> Option<u32> {
         let len = books.len(List::Clock);
         // On the second turn a hit no longer saves a region, or busy ones would never yield.
         for step in 0..2 * len {
@@ -143,7 +168,10 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             let region = self.region(id);
             let state = region.state();
             if state >= ONE_LEASE {
-            } else if state & UNTOUCHED == 0 && step < len {
+                books.set_phase(id, Phase::Parked);
+                continue;
+            }
+            if state & UNTOUCHED == 0 && step < len {
                 self.raise(books, id, UNTOUCHED);
             } else {
                 self.raise(books, id, UNTOUCHED | CLOSED);

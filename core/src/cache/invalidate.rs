@@ -69,11 +69,16 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let is_stuck = |books: &Books<'_>, id| {
             books.phase(id) == Phase::Stuck && self.region(id).pages().overlaps(span)
         };
-        if books.statistics.failed_deregistrations != 0 {
-            // Moving each region to the back visits them all once.
-            for _ in 0..books.len(List::Retired) {
-                let Some(id) = books.first(List::Retired) else { break };
-                let phase = if is_stuck(books, id) { Phase::Garbage } else { books.phase(id) };
+        // Moving each region to the back visits them all once.
+        for _ in 0..books.len(List::Retired) {
+            let Some(id) = books.first(List::Retired) else { break };
+            let phase = books.phase(id);
+            if is_stuck(books, id) {
+                self.doom(books, id);
+            } else if phase == Phase::Held && self.region(id).state() < ONE_LEASE {
+                // It may be held for no better reason than a barrier that failed.
+                books.set_phase(id, Phase::Garbage);
+            } else {
                 books.set_phase(id, phase);
             }
         }

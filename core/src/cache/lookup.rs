@@ -4,6 +4,7 @@
 use super::books::Phase;
 use super::miss::{Keep, Miss};
 use super::region::{CLOSED, LAGGING, objections_to};
+use super::retire::PATIENCE;
 use super::statistics::Reason;
 use super::{Cache, Error, Guard, Lease, Reader};
 use crate::{Access, Lock, Registrar, Span};
@@ -93,7 +94,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         if let Some(lease) = self.try_hit(reader, address, len, access) {
             return Ok(Some(lease));
         }
-        Ok(match self.search(reader, self.pages(address, len)?, access, &mut None)? {
+        Ok(match self.search(reader, self.pages(address, len)?, access, &mut None, false)? {
             Search::Hit(lease) => Some(lease),
             Search::Miss(..) => None,
         })
@@ -157,7 +158,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         Request { address, len, access }: Request,
         caught_up: &mut CaughtUp,
     ) -> Result<Lease<'_, R::Key>, Error> {
-        match self.search(reader, self.pages(address, len)?, access, caught_up)? {
+        match self.search(reader, self.pages(address, len)?, access, caught_up, true)? {
             Search::Hit(lease) => Ok(lease),
             Search::Miss(books, miss) => self.register(books, miss),
         }
@@ -180,6 +181,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         pages: Span,
         access: Access,
         caught_up: &mut CaughtUp,
+        may_wait: bool,
     ) -> Result<Search<'_, 's, R::Key, L>, Error> {
         let has_slots = self.readers.get(reader.0).is_none_or(|slots| slots.is_open());
         if let Some((id, state)) = self.hinted(pages, access).filter(|_| has_slots) {
@@ -194,7 +196,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                 return Ok(Search::Hit(lease));
             }
         }
-        self.search_tree(reader, pages, access.with_implied(), caught_up)
+        self.search_tree(reader, pages, access.with_implied(), caught_up, may_wait)
     }
 
     #[inline(always)]
@@ -204,7 +206,9 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         pages: Span,
         access: Access,
         caught_up: &mut CaughtUp,
+        may_wait: bool,
     ) -> Result<Search<'_, 's, R::Key, L>, Error> {
+        let mut round = 0;
         loop {
             let mut books = self.current_books()?;
             if let Some(slots) = self.readers.get(reader.0).filter(|slots| !slots.is_open()) {
@@ -212,10 +216,11 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                 books.readers = books.readers.max(reader.0 + 1);
             }
 
-            let (mut partial, mut rights, mut found) = (false, false, None);
+            let (mut partial, mut rights, mut is_coming, mut found) = (false, false, false, None);
             for (id, span) in books.tree.overlapping(pages) {
                 let state = self.region(id).state();
                 if !books.phase(id).is_valid() {
+                    is_coming |= span.covers(pages);
                 } else if !span.covers(pages) {
                     partial = true;
                 } else if state & objections_to(access) != 0 {
@@ -229,6 +234,13 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             }
 
             let Some((id, state)) = found else {
+                // Another thread is registering these pages, and there is no room to do it twice.
+                if is_coming && may_wait && round < PATIENCE && !self.has_room(&books, pages) {
+                    drop(books);
+                    self.environment.host.pause(round);
+                    round += 1;
+                    continue;
+                }
                 let reason: Reason = match (rights, partial) {
                     (true, _) => |misses| &mut misses.rights,
                     (_, true) => |misses| &mut misses.partial,

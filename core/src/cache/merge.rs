@@ -5,7 +5,7 @@
 //! N sliding windows at O(N log N) windows' worth of bytes.
 
 use super::Cache;
-use super::books::{Books, Phase};
+use super::books::Books;
 use super::region::{objections_of, objections_to};
 use crate::{Access, Lock, Registrar, Span};
 
@@ -19,7 +19,8 @@ pub(super) struct Plan {
 impl<R: Registrar, L: Lock> Cache<'_, R, L> {
     /// Extends `plan` over the valid regions that it should replace, and over nothing else.
     pub(super) fn merged(&self, books: &Books<'_>, mut plan: Plan) -> Plan {
-        let largest = self.max_region_bytes.min(self.budget().limit());
+        // A small lease holds its whole region, which must not be most of the budget.
+        let largest = self.max_region_bytes.min(self.budget().limit() / 4);
         loop {
             let pages = plan.pages;
             let is_worthwhile = |&(id, span): &(u32, Span)| {
@@ -48,7 +49,7 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
 
     fn can_merge(&self, books: &Books<'_>, id: u32, access: Access) -> bool {
         let differences = self.region(id).access() ^ access;
-        books.phase(id) == Phase::Cached
+        books.phase(id).is_evictable()
             && !differences.contains(Access::RELAXED_ORDERING)
             && (self.config.widen_rights || differences.remote().is_empty())
     }
@@ -57,7 +58,7 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
     pub(super) fn absorbs(&self, books: &Books<'_>, plan: Plan, id: u32) -> bool {
         let region = self.region(id);
         let objections = objections_of(plan.access, self.config.widen_rights);
-        books.phase(id) == Phase::Cached
+        books.phase(id).is_evictable()
             && plan.pages.covers(region.pages())
             && objections & objections_to(region.access()) == 0
     }

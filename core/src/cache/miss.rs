@@ -88,6 +88,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         plan: Plan,
     ) -> Result<Lease<'c, R::Key>, Error> {
         let id = self.reserve(&mut books, miss, plan)?;
+        let freed = books.freed;
         drop(books);
 
         let is_merged = plan != miss.plain();
@@ -106,7 +107,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                 .registrar
                 .register(plan.pages, plan.access)
                 .map_err(|cause| refused(plan.pages, cause)),
-            _ => self.register_or_evict(plan),
+            _ => self.register_or_evict(plan, freed),
         };
 
         let mut books = self.books()?;

@@ -93,7 +93,15 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let readers = storage.take(config.max_readers).ok_or(short)?;
         let regions: &[Region<R::Key>] = storage.take(entries).ok_or(short)?;
         let index = Index::new(&config, &mut storage).ok_or(short)?;
-        let books = Books::new(entries, environment.journal.end(), &mut storage).ok_or(short)?;
+        let mut round = 0_u32;
+        let cursor = loop {
+            match environment.journal.skip_all() {
+                Some(cursor) => break cursor,
+                None => environment.host.pause(round),
+            }
+            round = round.saturating_add(1);
+        };
+        let books = Books::new(entries, cursor, &mut storage).ok_or(short)?;
         regions[books::NONE as usize].vacate();
 
         let limits = registrar.limits();

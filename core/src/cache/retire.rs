@@ -90,6 +90,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             books.set_phase(id, Phase::Stuck);
             return Err(Error::Deregister { pages, cause });
         }
+        books.freed = books.freed.wrapping_add(1);
         books.statistics.regions -= 1;
         books.statistics.bytes -= pages.len();
         self.free(books, id);

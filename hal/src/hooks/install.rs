@@ -6,12 +6,18 @@ use crate::hooks::{Canary, Hooks};
 pub(in crate::hooks) fn install() -> Result<Hooks, String> {
     let functions = functions::locate()?;
     // Nothing is written until every function has been understood.
+    if let Some(function) =
+        functions.iter().find(|function| arch::starts_with_jump(&function.bytes()))
+    {
+        return Err(format!(
+            "another library, such as UCX or Open MPI, has hooked {:?}",
+            function.name
+        ));
+    }
     let mut sites = Vec::new();
     for function in &functions {
         let (name, code) = (function.name, function.bytes());
-        if arch::starts_with_jump(&code) {
-            return Err(format!("another library, such as UCX or Open MPI, has hooked {name:?}"));
-        }
+
         let offsets = arch::sites(&code, function.code.start(), function.system_call);
         if offsets.is_empty() {
             return Err(format!(

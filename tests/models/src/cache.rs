@@ -129,7 +129,7 @@ pub fn check(bytes: &[u8]) {
     assert_eq!((statistics.regions, statistics.bytes), (device.regions(), device.bytes()));
     drop(model);
     registrar.inner.set_rates(FaultRates::default());
-    if bytes.len() % 2 == 0 {
+    if bytes.len().is_multiple_of(2) {
         cache.flush().unwrap();
         assert_eq!(device.regions(), 0);
     }

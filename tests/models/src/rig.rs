@@ -13,8 +13,8 @@ pub fn cache<'s, R: Registrar>(
     environment: Environment<'s>,
     bytes: &'s mut Vec<u8>,
 ) -> Cache<'s, R> {
-    bytes.resize(config.storage_bytes::<R::Key>(), 0);
-    Cache::new(registrar, config, environment, Storage::new(bytes)).unwrap()
+    bytes.reserve_exact(config.storage_bytes::<R::Key>());
+    Cache::new(registrar, config, environment, Storage::new(bytes.spare_capacity_mut())).unwrap()
 }
 
 /// Reader `number`. The test gives each number to one thread.

@@ -23,7 +23,10 @@ pub fn check(bytes: &[u8]) {
             let expected = match list.get_mut(id) {
                 None => Err(Error::OutOfRange(id as u32)),
                 Some(Some(_)) => Err(Error::Occupied(id as u32)),
-                Some(vacant) => Ok(*vacant = Some(span)),
+                Some(vacant) => {
+                    *vacant = Some(span);
+                    Ok(())
+                }
             };
             assert_eq!(tree.insert(id as u32, span), expected);
         }

@@ -62,8 +62,12 @@ fn the_stand_ins_and_the_spin_lock_conform() {
 
 #[test]
 fn too_little_storage_is_an_error() {
-    let result: Result<Cache<'_, _>, _> =
-        Cache::new(device(), limits(8, 8), Environment::BARE, Storage::new(vec![0; 100].leak()));
+    let result: Result<Cache<'_, _>, _> = Cache::new(
+        device(),
+        limits(8, 8),
+        Environment::BARE,
+        Storage::new(vec![std::mem::MaybeUninit::uninit(); 100].leak()),
+    );
     assert!(matches!(result, Err(Error::Storage { given: 100, .. })));
 }
 
@@ -170,7 +174,10 @@ fn windows_over_one_array_cost_n_log_n_and_then_all_hit() {
     ];
     for window in patterns {
         let registered = AtomicUsize::new(0);
-        let count = |span: Span| Ok(_ = registered.fetch_add(span.len(), SeqCst));
+        let count = |span: Span| {
+            registered.fetch_add(span.len(), SeqCst);
+            Ok(())
+        };
         let cache = cache(Scripted(count), limits(N, 1 << 19));
         (0..N).for_each(|index| drop(pin(&cache, window(index)).unwrap()));
         let asked: usize = (0..N).map(|index| window(index).len()).sum();
@@ -184,7 +191,7 @@ fn windows_over_one_array_cost_n_log_n_and_then_all_hit() {
 #[test]
 fn windows_that_fit_only_when_merged_still_all_hit() {
     let cache = cache(Scripted(|_| Ok(())), limits(64, 128));
-    let windows = || (0..11).map(|index| pages(8 * index, 16));
+    let windows = || (0..24).map(|index| pages(4 * index, 8));
     windows().for_each(|window| drop(pin(&cache, window).unwrap()));
     assert!(windows().all(|window| is_cached(&cache, window)));
 }
@@ -236,7 +243,10 @@ fn an_invalidated_lease_keeps_its_key_until_it_ends() {
 fn an_invalidation_during_a_registration_is_not_lost() {
     type Callback = Box<dyn Fn(Span) -> Result<(), DeviceError> + Send + Sync>;
     static CACHE: OnceLock<Cache<'static, Scripted<Callback>>> = OnceLock::new();
-    let invalidate: Callback = Box::new(|_| Ok(CACHE.wait().invalidate(pages(1, 1))));
+    let invalidate: Callback = Box::new(|_| {
+        CACHE.wait().invalidate(pages(1, 1));
+        Ok(())
+    });
     let cache = CACHE.get_or_init(|| cache(Scripted(invalidate), limits(8, 64)));
     let lease = pin(cache, pages(0, 2)).unwrap();
     assert!(!is_cached(cache, pages(0, 1)));
@@ -261,9 +271,11 @@ fn a_failed_deregistration_is_reported_counted_and_retried() {
 fn a_slow_registration_stalls_nobody_else() {
     let meeting = Barrier::new(2);
     let stall = |span| {
-        Ok(if span == pages(9, 1) {
-            _ = (meeting.wait(), meeting.wait())
-        })
+        if span == pages(9, 1) {
+            meeting.wait();
+            meeting.wait();
+        }
+        Ok(())
     };
     let cache = cache(Scripted(stall), limits(8, 64));
     thread::scope(|scope| {

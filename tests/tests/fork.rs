@@ -1,0 +1,141 @@
+//! A fork costs the parent no data, and gives the child nothing of the parent's.
+
+use std::io::{Read, Write};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+
+use pindown::{Backend, CacheError, Context, Monitor};
+use pindown_tests::{
+    Buffer, in_child, is_monitored, isolated, numbering, on_real_devices, settings,
+};
+
+on_real_devices!(
+    forking_while_threads_pin_and_unmap,
+    a_child_that_closes_everything_leaves_the_parents_keys_alone
+);
+
+fn forking_while_threads_pin_and_unmap(backend: Backend) {
+    for monitor in [Monitor::Userfaultfd, Monitor::Hooks, Monitor::Both] {
+        let (settings, buffer, is_over) =
+            (settings(backend, monitor), Buffer::new(1), AtomicBool::new(false));
+        let context = Context::open(&settings).unwrap();
+        let churn = || {
+            while !is_over.load(Relaxed) {
+                let buffer = Buffer::new(1);
+                (0..2).for_each(|_| drop(buffer.pin(&context)));
+            }
+        };
+        let child = || {
+            assert_eq!(buffer.pin(&context).unwrap_err(), CacheError::Inherited);
+            context.invalidate(buffer.at(0), 1);
+            assert!(is_monitored(&numbering(&settings), &buffer));
+        };
+        let round = |_| {
+            let keys = buffer.pin(&context).unwrap().keys();
+            // SAFETY: the command is a C string.
+            in_child(child)
+                && unsafe { libc::system(c"true".as_ptr()) } == 0
+                && buffer.receives(&context, keys).unwrap()
+        };
+        let lease = buffer.pin(&context).unwrap();
+        let is_sound = thread::scope(|scope| {
+            let _threads = [scope.spawn(churn), scope.spawn(churn)];
+            let result = scope.spawn(|| (0..10).all(round)).join();
+            is_over.store(true, Relaxed);
+            result
+        });
+        assert!(is_sound.unwrap() && buffer.receives(&context, lease.keys()).unwrap());
+    }
+}
+
+fn a_child_that_closes_everything_leaves_the_parents_keys_alone(backend: Backend) {
+    let (settings, buffer) = (settings(backend, Monitor::Auto), Buffer::new(1));
+    let context = Context::open(&settings).unwrap();
+    let owned = buffer.pin(&context).unwrap().into_owned().unwrap();
+    // Invalid and leased: in the parent, this lease's drop would deregister.
+    context.invalidate(buffer.at(0), 1);
+    let keys = [owned.keys(), buffer.pin(&context).unwrap().keys()];
+    let mut inherited = Some((context, owned));
+    assert!(in_child(|| {
+        let (context, owned) = inherited.take().unwrap();
+        drop(owned);
+        context.close().unwrap();
+        let own = Context::open(&settings).unwrap();
+        assert!(buffer.receives(&own, buffer.pin(&own).unwrap().keys()).unwrap());
+    }));
+    let (context, _owned) = inherited.unwrap();
+    assert!(keys.iter().all(|&keys| buffer.receives(&context, keys).unwrap()));
+}
+
+#[test]
+fn the_parent_can_close_and_unmap_while_a_child_lives_even_after_a_raw_clone() {
+    isolated(|| {
+        // SAFETY: the children make only system calls and a pin, which does not allocate.
+        let ways: [fn() -> i32; 2] = [
+            || unsafe { libc::fork() },
+            || unsafe { libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) as i32 },
+        ];
+        for fork in ways {
+            let (context, buffer) =
+                (numbering(&settings(Backend::Auto, Monitor::Userfaultfd)), Buffer::new(1));
+            drop((
+                buffer.pin(&context),
+                context.pin_persistent(buffer.at(0), 1, Default::default()),
+            ));
+            drop(context.pin(buffer.at(0), 1, Default::default()));
+            let (mut from_parent, mut to_child) = std::io::pipe().unwrap();
+            let child = fork();
+            if child == 0 {
+                let has_key = context.pin(buffer.at(0), 1, Default::default()).is_ok();
+                drop(to_child);
+                // SAFETY: it ends the child.
+                unsafe {
+                    libc::_exit((has_key || from_parent.read_exact(&mut [0]).is_err()).into())
+                };
+            }
+            drop((context, buffer));
+            to_child.write_all(&[0]).unwrap();
+            let mut status = -1;
+            // SAFETY: it is our child.
+            assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+        }
+    });
+}
+
+#[test]
+fn under_a_kernel_that_does_not_copy_a_fork_invalidates_everything() {
+    isolated(|| {
+        const UNAME26: libc::c_ulong = 0x0002_0000;
+        let (settings, buffer) = (settings(Backend::Auto, Monitor::Manual), Buffer::new(1));
+        let modern = numbering(&settings);
+        // SAFETY: it only makes the kernel give its version as 2.6.
+        unsafe { libc::personality(UNAME26) };
+        let old = numbering(&settings);
+        let keys = || [&modern, &old].map(|context| buffer.pin(context).unwrap().keys().lkey);
+        assert_eq!([keys(), keys()], [[0, 0]; 2]);
+        assert!(in_child(|| ()));
+        assert_eq!(keys(), [0, 1]);
+    });
+}
+
+#[test]
+#[cfg(feature = "verbs")]
+#[ignore = "needs an RDMA device: run it under tests/softroce-run"]
+fn libibverbs_protection_extends_to_a_new_mapping_at_an_old_address() {
+    pindown_tests::isolated_with(&[("RDMAV_FORK_SAFE", "1")], || {
+        let (context, buffer) =
+            (Context::open(&settings(Backend::Verbs, Monitor::Auto)).unwrap(), Buffer::new(1));
+        // SAFETY: `msync` only checks the range.
+        let is_hidden = || {
+            in_child(|| {
+                assert_ne!(unsafe { libc::msync(buffer.at(0).cast(), 1, libc::MS_ASYNC) }, 0)
+            })
+        };
+        let old = buffer.pin(&context).unwrap();
+        buffer.replace();
+        let new = buffer.pin(&context).unwrap();
+        assert!(is_hidden());
+        drop(old);
+        assert!(is_hidden() && buffer.receives(&context, new.keys()).unwrap());
+    });
+}

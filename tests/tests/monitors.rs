@@ -1,0 +1,331 @@
+//! What holds under every monitor. The ways of releasing pages are the cases of `pindown verify`.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::OnceLock;
+use std::{fs, ptr, thread};
+
+use pindown::{
+    Access, Backend, Context, Device, DeviceError, ErrorKind, Keys, Monitor, Registrar, Request,
+    Settings, Span, Switch,
+};
+use pindown_core::cache::{Cache, Config, Environment};
+use pindown_core::{Lock, Storage};
+use pindown_hal::{FutexLock, Process, host};
+use pindown_tests::{
+    Buffer, Numbering, entries, forbid, is_monitored, isolated, numbering, page, settings,
+    status_bytes,
+};
+
+const WRITE: Access = Access::REMOTE_WRITE;
+
+fn under(monitor: Monitor) -> Settings {
+    let mut settings = settings(Backend::Auto, monitor);
+    settings.max_bytes = Some(usize::MAX);
+    settings
+}
+
+macro_rules! under_each_monitor {
+    ($($test:ident),* $(,)?) => {
+        under_each_monitor!(userfaultfd Userfaultfd: $($test)*);
+        under_each_monitor!(hooks Hooks: $($test)*);
+        under_each_monitor!(both Both: $($test)*);
+    };
+    ($module:ident $monitor:ident: $($test:ident)*) => {
+        mod $module {
+            $(#[test]
+            fn $test() {
+                super::isolated(|| super::$test(super::Monitor::$monitor));
+            })*
+        }
+    };
+}
+
+under_each_monitor!(
+    two_contexts_both_hit_and_both_stay_right,
+    a_thousand_opens_leak_no_descriptor_or_thread,
+    many_regions_in_one_mapping_all_stay_cached,
+    a_mapping_can_grow_after_its_middle_was_pinned,
+    unsafe_kinds_of_mapping_are_registered_per_use_unless_vouched_for,
+    unmaps_that_nobody_reads_use_bounded_memory_and_lose_nothing,
+    memory_can_be_freed_in_a_registrar_and_in_the_allocator,
+    memory_can_be_freed_under_the_caches_lock,
+    many_small_mappings_never_reach_the_kernels_limit,
+);
+
+fn two_contexts_both_hit_and_both_stay_right(monitor: Monitor) {
+    let (contexts, buffer) = ([(); 2].map(|()| numbering(&under(monitor))), Buffer::new(2));
+    let keys = || contexts.each_ref().map(|context| buffer.pin(context).unwrap().keys().lkey);
+    assert_eq!([keys(), keys()], [[0, 0]; 2]);
+    buffer.replace();
+    assert_eq!(keys(), [1, 1]);
+    let [first, second] = contexts;
+    drop(first);
+    assert!(is_monitored(&second, &buffer));
+    assert_eq!(second.statistics().unwrap().monitor, monitor);
+}
+
+fn a_thousand_opens_leak_no_descriptor_or_thread(monitor: Monitor) {
+    let buffer = Buffer::new(1);
+    let (descriptors, threads) = (entries("/proc/self/fd"), entries("/proc/self/task"));
+    for _ in 0..1000 {
+        assert!(is_monitored(&numbering(&under(monitor)), &buffer));
+    }
+    assert_eq!(entries("/proc/self/fd"), descriptors);
+    // A joined thread stays listed for a moment.
+    assert!((0..1000).any(|round| (host::pause(round), entries("/proc/self/task")).1 == threads));
+}
+
+fn many_regions_in_one_mapping_all_stay_cached(monitor: Monitor) {
+    let (context, buffer) = (numbering(&under(monitor)), Buffer::new(200_000));
+    for _ in 0..2 {
+        (0..100_000).for_each(|index| drop(context.pin(buffer.at(2 * index), 1, WRITE).unwrap()));
+    }
+    let statistics = context.statistics().unwrap().cache;
+    assert_eq!((statistics.regions, statistics.hits), (100_000, 100_000));
+    assert!(fs::read_to_string("/proc/self/maps").unwrap().lines().count() < 200);
+}
+
+fn a_mapping_can_grow_after_its_middle_was_pinned(monitor: Monitor) {
+    let (context, buffer) = (numbering(&under(monitor)), Buffer::new(8));
+    drop(context.pin(buffer.at(3), 1, WRITE).unwrap());
+    // SAFETY: the pages are ours, and the buffer is forgotten.
+    let grown = unsafe {
+        libc::mremap(buffer.at(0).cast(), 8 * page(), 4096 * page(), libc::MREMAP_MAYMOVE)
+    };
+    std::mem::forget(buffer);
+    assert_ne!(grown, libc::MAP_FAILED);
+}
+
+fn unsafe_kinds_of_mapping_are_registered_per_use_unless_vouched_for(monitor: Monitor) {
+    let mut settings = under(monitor);
+    // SAFETY: a new mapping.
+    let shared = unsafe {
+        libc::mmap(ptr::null_mut(), page(), 3, libc::MAP_SHARED | libc::MAP_ANONYMOUS, -1, 0)
+    }
+    .cast::<u8>();
+    let is_cached = |context: &Context, address: *mut u8| {
+        let keys = || context.pin(address, 1, WRITE).unwrap().keys();
+        keys() == keys()
+    };
+
+    let (context, inaccessible) = (numbering(&settings), Buffer::new(1));
+    inaccessible.protect(libc::PROT_NONE);
+    assert!(!is_cached(&context, inaccessible.at(0)) && !is_cached(&context, shared));
+    let misses = context.statistics().unwrap().cache.misses;
+    assert_eq!((misses.shared_mapping, misses.inaccessible, misses.total()), (2, 2, 4));
+    drop(context.pin_persistent(shared, 1, WRITE).unwrap());
+    assert!(is_cached(&context, shared));
+
+    settings.cache_shared_mappings = true;
+    let context = numbering(&settings);
+    assert!(is_cached(&context, shared) && !is_cached(&context, inaccessible.at(0)));
+    // SAFETY: the page is ours.
+    assert_eq!(unsafe { libc::madvise(shared.cast(), page(), libc::MADV_REMOVE) }, 0);
+    assert!(context.lookup(shared, 1, WRITE).unwrap().is_none());
+}
+
+fn unmaps_that_nobody_reads_use_bounded_memory_and_lose_nothing(monitor: Monitor) {
+    let context = numbering(&under(monitor));
+    let [first, noise, vouched] = [(); 3].map(|()| Buffer::new(1));
+    let old = [&first, &noise].map(|buffer| buffer.pin(&context).unwrap().keys());
+    let persistent = context.pin_persistent(vouched.at(0), 1, WRITE).unwrap().keys();
+    first.replace();
+    let before = status_bytes("RssAnon");
+    // An event costs two context switches, so userfaultfd gets fewer: still many times the journal.
+    for _ in 0..if monitor == Monitor::Hooks { 1_000_000 } else { 50_000 } {
+        // SAFETY: the page is ours.
+        unsafe { libc::madvise(noise.at(0).cast(), page(), libc::MADV_DONTNEED) };
+    }
+    assert!(status_bytes("RssAnon") - before < 512 << 10);
+    assert_ne!(first.pin(&context).unwrap().keys(), old[0]);
+    assert_eq!(vouched.pin(&context).unwrap().keys(), persistent);
+    assert_eq!(context.statistics().unwrap().cache.overflows, 1);
+}
+
+/// Once set, a context and a watched page that every `dealloc` releases and reports.
+static ON_FREE: OnceLock<(Context, Buffer)> = OnceLock::new();
+
+fn release_watched_page() {
+    if let Some((context, buffer)) = ON_FREE.get() {
+        context.invalidate(buffer.at(0), 1);
+        // SAFETY: the page is ours.
+        unsafe { libc::madvise(buffer.at(0).cast(), page(), libc::MADV_DONTNEED) };
+    }
+}
+
+struct Releasing(Numbering);
+
+#[global_allocator]
+static ALLOCATOR: Releasing = Releasing(Numbering::new());
+
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Releasing {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        release_watched_page();
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
+
+impl Registrar for Releasing {
+    type Key = Keys;
+
+    fn register(&self, pages: Span, access: Access) -> Result<Keys, DeviceError> {
+        release_watched_page();
+        self.0.register(pages, access)
+    }
+
+    unsafe fn deregister(&self, _: Keys, _: Span) -> Result<(), DeviceError> {
+        release_watched_page();
+        Ok(())
+    }
+}
+
+fn memory_can_be_freed_in_a_registrar_and_in_the_allocator(monitor: Monitor) {
+    let context = Context::with_device(Device::custom(&ALLOCATOR), &under(monitor)).unwrap();
+    let watched = Buffer::new(1);
+    drop(watched.pin(&context).unwrap());
+    let (context, _) = ON_FREE.get_or_init(|| (context, watched));
+    let work = || {
+        let buffer = Buffer::new(1);
+        for _ in 0..200 {
+            let keys = buffer.pin(context).unwrap().keys();
+            buffer.replace();
+            assert_ne!(buffer.pin(context).unwrap().keys(), keys);
+            drop((numbering(&under(monitor)), context.statistics(), context.collect()));
+        }
+    };
+    thread::scope(|scope| [scope.spawn(work), scope.spawn(work)].len());
+}
+
+/// Releases the watched page whenever it is held.
+struct ReleasingLock(FutexLock);
+
+// SAFETY: the inner lock does the work.
+unsafe impl Lock for ReleasingLock {
+    const UNLOCKED: Self = Self(FutexLock::UNLOCKED);
+
+    fn lock(&self) {
+        self.0.lock();
+        release_watched_page();
+    }
+
+    fn try_lock(&self) -> bool {
+        self.0.try_lock()
+    }
+
+    unsafe fn unlock(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.unlock() }
+    }
+}
+
+fn memory_can_be_freed_under_the_caches_lock(monitor: Monitor) {
+    let (context, watched) = (numbering(&under(monitor)), Buffer::new(1));
+    drop(watched.pin(&context).unwrap());
+    let (_, watched) = ON_FREE.get_or_init(|| (context, watched));
+    let (config, mut environment) =
+        (Config::new(host::page_size(), 4, usize::MAX), Environment::BARE);
+    environment.journal = Process::current().unwrap().journal();
+    let mut bytes = Box::new_uninit_slice(config.storage_bytes::<Keys>());
+    let cache: Cache<'_, _, ReleasingLock> =
+        Cache::new(Numbering::new(), config, environment, Storage::new(&mut bytes)).unwrap();
+    for round in 0..100 {
+        let lease =
+            cache.pin(pindown_core::cache::Reader::SHARED, watched.at(0).addr(), 1, WRITE).unwrap();
+        assert_eq!(lease.key().lkey, round);
+    }
+}
+
+/// Unwatched, these would merge into one mapping.
+fn many_small_mappings_never_reach_the_kernels_limit(monitor: Monitor) {
+    let (context, limit) = (numbering(&under(monitor)), host::max_map_count());
+    for _ in 0..limit.min(100_000) + 1000 {
+        // SAFETY: a new mapping, whose first byte is written.
+        let address = unsafe {
+            let address = libc::mmap(
+                ptr::null_mut(),
+                page(),
+                3,
+                libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
+                -1,
+                0,
+            );
+            assert_ne!(address, libc::MAP_FAILED);
+            address.cast::<u8>().write(1);
+            address
+        };
+        drop(context.pin(address.cast(), 1, WRITE).unwrap());
+    }
+    assert!(fs::read_to_string("/proc/self/maps").unwrap().lines().count() < limit / 4 * 3);
+}
+
+#[test]
+fn only_watched_foreign_memory_pays_a_system_call_and_a_batch_pays_once() {
+    isolated(|| {
+        let (context, buffer) = (numbering(&under(Monitor::Auto)), Buffer::new(4));
+        assert_eq!(context.statistics().unwrap().monitor, Monitor::Userfaultfd);
+        let requests = [0, 2].map(|index| Request::new(buffer.at(index).addr(), 1, WRITE));
+        let keys = || {
+            context
+                .pin_batch(&requests)
+                .unwrap()
+                .iter()
+                .map(|lease| lease.keys().lkey)
+                .collect::<Vec<_>>()
+        };
+        assert_eq!([keys(), keys()], [[0, 1]; 2]);
+        drop(context.pin_persistent(buffer.at(3), 1, WRITE).unwrap());
+
+        // Without the call, the monitor cannot vouch for a hit.
+        forbid(libc::SYS_ioctl, libc::EPERM);
+        assert_eq!(context.pin(buffer.at(3), 1, WRITE).unwrap().keys().lkey, 2);
+        assert_eq!(keys(), [3, 4]);
+        assert_eq!(context.statistics().unwrap().cache.misses.unwatchable, 2);
+        std::mem::forget(context);
+    });
+}
+
+#[test]
+fn without_userfaultfd_auto_caches_nothing_and_says_why() {
+    isolated(|| {
+        forbid(libc::SYS_userfaultfd, libc::EPERM);
+        let mut settings = under(Monitor::Auto);
+        let context = numbering(&settings);
+        assert!(!is_monitored(&context, &Buffer::new(1)));
+        let statistics = context.statistics().unwrap();
+        assert_eq!(
+            (statistics.monitor, statistics.leave_pinned, statistics.cache.misses.no_monitor),
+            (Monitor::None, false, 2)
+        );
+        assert!(statistics.fallbacks[0].contains("userfaultfd"));
+
+        let open =
+            |settings: &Settings| Context::with_device(Device::custom(Numbering::new()), settings);
+        assert_eq!(open(&under(Monitor::Both)).unwrap_err().kind(), ErrorKind::System(libc::EPERM));
+        settings.leave_pinned = Switch::On;
+        settings.disable_sbrk = Switch::On;
+        assert!(open(&settings).unwrap_err().to_string().contains("needs a working monitor"));
+        settings.use_mem_hooks = Switch::On;
+        assert_eq!(open(&settings).unwrap().statistics().unwrap().monitor, Monitor::Hooks);
+    });
+}
+
+#[test]
+fn disable_sbrk_keeps_freed_blocks_cached() {
+    pindown_tests::isolated_with(&[("MALLOC_ARENA_MAX", "1")], || {
+        let mut settings = under(Monitor::Auto);
+        (settings.use_mem_hooks, settings.disable_sbrk) = (Switch::On, Switch::On);
+        let context = numbering(&settings);
+        let keys = || {
+            let block = std::hint::black_box(Vec::<u8>::with_capacity(8 << 20));
+            context.pin(block.as_ptr().wrapping_add(4 << 20), 1, WRITE).unwrap().keys()
+        };
+        assert_eq!((keys(), context.statistics().unwrap().monitor), (keys(), Monitor::Both));
+    });
+}
