@@ -26,12 +26,15 @@
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod access;
+mod arena;
 pub mod cache;
 pub mod conformance;
+pub mod heap;
 pub mod journal;
 mod lock;
 mod registrar;
 pub mod sim;
+mod size;
 mod source;
 mod span;
 mod storage;
@@ -40,8 +43,10 @@ mod sync;
 pub mod tree;
 
 pub use access::Access;
+pub use arena::Arena;
 pub use lock::{Lock, SpinLock};
 pub use registrar::{DeviceError, DeviceLimits, Registrar};
+pub use size::parse_size;
 pub use source::{OutOfMemory, Source};
 pub use span::{PageSize, Span};
 pub use storage::Storage;

@@ -11,3 +11,26 @@ pub enum Switch {
     #[default]
     Auto,
 }
+
+impl Switch {
+    /// Reads `off`, `no`, `false` or `0`; `on`, `yes`, `true` or `1`; `auto` or `-1`; in either case.
+    pub fn from_name(name: &str) -> Option<Self> {
+        let is_among = |names: &[&str]| names.iter().any(|it| it.eq_ignore_ascii_case(name.trim()));
+        let names: [(&[&str], _); 3] = [
+            (&["off", "no", "false", "0"], Self::Off),
+            (&["on", "yes", "true", "1"], Self::On),
+            (&["auto", "-1"], Self::Auto),
+        ];
+        names.into_iter().find(|(names, _)| is_among(names)).map(|(_, switch)| switch)
+    }
+}
+
+impl core::fmt::Display for Switch {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        f.pad(match self {
+            Self::Off => "off",
+            Self::On => "on",
+            Self::Auto => "auto",
+        })
+    }
+}

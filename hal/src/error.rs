@@ -1,19 +1,19 @@
-//! Failures to set something up.
+//! Every failure outside the cache's own calls.
 
 use std::fmt::Display;
 use std::io;
 
-use pindown_core::DeviceError;
+use pindown_core::{DeviceError, OutOfMemory, cache, heap};
 
-/// Why something could not be opened or made. The message names the cause and the remedy.
+/// Why something could not be done. The message names the cause and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
-pub struct SetupError {
+pub struct Error {
     kind: ErrorKind,
     message: String,
 }
 
-/// What sort of [`SetupError`] it is.
+/// What sort of [`Error`] it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -23,11 +23,23 @@ pub enum ErrorKind {
     NotFound,
     /// A setting or an argument is wrong.
     InvalidInput,
+    /// There is no room. Freeing or releasing something may help.
+    OutOfMemory,
+    /// It is in use, and the call can succeed once it is not.
+    Busy,
+    /// Another process did not do its part in time.
+    TimedOut,
+    /// Shared memory or a descriptor holds something that it cannot.
+    Corrupt,
+    /// Shared memory or a descriptor has a format that this build does not know.
+    Version,
+    /// The handle belongs to the parent of this forked process.
+    Inherited,
     /// A system call failed, with this `errno` value.
     System(i32),
 }
 
-impl SetupError {
+impl Error {
     /// An error that says `message`.
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
         Self { kind, message: message.to_string() }
@@ -45,6 +57,37 @@ impl SetupError {
     pub(crate) fn system(action: impl Display, cause: io::Error, remedy: &str) -> Self {
         let kind = ErrorKind::System(cause.raw_os_error().unwrap_or(libc::EIO));
         Self::new(kind, format_args!("cannot {action}: {cause}; {remedy}"))
+    }
+}
+
+impl From<cache::Error> for Error {
+    fn from(error: cache::Error) -> Self {
+        use cache::Error::*;
+        let kind = match error {
+            Exhausted { .. } | TooLarge { .. } => ErrorKind::OutOfMemory,
+            Leased { .. } | Owned | TooManyLeases => ErrorKind::Busy,
+            Inherited => ErrorKind::Inherited,
+            Register { cause, .. } | Deregister { cause, .. } => ErrorKind::System(match cause {
+                DeviceError::Other(code) => code,
+                DeviceError::BadAddress => libc::EFAULT,
+                _ => libc::ENOMEM,
+            }),
+            _ => ErrorKind::InvalidInput,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl From<heap::Error> for Error {
+    fn from(error: heap::Error) -> Self {
+        let is_short = matches!(error, heap::Error::OutOfMemory { .. });
+        Self::new(if is_short { ErrorKind::OutOfMemory } else { ErrorKind::InvalidInput }, error)
+    }
+}
+
+impl From<OutOfMemory> for Error {
+    fn from(error: OutOfMemory) -> Self {
+        Self::new(ErrorKind::OutOfMemory, error)
     }
 }
 

@@ -12,7 +12,7 @@ use crate::error::{checked, device_error};
 use crate::lock::locked;
 use crate::memory::{pointer_to, require_mapped};
 use crate::slots::Slots;
-use crate::{Keys, Process, SetupError, host};
+use crate::{Error, Keys, Process, host};
 
 /// The most that the kernel allows.
 const SLOTS: u32 = 1 << 14;
@@ -58,11 +58,11 @@ pub struct FixedBuffers {
 
 impl FixedBuffers {
     /// Makes a ring of its own, which only a [`Loopback`](crate::Loopback) submits to.
-    pub fn open() -> Result<Self, SetupError> {
+    pub fn open() -> Result<Self, Error> {
         let ring = IoUring::new(4).map_err(|cause| {
             let remedy = "allow it in the container's profile and in kernel.io_uring_disabled, \
                           and check the memlock limit (ulimit -l)";
-            SetupError::system("set up an io_uring", cause, remedy)
+            Error::system("set up an io_uring", cause, remedy)
         })?;
         let descriptor = ring.as_raw_fd();
         Self::with_table(Ring::Own(Box::new(Mutex::new(ring)), descriptor))
@@ -70,14 +70,14 @@ impl FixedBuffers {
 
     /// Manages the buffers of the program's own `ring`, which has none yet, until it is dropped.
     /// With `IORING_SETUP_SINGLE_ISSUER`, only the ring's thread can pin and release.
-    pub fn adopt(ring: BorrowedFd<'_>) -> Result<Self, SetupError> {
+    pub fn adopt(ring: BorrowedFd<'_>) -> Result<Self, Error> {
         let ring = ring.try_clone_to_owned().map_err(|cause| {
-            SetupError::system("duplicate the io_uring's descriptor", cause, "raise ulimit -n")
+            Error::system("duplicate the io_uring's descriptor", cause, "raise ulimit -n")
         })?;
         Self::with_table(Ring::Adopted(ring))
     }
 
-    fn with_table(ring: Ring) -> Result<Self, SetupError> {
+    fn with_table(ring: Ring) -> Result<Self, Error> {
         let process = Process::current()?;
         // SAFETY: this is the argument that the operation takes, and it holds no pointer.
         unsafe {
@@ -88,7 +88,7 @@ impl FixedBuffers {
         }
         .map_err(|cause| {
             let remedy = "it needs Linux 5.19, and a ring that has no buffers yet";
-            SetupError::system("give the io_uring a table of buffers", cause, remedy)
+            Error::system("give the io_uring a table of buffers", cause, remedy)
         })?;
         let max_region_bytes = ring.largest_buffer();
         Ok(Self { ring, slots: Mutex::new(Slots::new(SLOTS)), max_region_bytes, process })

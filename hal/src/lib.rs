@@ -25,9 +25,10 @@ mod system_call;
 mod userfaultfd;
 #[cfg(feature = "verbs")]
 mod verbs;
+mod window;
 
 pub use device::{Device, Keys};
-pub use error::{ErrorKind, SetupError};
+pub use error::{Error, ErrorKind};
 pub use fixed_buffers::FixedBuffers;
 pub use hooks::{Canary, Hooks, keep_freed_memory};
 pub use lock::FutexLock;
@@ -39,3 +40,4 @@ pub use process::Process;
 pub use userfaultfd::Userfaultfd;
 #[cfg(feature = "verbs")]
 pub use verbs::{ForkSafety, Verbs};
+pub use window::{PageKind, Window};

@@ -10,7 +10,7 @@ use io_uring::{IoUring, opcode, squeue, types};
 
 use crate::error::checked;
 use crate::lock::locked;
-use crate::{Device, Keys, SetupError};
+use crate::{Device, Error, Keys};
 
 /// Lengths are 32 bits on the wire, and ports allow less than that.
 const LARGEST_PIECE: usize = 4 << 20;
@@ -41,15 +41,15 @@ pub struct Loopback<'d> {
 
 impl<'d> Loopback<'d> {
     /// Connects `device` to itself. It has to be one that pindown opened.
-    pub fn new(device: &'d Device) -> Result<Self, SetupError> {
-        let foreign = || SetupError::unavailable("a loopback needs a device that pindown opened");
+    pub fn new(device: &'d Device) -> Result<Self, Error> {
+        let foreign = || Error::unavailable("a loopback needs a device that pindown opened");
         let path = match device {
             #[cfg(feature = "verbs")]
             Device::Verbs(verbs) => Path::Rdma(crate::verbs::Connection::new(verbs)?),
             Device::IoUring(buffers) => Path::Ring(
                 buffers.own_ring().ok_or_else(foreign)?,
                 Pipe::new()
-                    .map_err(|cause| SetupError::system("make a pipe", cause, "raise ulimit -n"))?,
+                    .map_err(|cause| Error::system("make a pipe", cause, "raise ulimit -n"))?,
             ),
             Device::Mlock(_) => Path::Processor,
             Device::Custom(_) => return Err(foreign()),

@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 
 use pindown_core::Span;
 
-use crate::SetupError;
+use crate::Error;
 use crate::error::checked;
 
 /// Not `/proc/self`, whose maps are empty once the first thread has exited.
@@ -56,10 +56,9 @@ struct ProcmapQuery {
 
 impl Mappings {
     /// It describes the process that opened it, and not a forked child.
-    pub fn open() -> Result<Self, SetupError> {
-        let file = File::open(PATH).map_err(|cause| {
-            SetupError::system(format_args!("open {PATH}"), cause, "mount /proc")
-        })?;
+    pub fn open() -> Result<Self, Error> {
+        let file = File::open(PATH)
+            .map_err(|cause| Error::system(format_args!("open {PATH}"), cause, "mount /proc"))?;
         Ok(Self { queries: query(&file, 0).is_ok().then_some(file) })
     }
 

@@ -49,6 +49,11 @@ impl Pages {
         Ok(Self { start: Anonymous.acquire(layout)?, len })
     }
 
+    /// The same, but a forked child sees zeros there. Before Linux 4.14 it sees a copy.
+    pub fn wiped_on_fork(len: usize) -> Result<Self, OutOfMemory> {
+        Self::new(len).inspect(|pages| drop(pages.advise(libc::MADV_WIPEONFORK)))
+    }
+
     /// The first byte.
     pub fn start(&self) -> NonNull<u8> {
         self.start
@@ -59,14 +64,22 @@ impl Pages {
         Span::new(self.start.as_ptr().expose_provenance(), self.len).unwrap_or(Span::ALL)
     }
 
-    /// Maps more than is needed if `align` calls for it, and trims both ends.
     pub(crate) fn map(len: usize, align: usize, flags: i32) -> io::Result<Self> {
+        Self::map_as(len, align, libc::PROT_READ | libc::PROT_WRITE, flags)
+    }
+
+    /// Maps more than is needed if `align` calls for it, and trims both ends.
+    pub(crate) fn map_as(
+        len: usize,
+        align: usize,
+        protection: i32,
+        flags: i32,
+    ) -> io::Result<Self> {
         let page = host::page_size().bytes();
         let too_large = || io::Error::from_raw_os_error(libc::ENOMEM);
         let len = len.checked_next_multiple_of(page).ok_or_else(too_large)?;
         let slack = align.saturating_sub(page);
         let total = len.checked_add(slack).ok_or_else(too_large)?;
-        let protection = libc::PROT_READ | libc::PROT_WRITE;
         let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: a new mapping, at an address of the kernel's choice.
         let base = unsafe { libc::mmap(ptr::null_mut(), total, protection, flags, -1, 0) };

@@ -12,7 +12,7 @@ use crate::error::{checked, device_error};
 use crate::lock::locked;
 use crate::memory::{pointer_to, require_mapped};
 use crate::slots::Slots;
-use crate::{Keys, Mappings, Process, SetupError};
+use crate::{Error, Keys, Mappings, Process};
 
 /// Each region can add two mappings, and the default `vm.max_map_count` is 65,530.
 const REGIONS: u32 = 1 << 13;
@@ -34,7 +34,7 @@ pub struct Mlock {
 
 impl Mlock {
     /// All of a process's `Mlock`s share room for 8,192 regions.
-    pub fn open() -> Result<Self, SetupError> {
+    pub fn open() -> Result<Self, Error> {
         let regions = Process::shared()?.locked.get_or_init(|| {
             let tree = IntervalTree::new(vec![Node::VACANT; REGIONS as usize]);
             Mutex::new(Locked { tree, slots: Slots::new(REGIONS) })

@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use pindown_core::Lock;
 use pindown_core::journal::{Entry, Event, Journal};
 
-use crate::{Pages, SetupError};
+use crate::{Error, FutexLock, Pages};
 
 /// How many releases a cache may fall behind before it has to drop everything.
 const JOURNAL_ENTRIES: usize = 4096;
@@ -40,7 +41,7 @@ pub struct Process {
 
 impl Process {
     /// The one for the calling process.
-    pub fn current() -> Result<&'static Self, SetupError> {
+    pub fn current() -> Result<&'static Self, Error> {
         loop {
             // Acquire: pairs with the exchange below.
             let old = CURRENT.load(Acquire);
@@ -50,7 +51,7 @@ impl Process {
                 return Ok(process);
             }
             let pages = Pages::map(size_of::<Self>(), 1, 0).map_err(|cause| {
-                SetupError::system("map the journal of releases", cause, "free some memory")
+                Error::system("map the journal of releases", cause, "free some memory")
             })?;
             // Before Linux 4.14 this fails, and the handler below does the job for `fork` alone.
             let _ = pages.advise(libc::MADV_WIPEONFORK);
@@ -60,9 +61,7 @@ impl Process {
             process.is_ours.store(true, Relaxed);
             // No cache may be waiting at head 0, where a wiped journal stands.
             process.journal().record_with(|| None);
-            if old.is_null() {
-                install_fork_handlers()?;
-            }
+            install_fork_handlers()?;
             let shared = Arc::new(Shared::default());
             process.shared.store(Arc::as_ptr(&shared).cast_mut(), Relaxed);
             // AcqRel: publishes the fields above.
@@ -79,7 +78,7 @@ impl Process {
     }
 
     /// The calling process's share of what [`current`](Self::current) made.
-    pub(crate) fn shared() -> Result<&'static Shared, SetupError> {
+    pub(crate) fn shared() -> Result<&'static Shared, Error> {
         // SAFETY: a process that is not inherited points to a `Shared` that is never freed.
         Ok(unsafe { &*Self::current()?.shared.load(Relaxed) })
     }
@@ -96,26 +95,59 @@ impl Process {
     }
 }
 
-/// Threads that race may install them twice, which is harmless.
-fn install_fork_handlers() -> Result<(), SetupError> {
+static FORKS: FutexLock = FutexLock::UNLOCKED;
+
+/// While it lives, `fork` waits.
+pub(crate) struct HeldForks(());
+
+impl HeldForks {
+    pub(crate) fn new() -> Self {
+        FORKS.lock();
+        Self(())
+    }
+}
+
+impl Drop for HeldForks {
+    fn drop(&mut self) {
+        // SAFETY: `new` locked it, and a futex does not mind which thread unlocks.
+        unsafe { FORKS.unlock() };
+    }
+}
+
+fn install_fork_handlers() -> Result<(), Error> {
+    /// A child inherits the handlers with the flag. Relaxed: it guards no memory.
+    static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
+    extern "C" fn before() {
+        std::mem::forget(HeldForks::new());
+        record_fork();
+    }
     extern "C" fn in_parent() {
+        record_fork();
+        drop(HeldForks(()));
+    }
+    fn record_fork() {
         if let Some(process) = Process::existing() {
             process.journal().record(Event::Forked);
         }
     }
     extern "C" fn in_child() {
+        drop(HeldForks(()));
         crate::userfaultfd::close_in_child();
         if let Some(process) = Process::existing() {
             process.journal().record_with(|| None);
             process.is_ours.store(false, Relaxed);
         }
     }
-    // SAFETY: the handlers use only atomics and `close`, which are allowed after a fork.
-    match unsafe { libc::pthread_atfork(Some(in_parent), Some(in_parent), Some(in_child)) } {
+    if IS_INSTALLED.swap(true, Relaxed) {
+        return Ok(());
+    }
+    // SAFETY: the handlers use only atomics, the futex call and `close`, which are allowed after a fork.
+    match unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) } {
         0 => Ok(()),
         code => {
+            IS_INSTALLED.store(false, Relaxed);
             let cause = std::io::Error::from_raw_os_error(code);
-            Err(SetupError::system("install fork handlers", cause, "free some memory"))
+            Err(Error::system("install fork handlers", cause, "free some memory"))
         }
     }
 }

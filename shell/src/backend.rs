@@ -1,11 +1,11 @@
 //! Choosing the device.
 
-use pindown_hal::{Device, ErrorKind, FixedBuffers, Mlock, SetupError};
+use pindown_hal::{Device, Error, ErrorKind, FixedBuffers, Mlock};
 
 use crate::settings::{Backend, Settings, invalid};
 use crate::statistics::Fallbacks;
 
-pub(crate) fn open(settings: &Settings, fallbacks: &Fallbacks) -> Result<Device, SetupError> {
+pub(crate) fn open(settings: &Settings, fallbacks: &Fallbacks) -> Result<Device, Error> {
     let io_uring = || FixedBuffers::open().map(Device::IoUring);
     let mlock = || Mlock::open().map(Device::Mlock);
     match (settings.backend, &settings.device) {
@@ -32,17 +32,17 @@ pub(crate) fn open(settings: &Settings, fallbacks: &Fallbacks) -> Result<Device,
 }
 
 #[cfg(feature = "verbs")]
-fn verbs(settings: &Settings) -> Result<Device, SetupError> {
+fn verbs(settings: &Settings) -> Result<Device, Error> {
     pindown_hal::Verbs::open(settings.device.as_deref(), settings.fork_support).map(Device::Verbs)
 }
 
 #[cfg(not(feature = "verbs"))]
-fn verbs(settings: &Settings) -> Result<Device, SetupError> {
+fn verbs(settings: &Settings) -> Result<Device, Error> {
     let device =
         settings.device.as_ref().map(|name| format!("cannot open {name:?}: ")).unwrap_or_default();
     let message =
         format_args!("{device}this build has no RDMA support; rebuild with --features verbs");
-    Err(SetupError::new(ErrorKind::Unavailable, message))
+    Err(Error::new(ErrorKind::Unavailable, message))
 }
 
 /// Why a fork can take pinned pages from this process, if it can.

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 
 use pindown_core::{Access, Span};
-use pindown_hal::{Device, SetupError};
+use pindown_hal::{Device, Error};
 
-use crate::engine::Engine;
+use crate::engine::{Cache, Engine};
 use crate::lease::{CoreLease, Lease};
 use crate::statistics::{Fallbacks, Statistics};
 use crate::{CacheError, Monitor, Request, Settings, backend, readers};
 
-/// A device and its registration cache, for any number of threads.
+/// A device, its registration cache and its pools of registered memory, for any number of threads.
+///
+/// It may have up to eight devices, which are called rails. Calls that name none use the first.
 ///
 /// Pinning reads and writes no memory, so it is safe. Using a key is not: while a transfer runs,
 /// or a peer holds an rkey, the memory belongs to the device. A key covers whole pages.
@@ -23,16 +25,32 @@ pub struct Context {
 
 impl Context {
     /// Opens the back end that `settings` ask for.
-    pub fn open(settings: &Settings) -> Result<Self, SetupError> {
+    pub fn open(settings: &Settings) -> Result<Self, Error> {
         let fallbacks = Fallbacks::default();
         let device = backend::open(settings, &fallbacks)?;
-        Ok(Self { engine: Arc::new(Engine::new(device, settings, fallbacks)?) })
+        Ok(Self { engine: Engine::new(vec![device], settings, fallbacks)? })
     }
 
     /// Caches for `device`: an adopted protection domain or ring, or the program's own registrar.
     /// The settings that choose a device play no part.
-    pub fn with_device(device: Device, settings: &Settings) -> Result<Self, SetupError> {
-        Ok(Self { engine: Arc::new(Engine::new(device, settings, Fallbacks::default())?) })
+    pub fn with_device(device: Device, settings: &Settings) -> Result<Self, Error> {
+        Self::with_rails([device], settings)
+    }
+
+    /// The same for one to eight devices. Each has its own cache, and they share the monitor and
+    /// the limit on pinned bytes.
+    pub fn with_rails(
+        rails: impl IntoIterator<Item = Device>,
+        settings: &Settings,
+    ) -> Result<Self, Error> {
+        Ok(Self {
+            engine: Engine::new(rails.into_iter().collect(), settings, Fallbacks::default())?,
+        })
+    }
+
+    /// The device of each rail.
+    pub fn devices(&self) -> impl Iterator<Item = &Device> {
+        self.engine.unchecked_caches().map(Cache::registrar)
     }
 
     /// The device that the keys are for.
@@ -52,11 +70,27 @@ impl Context {
             Some(cache) => cache.try_hit(readers::current(), address.addr(), len, access),
             None => None,
         };
-        let lease = match hit {
-            Some(lease) => lease,
-            None => self.pin_slowly(address, len, access)?,
-        };
-        Ok(Lease::new(lease, self, address.addr(), len))
+        Ok(match hit {
+            Some(lease) => Lease::untracked(lease, &self.engine, address.addr(), len),
+            None => Lease::new(
+                self.pin_slowly(address, len, access)?,
+                &self.engine,
+                address.addr(),
+                len,
+            ),
+        })
+    }
+
+    /// The same on rail number `rail`.
+    #[inline]
+    pub fn pin_on(
+        &self,
+        rail: usize,
+        address: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Lease<'_>, CacheError> {
+        self.engine.pin_on(rail, address, len, access)
     }
 
     #[cold]
@@ -80,7 +114,7 @@ impl Context {
         let mut leases = Vec::with_capacity(requests.len());
         self.engine.cache().pin_batch(readers::assigned(), requests, |request, lease| {
             let (address, len) = request.buffer();
-            leases.push(Lease::new(lease, self, address, len));
+            leases.push(Lease::new(lease, &self.engine, address, len));
         })?;
         Ok(leases)
     }
@@ -93,7 +127,7 @@ impl Context {
         access: Access,
     ) -> Result<Option<Lease<'_>>, CacheError> {
         let lease = self.engine.cache().lookup(readers::assigned(), address.addr(), len, access)?;
-        Ok(lease.map(|lease| Lease::new(lease, self, address.addr(), len)))
+        Ok(lease.map(|lease| Lease::new(lease, &self.engine, address.addr(), len)))
     }
 
     /// Registers the buffer for this lease alone, past the cache but within its limits.
@@ -105,7 +139,7 @@ impl Context {
         access: Access,
     ) -> Result<Lease<'_>, CacheError> {
         let lease = self.engine.cache().pin_uncached(address.expose_provenance(), len, access)?;
-        Ok(Lease::new(lease, self, address.addr(), len))
+        Ok(Lease::new(lease, &self.engine, address.addr(), len))
     }
 
     /// Like `pin`, but the region outlasts its leases and is never evicted, under any monitor and
@@ -118,7 +152,7 @@ impl Context {
         access: Access,
     ) -> Result<Lease<'_>, CacheError> {
         let lease = self.engine.cache().pin_persistent(address.expose_provenance(), len, access)?;
-        Ok(Lease::new(lease, self, address.addr(), len))
+        Ok(Lease::new(lease, &self.engine, address.addr(), len))
     }
 
     /// Reports that these bytes are about to be released, so that no region touching them is used
@@ -127,24 +161,25 @@ impl Context {
     /// It does not allocate, log or deregister, so an allocator or a registrar may call it.
     pub fn invalidate(&self, address: *const u8, len: usize) {
         if let Some(span) = clipped(address, len) {
-            self.engine.unchecked_cache().invalidate(span);
+            self.engine.unchecked_caches().for_each(|cache| cache.invalidate(span));
         }
     }
 
     /// Deregisters every region that touches these bytes. After `Ok`, none of their keys works.
     pub fn revoke(&self, address: *const u8, len: usize) -> Result<(), CacheError> {
-        clipped(address, len).map_or(Ok(()), |span| self.engine.unchecked_cache().revoke(span))
+        clipped(address, len)
+            .map_or(Ok(()), |span| self.engine.on_every_rail(|cache| cache.revoke(span)))
     }
 
-    /// Revokes everything.
+    /// Revokes everything but the keys of pools.
     pub fn flush(&self) -> Result<(), CacheError> {
-        self.engine.unchecked_cache().flush()
+        self.engine.on_every_rail(Cache::flush)
     }
 
     /// Deregisters what was invalidated and is not leased, and returns how many regions that was.
     /// Misses do this too, so only a program that never misses needs to call it.
     pub fn collect(&self) -> Result<usize, CacheError> {
-        self.engine.unchecked_cache().collect()
+        self.engine.unchecked_caches().map(Cache::collect).sum()
     }
 
     /// The counters, the monitor and the fallbacks.
@@ -153,16 +188,21 @@ impl Context {
         let (cache, monitor) = (self.engine.cache().statistics()?, surroundings.monitors.kind());
         Ok(Statistics {
             cache,
+            rails: self
+                .engine
+                .unchecked_caches()
+                .map(Cache::statistics)
+                .collect::<Result<_, _>>()?,
             monitor,
             leave_pinned: surroundings.leave_pinned && monitor != Monitor::None,
             fallbacks: surroundings.fallbacks.all(),
         })
     }
 
-    /// Like dropping it, but says whether everything was deregistered. Owned leases keep their
-    /// regions and the device until they are dropped.
+    /// Like dropping it, but says whether everything was deregistered. Owned leases, pools and blocks
+    /// keep their regions and the device until they are dropped.
     pub fn close(self) -> Result<(), CacheError> {
-        match self.flush() {
+        match self.flush().and(self.engine.pools.trim(&self.engine).map(drop)) {
             Err(CacheError::Inherited) => Ok(()),
             result => result,
         }
@@ -171,6 +211,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        self.engine.pools.show_leaks(&self.engine);
         // Failures are logged, and what is leased goes with its last lease.
         let _ = self.flush();
     }

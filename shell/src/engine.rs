@@ -1,105 +1,215 @@
-//! A cache together with everything that it borrows.
-#![allow(unsafe_code, reason = "the cache borrows from the struct that owns it")]
+//! The caches of one context, together with everything that they borrow.
+#![allow(unsafe_code, reason = "the caches borrow from the struct that owns them")]
 
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use pindown_core::cache::{self, Environment};
-use pindown_core::{Storage, Switch};
-use pindown_hal::{Canary, Device, ErrorKind, FutexLock, Keys, Pages, Process, SetupError};
+use pindown_core::cache::{self, Budget, Environment};
+use pindown_core::{Access, PageSize, Storage, Switch};
+use pindown_hal::{Canary, Device, Error, ErrorKind, FutexLock, Keys, Pages, Process};
 
 use crate::monitor::Monitors;
+use crate::pool::{LeasedRanges, Pools};
 use crate::services::Services;
 use crate::settings::{Settings, invalid};
 use crate::statistics::Fallbacks;
-use crate::{backend, limits};
+use crate::{CacheError, Lease, Limit, backend, limits, readers};
 
 pub(crate) type Cache = cache::Cache<'static, Device, FutexLock>;
 
-/// What the cache borrows.
+pub(crate) const MAX_RAILS: usize = 8;
+
+/// What the caches borrow.
 #[derive(Debug)]
 pub(crate) struct Surroundings {
     pub(crate) monitors: Monitors,
     pub(crate) services: Services,
+    pub(crate) budget: Budget,
     pub(crate) fallbacks: Arc<Fallbacks>,
     pub(crate) leave_pinned: bool,
 }
 
 #[derive(Debug)]
 pub(crate) struct Engine {
-    cache: ManuallyDrop<Cache>,
+    /// Apart from the others, so that a hit follows one pointer less.
+    first: ManuallyDrop<Cache>,
     canary: Canary,
+    others: ManuallyDrop<Vec<Cache>>,
+    pub(crate) pools: Pools,
+    /// Present under `check_leases`.
+    pub(crate) leased: Option<LeasedRanges>,
+    pub(crate) page_size: PageSize,
+    /// Whether a fork can take pinned pages from this process.
+    pub(crate) fears_fork: bool,
     pub(crate) surroundings: Arc<Surroundings>,
-    _storage: Pages,
+    _storage: Vec<Pages>,
 }
 
 impl Engine {
     pub(crate) fn new(
-        device: Device,
+        devices: Vec<Device>,
         settings: &Settings,
         fallbacks: Fallbacks,
-    ) -> Result<Self, SetupError> {
-        let mut config = limits::config(settings, &device)?;
+    ) -> Result<Arc<Self>, Error> {
+        let bad_count =
+            invalid(format_args!("a context has 1 to {MAX_RAILS} rails, not {}", devices.len()));
+        let configs = devices.iter().map(|device| limits::config(settings, device));
+        let configs = configs.collect::<Result<Vec<_>, _>>()?;
+        let Some(&common) = configs.first().filter(|_| configs.len() <= MAX_RAILS) else {
+            return Err(bad_count);
+        };
         let process = Process::current()?;
         let fallbacks = Arc::new(fallbacks);
         let monitors = Monitors::start(settings, Arc::clone(&fallbacks))?;
-        let canary = monitors.canary();
-        config.leave_pinned = settings.leave_pinned != Switch::Off;
-        if let Some(reason) = backend::fork_hazard(&device) {
-            config.fork_invalidates = true;
+        let canary = if settings.check_leases { Canary::broken() } else { monitors.canary() };
+        let fork_hazard = devices.iter().find_map(backend::fork_hazard);
+        if let Some(reason) = &fork_hazard {
             fallbacks.report(format_args!("a fork will invalidate every region: {reason}"));
         }
-
-        let bytes = config.storage_bytes::<Keys>();
-        let pages = Pages::new(bytes).map_err(|error| {
-            let message = format_args!("no room for the cache's books: {error}: lower max_regions");
-            SetupError::new(ErrorKind::Unavailable, message)
-        })?;
-        let services = Services { process };
+        let pools = Pools::new(settings, common.max_bytes / devices.len(), &fallbacks);
         let surroundings = Arc::new(Surroundings {
             monitors,
-            services,
+            services: Services { process, engine: OnceLock::new() },
+            budget: Budget::new(common.max_bytes),
             fallbacks,
-            leave_pinned: config.leave_pinned,
+            leave_pinned: settings.leave_pinned != Switch::Off,
         });
-        // SAFETY: the pages are fresh. Neither they nor the surroundings move, and the engine
-        // drops both after the cache, which it lends out for no longer than it lives itself.
-        let (storage, lent) =
-            unsafe { (Storage::from_zeroed(pages.start(), bytes), &*Arc::as_ptr(&surroundings)) };
-        let mut environment = Environment::BARE;
-        environment.journal = process.journal();
-        environment.monitor = &lent.monitors;
-        environment.host = &lent.services;
-        let cache = Cache::new(device, config, environment, storage).map_err(invalid)?;
-        Ok(Self { cache: ManuallyDrop::new(cache), canary, surroundings, _storage: pages })
+
+        // In this order, so that after a failure the caches go before their storage.
+        let mut storage = Vec::new();
+        let mut caches = Vec::new();
+        for (device, mut config) in devices.into_iter().zip(configs) {
+            (config.leave_pinned, config.fork_invalidates) =
+                (surroundings.leave_pinned, fork_hazard.is_some());
+            let bytes = config.storage_bytes::<Keys>();
+            let pages = Pages::new(bytes).map_err(|error| {
+                let message =
+                    format_args!("no room for the cache's books: {error}: lower max_regions");
+                Error::new(ErrorKind::OutOfMemory, message)
+            })?;
+            // SAFETY: the pages are fresh. Neither they nor the surroundings move, and the engine
+            // drops both after the caches, which it lends out for no longer than it lives itself.
+            let (books, lent) = unsafe {
+                (Storage::from_zeroed(pages.start(), bytes), &*Arc::as_ptr(&surroundings))
+            };
+            storage.push(pages);
+            let mut environment = Environment::BARE;
+            environment.journal = process.journal();
+            environment.monitor = &lent.monitors;
+            environment.host = &lent.services;
+            environment.budget = Some(&lent.budget);
+            caches.push(Cache::new(device, config, environment, books)?);
+        }
+
+        let engine = Arc::new(Self {
+            first: ManuallyDrop::new(caches.remove(0)),
+            canary,
+            others: ManuallyDrop::new(caches),
+            pools,
+            leased: settings.check_leases.then(LeasedRanges::default),
+            page_size: common.page_size,
+            fears_fork: fork_hazard.is_some(),
+            surroundings,
+            _storage: storage,
+        });
+        engine.surroundings.services.engine.get_or_init(|| Arc::downgrade(&engine));
+        Ok(engine)
     }
 
-    /// The cache, once it is known that its monitors still work.
+    /// The first cache, once it is known that the monitors still work.
     #[inline]
     pub(crate) fn cache(&self) -> &Cache {
         self.surroundings.monitors.check_hooks();
-        &self.cache
+        &self.first
     }
 
-    /// The cache, for a call that hands out no key.
+    /// The same for any rail.
+    #[inline]
+    pub(crate) fn cache_of(&self, rail: usize) -> Result<&Cache, CacheError> {
+        if !self.canary.is_intact() {
+            self.surroundings.monitors.check_hooks();
+        }
+        let cache = rail.checked_sub(1).map_or(Some(&*self.first), |other| self.others.get(other));
+        cache.ok_or(CacheError::Config("no rail has that number; they count from 0"))
+    }
+
+    /// The first cache, for a call that hands out no key.
     #[inline]
     pub(crate) fn unchecked_cache(&self) -> &Cache {
-        &self.cache
+        &self.first
     }
 
-    /// The cache, if a glance says that its monitors still work.
+    /// The same for every rail.
+    pub(crate) fn unchecked_caches(&self) -> impl Iterator<Item = &Cache> {
+        [&*self.first].into_iter().chain(self.others.iter())
+    }
+
+    /// The first cache, if a glance says that the monitors still work.
     #[inline(always)]
     pub(crate) fn cache_for_hit(&self) -> Option<&Cache> {
-        self.canary.is_intact().then_some(&self.cache)
+        self.canary.is_intact().then_some(&self.first)
+    }
+
+    #[inline]
+    pub(crate) fn pin_on<'e>(
+        self: &'e Arc<Self>,
+        rail: usize,
+        address: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Lease<'e>, CacheError> {
+        let address = address.expose_provenance();
+        let lease = self.cache_of(rail)?.pin(readers::assigned(), address, len, access)?;
+        Ok(Lease::new(lease, self, address, len))
+    }
+
+    /// Goes on after a failure, and returns the first.
+    pub(crate) fn on_every_rail(
+        &self,
+        work: impl Fn(&Cache) -> Result<(), CacheError>,
+    ) -> Result<(), CacheError> {
+        let outcomes: Vec<_> = self.unchecked_caches().map(work).collect();
+        outcomes.into_iter().collect()
+    }
+
+    /// Makes room for a cache that has met `limit`, and returns whether it did.
+    pub(crate) fn relieve(&self, limit: Limit) -> bool {
+        let is_shared = !matches!(limit, Limit::Regions(_));
+        is_shared && self.unchecked_caches().any(|cache| cache.evict() == Ok(true))
+            || self.pools.relieve(self)
+    }
+
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.surroundings.services.process.is_inherited()
+    }
+
+    /// Notes a new lease, and returns whether leases are being checked.
+    #[inline(always)]
+    pub(crate) fn track(&self, address: usize, len: usize) -> bool {
+        let leased = self.leased.as_ref().filter(|_| !self.is_inherited());
+        leased.inspect(|leased| leased.add(address, len)).is_some()
+    }
+
+    pub(crate) fn untrack(&self, address: usize, len: usize) {
+        // In a forked child, a thread that is gone may hold the lock.
+        if let Some(leased) = self.leased.as_ref().filter(|_| !self.is_inherited()) {
+            leased.remove(address, len);
+        }
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        // In a forked child, even closing the device could undo the parent's registrations.
-        if !self.surroundings.services.process.is_inherited() {
-            // SAFETY: it is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.cache) };
+        // In a forked child, even closing a device could undo the parent's registrations.
+        if self.is_inherited() {
+            self.pools.abandon();
+            return;
+        }
+        self.pools.close(self);
+        // SAFETY: they are not used again.
+        unsafe {
+            ManuallyDrop::drop(&mut self.first);
+            ManuallyDrop::drop(&mut self.others);
         }
     }
 }

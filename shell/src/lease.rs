@@ -10,7 +10,7 @@ use pindown_core::{Access, Span};
 use pindown_hal::Keys;
 
 use crate::engine::Engine;
-use crate::{CacheError, Context};
+use crate::{Block, CacheError};
 
 pub(crate) type CoreLease<'c> = pindown_core::cache::Lease<'c, Keys>;
 
@@ -20,9 +20,10 @@ pub(crate) type CoreLease<'c> = pindown_core::cache::Lease<'c, Keys>;
 #[must_use = "the region may be deregistered as soon as the lease is dropped"]
 pub struct Lease<'c> {
     inner: CoreLease<'c>,
-    context: &'c Context,
+    engine: &'c Arc<Engine>,
     address: usize,
     len: usize,
+    is_tracked: bool,
 }
 
 /// A [`Lease`] that borrows nothing, to ride along with a transfer in flight.
@@ -45,17 +46,30 @@ pub struct OwnedLease {
     engine: Arc<Engine>,
     address: usize,
     len: usize,
+    /// The memory, if the lease owns it. It is freed after the last slice is released.
+    block: Option<Arc<Block>>,
 }
 
 impl<'c> Lease<'c> {
+    /// For the shortest hit, which does not happen under `check_leases`.
     #[inline(always)]
-    pub(crate) fn new(
+    pub(crate) fn untracked(
         inner: CoreLease<'c>,
-        context: &'c Context,
+        engine: &'c Arc<Engine>,
         address: usize,
         len: usize,
     ) -> Self {
-        Self { inner, context, address, len }
+        Self { inner, engine, address, len, is_tracked: false }
+    }
+
+    #[inline(always)]
+    pub(crate) fn new(
+        inner: CoreLease<'c>,
+        engine: &'c Arc<Engine>,
+        address: usize,
+        len: usize,
+    ) -> Self {
+        Self { inner, engine, address, len, is_tracked: engine.track(address, len) }
     }
 
     #[inline(always)]
@@ -65,22 +79,38 @@ impl<'c> Lease<'c> {
 
     /// Frees it from the borrow of its context.
     pub fn into_owned(self) -> Result<OwnedLease, CacheError> {
+        self.owning(None)
+    }
+
+    pub(crate) fn owning(&self, block: Option<Arc<Block>>) -> Result<OwnedLease, CacheError> {
         // SAFETY: the result keeps the engine alive for longer than the lease, and never lends
         // the lease out.
         let inner = unsafe {
             std::mem::transmute::<CoreLease<'c>, CoreLease<'static>>(self.inner.try_clone()?)
         };
+        self.engine.track(self.address, self.len);
         Ok(OwnedLease {
             inner: MaybeUninit::new(inner),
-            engine: Arc::clone(&self.context.engine),
+            engine: Arc::clone(self.engine),
+            block,
             address: self.address,
             len: self.len,
         })
     }
 }
 
+impl Drop for Lease<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.is_tracked {
+            self.engine.untrack(self.address, self.len);
+        }
+    }
+}
+
 impl Drop for OwnedLease {
     fn drop(&mut self) {
+        self.engine.untrack(self.address, self.len);
         // SAFETY: it is initialised, and not used again.
         unsafe { self.inner.assume_init_drop() };
     }
@@ -109,7 +139,8 @@ impl OwnedLease {
         let len = end.checked_sub(start).filter(|_| end <= self.len)?;
         let (inner, engine) =
             (MaybeUninit::new(self.inner().try_clone().ok()?), Arc::clone(&self.engine));
-        Some(Self { inner, engine, address: self.address + start, len })
+        engine.track(self.address + start, len);
+        Some(Self { inner, engine, address: self.address + start, len, block: self.block.clone() })
     }
 }
 

@@ -22,10 +22,12 @@ mod engine;
 mod lease;
 mod limits;
 mod monitor;
+mod pool;
 mod readers;
 mod services;
 mod settings;
 mod statistics;
+mod sync;
 
 pub use context::Context;
 pub use lease::{Lease, OwnedLease};
@@ -33,8 +35,9 @@ pub use pindown_core::cache::{
     Error as CacheError, Limit, Misses, Request, Statistics as CacheStatistics,
 };
 pub use pindown_core::{Access, DeviceError, DeviceLimits, PageSize, Registrar, Span, Switch};
-pub use pindown_hal::{Device, ErrorKind, FixedBuffers, Keys, Mlock, SetupError};
+pub use pindown_hal::{Device, Error, ErrorKind, FixedBuffers, Keys, Mlock, PageKind};
 #[cfg(feature = "verbs")]
 pub use pindown_hal::{ForkSafety, Verbs};
+pub use pool::{Allocation, Block, Buffer, Hints, Pool, PoolAllocator, PoolStatistics};
 pub use settings::{Backend, BlindSpot, Monitor, Settings};
 pub use statistics::Statistics;

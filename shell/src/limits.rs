@@ -2,14 +2,14 @@
 
 use pindown_core::Registrar;
 use pindown_core::cache::Config;
-use pindown_hal::{Device, SetupError, host};
+use pindown_hal::{Device, Error, host};
 
 use crate::readers::MAX_READERS;
 use crate::settings::{Settings, invalid};
 
 const DEFAULT_MAX_REGIONS: usize = 1 << 20;
 
-pub(crate) fn config(settings: &Settings, device: &Device) -> Result<Config, SetupError> {
+pub(crate) fn config(settings: &Settings, device: &Device) -> Result<Config, Error> {
     let page_size = settings.page_size.unwrap_or_else(host::page_size);
     if page_size < host::page_size() {
         let least = host::page_size().bytes();

@@ -1,9 +1,10 @@
 //! Gives each thread a small number, which names its slots in every cache.
 #![allow(unsafe_code, reason = "vouches that a number has one thread")]
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Weak};
 
 use pindown_core::cache::Reader;
 
@@ -18,13 +19,20 @@ static TAKEN: [AtomicBool; MAX_READERS] = [const { AtomicBool::new(false) }; MAX
 thread_local! {
     /// It has no destructor, so that reading it is one instruction.
     static NUMBER: Cell<usize> = const { Cell::new(UNASSIGNED) };
-    static AT_EXIT: ReturnNumber = const { ReturnNumber };
+    static AT_EXIT: ReturnNumber = const { ReturnNumber(RefCell::new(Vec::new())) };
 }
 
-struct ReturnNumber;
+/// Keeps free blocks for each thread.
+pub(crate) trait KeepsBlocks {
+    /// Takes back those of the calling thread, which is about to exit.
+    fn take_back(&self);
+}
+
+struct ReturnNumber(RefCell<Vec<Weak<dyn KeepsBlocks>>>);
 
 impl Drop for ReturnNumber {
     fn drop(&mut self) {
+        self.0.take().iter().filter_map(Weak::upgrade).for_each(|keeper| keeper.take_back());
         if let Some(taken) = TAKEN.get(NUMBER.replace(GOES_WITHOUT)) {
             // Release: this thread's use of the slots comes before the next owner's.
             taken.store(false, Release);
@@ -52,6 +60,19 @@ pub(crate) fn assigned() -> Reader {
         assign();
     }
     current()
+}
+
+/// The same, and has `keeper` told when the thread exits.
+pub(crate) fn assigned_for<K: KeepsBlocks + 'static>(keeper: &Arc<K>) -> Reader {
+    let reader = assigned();
+    let _ = AT_EXIT.try_with(|at_exit| {
+        let Ok(mut keepers) = at_exit.0.try_borrow_mut() else { return };
+        if !keepers.iter().any(|known| std::ptr::addr_eq(known.as_ptr(), Arc::as_ptr(keeper))) {
+            keepers.retain(|known| known.strong_count() != 0);
+            keepers.push(Arc::<K>::downgrade(keeper));
+        }
+    });
+    reader
 }
 
 #[cold]

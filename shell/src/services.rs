@@ -1,13 +1,19 @@
 //! The operating system, as the core sees it.
 #![allow(unsafe_code, reason = "vouches for the barrier")]
 
-use pindown_core::cache::Host;
+use std::sync::{OnceLock, Weak};
+
+use pindown_core::cache::{Host, Limit};
 use pindown_core::{DeviceError, Span};
 use pindown_hal::{Process, host};
+
+use crate::engine::Engine;
 
 #[derive(Debug)]
 pub(crate) struct Services {
     pub(crate) process: &'static Process,
+    /// What can make room. It is set as soon as it exists.
+    pub(crate) engine: OnceLock<Weak<Engine>>,
 }
 
 // SAFETY: `membarrier` returns only when every running thread of the process has fenced.
@@ -22,6 +28,10 @@ unsafe impl Host for Services {
 
     fn is_inherited(&self) -> bool {
         self.process.is_inherited()
+    }
+
+    fn relieve(&self, limit: Limit) -> bool {
+        self.engine.get().and_then(Weak::upgrade).is_some_and(|engine| engine.relieve(limit))
     }
 
     fn deregistration_failed(&self, pages: Span, cause: DeviceError) {

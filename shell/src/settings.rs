@@ -3,8 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
+use pindown_core::heap::Strategy;
 use pindown_core::{PageSize, Switch};
-use pindown_hal::{ErrorKind, SetupError};
+use pindown_hal::{Error, ErrorKind};
+
+use crate::statistics::Fallbacks;
 
 /// The choices of one [`Context`](crate::Context). Start from the default and change fields.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,8 +39,16 @@ pub struct Settings {
     /// Bytes pinned at one time. Default: the memlock limit, up to three quarters of the memory.
     pub max_bytes: Option<usize>,
     /// Requests are rounded outward to this. Default: the system's page size. With a larger one,
-    /// all of the rounded range has to be mapped.
+    /// all of the rounded range has to be mapped, and `userfaultfd` alone caches nothing.
     pub page_size: Option<PageSize>,
+    /// How pools place blocks: `bucket`, `tlsf` (or `basic`, `ptmalloc`) or `buddy`.
+    pub allocator: String,
+    /// The most that one registered pool holds. Default: as much as may be pinned.
+    pub pool_max_bytes: Option<usize>,
+    /// Whether freeing a leased block of a registered pool is an error. It slows every pin.
+    pub check_leases: bool,
+    /// How many blocks that are still allocated at close to list on standard error. Below 0: all.
+    pub show_leaks: i64,
 }
 
 impl Default for Settings {
@@ -55,6 +66,10 @@ impl Default for Settings {
             max_regions: None,
             max_bytes: None,
             page_size: None,
+            allocator: "bucket".into(),
+            pool_max_bytes: None,
+            check_leases: false,
+            show_leaks: 0,
         }
     }
 }
@@ -74,9 +89,9 @@ macro_rules! choice {
         }
 
         impl FromStr for $name {
-            type Err = SetupError;
+            type Err = Error;
 
-            fn from_str(text: &str) -> Result<Self, SetupError> {
+            fn from_str(text: &str) -> Result<Self, Error> {
                 match text.trim().to_ascii_lowercase().replace('-', "_").as_str() {
                     $($text => Ok(Self::$variant),)*
                     _ => Err(invalid(format_args!(
@@ -147,6 +162,21 @@ impl Monitor {
     }
 }
 
-pub(crate) fn invalid(message: impl fmt::Display) -> SetupError {
-    SetupError::new(ErrorKind::InvalidInput, message)
+impl Settings {
+    /// What `allocator` names, or else the default.
+    pub(crate) fn strategy(&self, fallbacks: &Fallbacks) -> Strategy {
+        Strategy::from_name(&self.allocator).unwrap_or_else(|| {
+            let names: Vec<_> = Strategy::NAMES.iter().map(|named| named.0).collect();
+            fallbacks.report(format_args!(
+                "no allocator is named {:?}, so using bucket; choose one of: {}",
+                self.allocator,
+                names.join(", ")
+            ));
+            Strategy::default()
+        })
+    }
+}
+
+pub(crate) fn invalid(message: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::InvalidInput, message)
 }

@@ -1,16 +1,19 @@
 //! What a context has done, and what it had to do without.
 
 use std::fmt::Display;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
+use crate::sync::locked;
 use crate::{CacheStatistics, Monitor};
 
 /// The state of a [`Context`](crate::Context).
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Statistics {
-    /// Hits, misses and what is pinned.
+    /// Hits, misses and what is pinned, on the first rail.
     pub cache: CacheStatistics,
+    /// The same for every rail.
+    pub rails: Vec<CacheStatistics>,
     /// The monitor that is at work now.
     pub monitor: Monitor,
     /// Whether regions stay cached after their last lease.
@@ -26,10 +29,10 @@ impl Fallbacks {
     pub(crate) fn report(&self, message: impl Display) {
         let message = message.to_string();
         log::warn!("{message}");
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(message);
+        locked(&self.0).push(message);
     }
 
     pub(crate) fn all(&self) -> Vec<String> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        locked(&self.0).clone()
     }
 }

@@ -242,3 +242,26 @@ pub fn is_monitored(context: &Context, buffer: &Buffer) -> bool {
 pub fn entries(directory: &str) -> usize {
     fs::read_dir(directory).unwrap().count()
 }
+
+/// What `body` writes to standard error, in a forked child.
+pub fn stderr_of(body: impl FnOnce()) -> String {
+    let (reader, writer) = io::pipe().unwrap();
+    assert!(in_child(move || {
+        // SAFETY: both descriptors are open.
+        unsafe { libc::dup2(std::os::fd::AsRawFd::as_raw_fd(&writer), 2) };
+        body();
+    }));
+    io::read_to_string(reader).unwrap()
+}
+
+/// Retries for a while, since io_uring charges all of a user's processes together, and older
+/// kernels refund it a second late.
+pub fn patiently<T, E: std::fmt::Debug>(mut attempt: impl FnMut() -> Result<T, E>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(10);
+    loop {
+        match attempt() {
+            Err(_) if Instant::now() < deadline => thread::sleep(Duration::from_millis(10)),
+            result => return result.unwrap(),
+        }
+    }
+}

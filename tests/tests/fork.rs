@@ -128,6 +128,7 @@ fn libibverbs_protection_extends_to_a_new_mapping_at_an_old_address() {
         // SAFETY: `msync` only checks the range.
         let is_hidden = || {
             in_child(|| {
+                // SAFETY: it only checks the range.
                 assert_ne!(unsafe { libc::msync(buffer.at(0).cast(), 1, libc::MS_ASYNC) }, 0)
             })
         };

@@ -6,12 +6,12 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::{env, mem, ptr, thread};
 
-use pindown::{Access, Backend, Context, Device, Monitor, SetupError};
+use pindown::{Access, Backend, Context, Device, Error, Monitor};
 use pindown_tests::{
     Buffer, Numbering, forbid, is_monitored, isolated, isolated_with, page, settings,
 };
 
-fn open(monitor: Monitor) -> Result<Context, SetupError> {
+fn open(monitor: Monitor) -> Result<Context, Error> {
     Context::with_device(Device::custom(Numbering::new()), &settings(Backend::Auto, monitor))
 }
 

@@ -27,6 +27,8 @@ pub(super) enum Phase {
     Pending,
     /// The same, on its way to being `Persistent`.
     PendingVouched,
+    /// The same, on its way to being `Owned`.
+    PendingOwned,
     /// Being registered for one use: a bypass, or invalidated meanwhile.
     Spoiled,
     /// Valid, and may be evicted.
@@ -37,6 +39,8 @@ pub(super) enum Phase {
     Transient,
     /// Valid until the caller says otherwise.
     Persistent,
+    /// Valid until its owner says otherwise, whatever anyone else reports.
+    Owned,
     /// Invalid, and not yet checked for leases.
     Garbage,
     /// Invalid and leased.
@@ -45,6 +49,14 @@ pub(super) enum Phase {
     Leaving,
     /// The registrar refused to deregister it.
     Stuck,
+}
+
+/// On whose word regions are invalidated, from the weakest.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Authority {
+    Suspicion,
+    Report,
+    Owner,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,7 +72,7 @@ pub(super) enum List {
 
 impl Phase {
     pub(super) fn is_valid(self) -> bool {
-        self.is_evictable() || matches!(self, Self::Transient | Self::Persistent)
+        self.is_evictable() || matches!(self, Self::Transient | Self::Persistent | Self::Owned)
     }
 
     pub(super) fn is_evictable(self) -> bool {
@@ -68,11 +80,16 @@ impl Phase {
     }
 
     fn is_in_tree(self) -> bool {
-        self.is_valid() || matches!(self, Self::Pending | Self::PendingVouched)
+        self.is_valid() || matches!(self, Self::Pending | Self::PendingVouched | Self::PendingOwned)
     }
 
-    pub(super) fn is_vouched(self) -> bool {
-        matches!(self, Self::PendingVouched | Self::Persistent)
+    /// What it takes to invalidate a region in the tree.
+    pub(super) fn yields_to(self) -> Authority {
+        match self {
+            Self::PendingOwned | Self::Owned => Authority::Owner,
+            Self::PendingVouched | Self::Persistent => Authority::Report,
+            _ => Authority::Suspicion,
+        }
     }
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 
 use core::fmt;
 
-use super::Budget;
+use super::{Budget, Limit};
 use crate::journal::{Entry, Journal};
 use crate::{DeviceError, Span};
 
@@ -109,8 +109,10 @@ pub unsafe trait Host: Sync {
         false
     }
 
-    /// Unpins something outside this cache, which has nothing left to evict. Returns whether it did.
-    fn relieve(&self) -> bool {
+    /// Unpins something else for a cache that has met `limit` and has nothing left to evict.
+    /// Returns whether it did.
+    fn relieve(&self, limit: Limit) -> bool {
+        let _ = limit;
         false
     }
 

@@ -70,6 +70,11 @@ pub enum Error {
         /// How many.
         regions: usize,
     },
+    /// The range holds an owned region, which stays. The other regions were revoked.
+    #[error(
+        "that memory belongs to a pool, whose key still works; free its blocks and trim the pool"
+    )]
+    Owned,
     /// One region has as many leases as it can count: 2^18 on a 32-bit target.
     #[error("the region has too many leases; release some")]
     TooManyLeases,

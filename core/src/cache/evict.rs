@@ -31,6 +31,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             Keep::Never => Phase::Spoiled,
             Keep::IfWatched { .. } => Phase::Pending,
             Keep::Forever => Phase::PendingVouched,
+            Keep::ForOwner => Phase::PendingOwned,
         };
         let is_merged = plan != miss.plain();
         let (mut id, mut is_checked, mut round) = (None, false, 0);
@@ -64,7 +65,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             {
                 continue;
             }
-            if !self.make_room(books, &mut round) {
+            if !self.make_room(books, limit, &mut round) {
                 break self.exhausted(books, plan, limit);
             }
         };
@@ -85,7 +86,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             self.registrar.check(plan.pages).map_err(|cause| refused(plan.pages, cause))?;
             let mut books = self.current_books()?;
             // Another thread may have made room since the registrar was asked.
-            if books.freed == freed && !self.make_room(&mut books, &mut round) {
+            if books.freed == freed && !self.make_room(&mut books, Limit::Device, &mut round) {
                 return Err(self.exhausted(&books, plan, Limit::Device));
             }
             // Doubling bounds the failed calls when one large region must displace many small.
@@ -95,7 +96,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     /// Returns whether it is worth trying again.
-    fn make_room(&self, books: &mut Guard<'_, 's, L>, round: &mut u32) -> bool {
+    fn make_room(&self, books: &mut Guard<'_, 's, L>, limit: Limit, round: &mut u32) -> bool {
         if self.evict_one(books) {
             return true;
         }
@@ -107,7 +108,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         }
         // Room may also have come about while the lock was let go.
         let freed = books.freed;
-        Guard::unlocked(books, || host.relieve()) || books.freed != freed
+        Guard::unlocked(books, || host.relieve(limit)) || books.freed != freed
     }
 
     fn exhausted(&self, books: &Books<'_>, plan: Plan, limit: Limit) -> Error {

@@ -1,6 +1,6 @@
 //! Taking regions out of use, on the caller's word or a monitor's.
 
-use super::books::{Books, List, Phase};
+use super::books::{Authority, Books, List, Phase};
 use super::region::ONE_LEASE;
 use super::retire::PATIENCE;
 use super::{Cache, Error, Guard};
@@ -31,8 +31,21 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
     /// Deregisters every region that touches `span`. After `Ok`, none of their keys works.
     pub fn revoke(&self, span: Span) -> Result<(), Error> {
+        self.revoke_as(span, Authority::Report)?;
+        let books = self.books()?;
+        let is_owned = books.tree.overlapping(span).any(|(id, _)| books.phase(id) == Phase::Owned);
+        if is_owned { Err(Error::Owned) } else { Ok(()) }
+    }
+
+    /// The same, for the owner of memory that [`pin_owned`](Self::pin_owned) registered. Until it
+    /// returns `Ok`, keep the memory.
+    pub fn revoke_owned(&self, span: Span) -> Result<(), Error> {
+        self.revoke_as(span, Authority::Owner)
+    }
+
+    fn revoke_as(&self, span: Span, authority: Authority) -> Result<(), Error> {
         let mut books = self.current_books()?;
-        self.apply(&mut books, Event::Released(span));
+        self.rule_out(&mut books, span, authority);
         let mut round = 0;
         loop {
             self.collect_within(&mut books, span)?;
@@ -59,9 +72,9 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         }
     }
 
-    /// Revokes everything.
+    /// Revokes everything but owned regions.
     pub fn flush(&self) -> Result<(), Error> {
-        self.revoke(Span::ALL)
+        self.revoke_as(Span::ALL, Authority::Report)
     }
 
     /// Collects all garbage. Retries and failures count only where they touch `span`.
@@ -122,16 +135,22 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     fn apply(&self, books: &mut Books<'_>, event: Event) {
-        let (mut rest, spares_vouched) = match event {
-            Event::Released(span) | Event::Mapped(span) => (span, false),
-            Event::Suspected(span) => (span, true),
-            Event::Forked if self.config.fork_invalidates => (Span::ALL, false),
-            Event::Forked => return,
-        };
+        match event {
+            Event::Released(span) | Event::Mapped(span) => {
+                self.rule_out(books, span, Authority::Report)
+            }
+            Event::Suspected(span) => self.rule_out(books, span, Authority::Suspicion),
+            Event::Forked if self.config.fork_invalidates => {
+                self.rule_out(books, Span::ALL, Authority::Report)
+            }
+            Event::Forked => {}
+        }
+    }
+
+    fn rule_out(&self, books: &mut Books<'_>, mut rest: Span, authority: Authority) {
         loop {
-            let is_affected =
-                |&(id, _): &(u32, Span)| !(spares_vouched && books.phase(id).is_vouched());
-            let Some((id, span)) = books.tree.overlapping(rest).find(is_affected) else { return };
+            let yields = |&(id, _): &(u32, Span)| books.phase(id).yields_to() <= authority;
+            let Some((id, span)) = books.tree.overlapping(rest).find(yields) else { return };
             // Spared regions before this one need not be walked past again.
             rest = Span::stored(rest.start().max(span.start()), rest.end());
             if books.phase(id).is_valid() {

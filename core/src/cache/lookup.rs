@@ -122,20 +122,29 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         access: Access,
     ) -> Result<Lease<'_, R::Key>, Error> {
         let pages = self.pages(address, len)?;
-        // A late report about an earlier mapping at this address would end the new region.
-        drop(self.books()?);
-        (0..CATCH_UP_ATTEMPTS).any(|_| self.environment.monitor.catch_up());
         let mut books = self.current_books()?;
         let existing = books.tree.covering(pages).find_map(|(id, _)| match books.phase(id) {
             Phase::Persistent => self.count_lease(self.region(id), objections_to(access)),
             _ => None,
         });
         let Some(hold) = existing else {
-            return self.register(books, Miss::requested(pages, access, Keep::Forever));
+            drop(books);
+            // A late report about an earlier mapping at this address would end the new region.
+            (0..CATCH_UP_ATTEMPTS).any(|_| self.environment.monitor.catch_up());
+            return self
+                .register(self.current_books()?, Miss::requested(pages, access, Keep::Forever));
         };
         books.statistics.hits += 1;
         // SAFETY: a persistent region is registered, and the lock is held.
         Ok(unsafe { hold.confirm() })
+    }
+
+    /// Registers memory that the caller allocated and alone will release, as a pool does. Like a
+    /// persistent region, but only [`revoke_owned`](Self::revoke_owned) ends it, it is not watched,
+    /// and it also serves requests that ask for no remote right.
+    pub fn pin_owned(&self, span: Span, access: Access) -> Result<Lease<'_, R::Key>, Error> {
+        let miss = Miss::requested(self.pages(span.start(), span.len())?, access, Keep::ForOwner);
+        self.register(self.current_books()?, miss)
     }
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 
 use super::books::{Books, List, Phase};
 use super::merge::Plan;
-use super::region::{CLOSED, DOOMED, FENCED, LAGGING, objections_of};
+use super::region::{CLOSED, DOOMED, EXPOSED, FENCED, LAGGING, objections_of};
 use super::statistics::Reason;
 use super::{Cache, Error, Guard, Lease, Limit, Notice, Unwatched};
 use crate::{Access, DeviceError, Lock, Registrar, Span};
@@ -14,6 +14,7 @@ pub(super) enum Keep {
     Never,
     IfWatched { has_neighbours: bool },
     Forever,
+    ForOwner,
 }
 
 #[derive(Clone, Copy)]
@@ -93,7 +94,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
         let is_merged = plan != miss.plain();
         let watched = match miss.keep {
-            Keep::Never => Ok(Notice::Prompt),
+            Keep::Never | Keep::ForOwner => Ok(Notice::Prompt),
             Keep::IfWatched { .. } => self.environment.monitor.watch(plan.pages),
             // The caller vouches. Watching as well catches one who forgets to revoke.
             Keep::Forever => {
@@ -149,6 +150,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             Keep::IfWatched { .. } if self.config.leave_pinned => Phase::Cached,
             Keep::IfWatched { .. } => Phase::Transient,
             Keep::Forever => Phase::Persistent,
+            Keep::ForOwner => Phase::Owned,
         };
         if phase == Phase::Cached && miss.keep == (Keep::IfWatched { has_neighbours: true }) {
             let mut from = plan.pages.start();
@@ -160,8 +162,10 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         }
         books.set_phase(id, phase);
 
-        let is_open = matches!(phase, Phase::Cached | Phase::Persistent);
-        let state = objections_of(plan.access, self.config.widen_rights)
+        let is_open = matches!(phase, Phase::Cached | Phase::Persistent | Phase::Owned);
+        // Its owner chose the rights of owned memory, so it also serves those who need none.
+        let waived = if phase == Phase::Owned { EXPOSED } else { 0 };
+        let state = objections_of(plan.access, self.config.widen_rights) & !waived
             | if is_open { 0 } else { CLOSED | DOOMED }
             | if is_lagging { LAGGING } else { 0 }
             | if self.has_barrier { 0 } else { FENCED };

@@ -19,11 +19,16 @@ impl Reader {
     /// Reader `number`, counting from 0: a thread's or a processor's.
     ///
     /// # Safety
-    /// One thread at a time passes this number to a cache, and does not interrupt itself with a
+    /// One thread at a time passes this number to a cache or a heap, and does not interrupt itself with a
     /// signal or interrupt handler that does. Any thread may hold and drop the leases.
     #[inline]
     pub const unsafe fn new(number: usize) -> Self {
         Self(number)
+    }
+
+    #[inline(always)]
+    pub(crate) const fn number(self) -> usize {
+        self.0
     }
 }
 

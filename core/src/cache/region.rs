@@ -18,7 +18,7 @@ const RELAXED: usize = Access::RELAXED_ORDERING.bits() as usize;
 const SURPLUS_SHIFT: u32 = 4;
 const REMOTE: usize = Access::all().remote().bits() as usize;
 /// It objects to requests with no remote right at all.
-const EXPOSED: usize = 1 << 8;
+pub(super) const EXPOSED: usize = 1 << 8;
 /// It takes no lease without the lock.
 pub(super) const CLOSED: usize = 1 << 9;
 /// The clock bit, inverted. The hit that clears it does so atomically, so a region that was never

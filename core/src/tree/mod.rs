@@ -131,6 +131,11 @@ impl<S: AsRef<[Node]> + AsMut<[Node]>> IntervalTree<S> {
         audit::subtree(self.nodes.as_ref(), self.root, NIL, 0..=usize::MAX).map(|all| all.entries)
     }
 
+    /// To add vacant nodes at the end.
+    pub(crate) fn nodes_mut(&mut self) -> &mut S {
+        &mut self.nodes
+    }
+
     fn editor(&mut self) -> balance::Editor<'_> {
         balance::Editor { nodes: self.nodes.as_mut(), root: &mut self.root }
     }

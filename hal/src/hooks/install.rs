@@ -1,9 +1,11 @@
 //! From libc's functions to working hooks.
 
 use super::{arch, functions, patch, self_test};
-use crate::hooks::{Canary, Hooks};
+use crate::hooks::{Canary, Hooks, INSTALLED};
+use crate::process::HeldForks;
 
-pub(in crate::hooks) fn install() -> Result<Hooks, String> {
+/// Sets `INSTALLED` if it succeeds.
+pub(in crate::hooks) fn install() -> Result<(), String> {
     let functions = functions::locate()?;
     // Nothing is written until every function has been understood.
     if let Some(function) =
@@ -32,15 +34,29 @@ pub(in crate::hooks) fn install() -> Result<Hooks, String> {
     }
 
     functions::stay_loaded();
-    // SAFETY: `arch` found the sites in libc.
-    unsafe { patch::divert(&sites) }
-        .map_err(|cause| format!("libc's code cannot be patched: {cause}"))?;
-    self_test::run()?;
+    let watched: Vec<_> = functions
+        .iter()
+        .map(|function| function.code.start())
+        .chain(sites.iter().map(|site| site.0))
+        .collect();
+    let mut canaries = Vec::with_capacity(watched.len());
+    let code = functions.iter().map(|function| function.code).collect();
 
-    let starts = functions.iter().map(|function| function.code.start());
-    // SAFETY: libc's code is readable, and stays mapped.
-    let mut canaries: Vec<_> =
-        starts.chain(sites.iter().map(|site| site.0)).map(|at| unsafe { Canary::at(at) }).collect();
+    // A child must inherit all of this or none. The forking thread may hold the allocator's lock
+    // while it waits, so nothing is allocated or freed until forks go on.
+    let forks = HeldForks::new();
+    // SAFETY: `arch` found the sites in libc.
+    let diverted = unsafe { patch::divert(&sites) };
+    // SAFETY: libc's code is readable, and stays mapped. It is read before the test vouches for it.
+    canaries.extend(watched.iter().map(|&address| unsafe { Canary::at(address) }));
     canaries.dedup_by_key(|canary| canary.address);
-    Ok(Hooks { canaries, code: functions.iter().map(|function| function.code).collect() })
+    let tested = diverted.map(|()| self_test::run());
+    if matches!(tested, Ok(Ok(()))) {
+        let _ = INSTALLED.set(Ok(Hooks { canaries, code }));
+    }
+    drop(forks);
+    let tested = tested.map_err(|cause| {
+        format!("libc's code cannot be patched, which takes mprotect and membarrier: {cause}")
+    })?;
+    tested.map_err(|name| format!("calls of {name} do not go through libc"))
 }

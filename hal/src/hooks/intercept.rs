@@ -19,7 +19,7 @@ const ACCESSIBLE: i32 = libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC;
 /// # Safety
 /// libc was about to make `call`.
 pub(super) unsafe extern "C" fn intercept(call: &Call) -> isize {
-    self_test::observe(call.number);
+    self_test::observe(call);
     let (released, suspected) = at_risk(call);
     let certain = || released.into_iter().flatten();
     certain().map(Event::Released).chain(suspected.map(Event::Suspected)).for_each(record);

@@ -27,13 +27,13 @@ use pindown_core::Span;
 use pindown_core::journal::Event;
 
 use crate::lock::locked;
-use crate::{Process, SetupError};
+use crate::{Error, Process};
 
 #[cfg(all(target_env = "gnu", any(target_arch = "x86_64", target_arch = "aarch64")))]
 use supported::install::install;
 
 #[cfg(not(all(target_env = "gnu", any(target_arch = "x86_64", target_arch = "aarch64"))))]
-fn install() -> Result<Hooks, String> {
+fn install() -> Result<(), String> {
     Err("they need glibc on x86-64 or aarch64".into())
 }
 
@@ -55,6 +55,11 @@ impl Canary {
         static WORD: u64 = 0;
         // SAFETY: it is a static.
         unsafe { Self::at((&raw const WORD).expose_provenance()) }
+    }
+
+    /// One that never is.
+    pub fn broken() -> Self {
+        Self { expected: 1, ..Self::constant() }
     }
 
     /// # Safety
@@ -88,18 +93,20 @@ pub struct Hooks {
 
 impl Hooks {
     /// Installs and tests them, once. It declines if another library has hooked libc.
-    pub fn install() -> Result<&'static Self, SetupError> {
+    pub fn install() -> Result<&'static Self, Error> {
         let _one_at_a_time = locked(&Process::shared()?.hooks);
-        if INSTALLED.get().is_none() {
+        if INSTALLED.get().is_none()
+            && let Err(reason) = install()
+        {
             // Not `get_or_init`, whose lock a forked child could inherit while it is held.
-            let _ = INSTALLED.set(install());
+            let _ = INSTALLED.set(Err(reason));
         }
         let reason = match INSTALLED.get() {
             Some(Ok(hooks)) if hooks.are_intact() => return Ok(hooks),
             Some(Err(reason)) => reason,
             _ => "another library has overwritten them",
         };
-        Err(SetupError::unavailable(format_args!(
+        Err(Error::unavailable(format_args!(
             "cannot use libc hooks: {reason}; use monitor=userfaultfd"
         )))
     }

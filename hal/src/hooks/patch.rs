@@ -3,21 +3,18 @@
 use std::ffi::c_long;
 use std::{io, ptr};
 
-use pindown_core::{Lock, Span};
+use pindown_core::Span;
 
 use super::arch;
 use crate::error::checked;
+use crate::host;
 use crate::memory::pointer_to;
 use crate::signals::with_signals_blocked;
-use crate::{FutexLock, host};
-
-/// Held while code is half written, which a forked child would inherit for good.
-static WRITING: FutexLock = FutexLock::UNLOCKED;
 
 /// Sends each `(site, system call)` through the interceptor.
 ///
 /// # Safety
-/// The sites come from `arch::sites`, and this is called once.
+/// The sites come from `arch::sites`, this is called once, and forks are held.
 pub(super) unsafe fn divert(sites: &[(usize, c_long)]) -> io::Result<()> {
     let addresses = || sites.iter().map(|site| site.0);
     let code = Span::between(addresses().min().unwrap_or(0), addresses().max().unwrap_or(0) + 8)
@@ -25,7 +22,7 @@ pub(super) unsafe fn divert(sites: &[(usize, c_long)]) -> io::Result<()> {
         .filter(|_| sites.len() * arch::STUB_BYTES <= host::page_size().bytes())
         .ok_or(io::ErrorKind::InvalidInput)?;
     if !synchronise() {
-        return Err(io::Error::other("membarrier is not available"));
+        return Err(io::Error::from_raw_os_error(libc::ENOSYS));
     }
 
     let stubs = map_near(code)?;
@@ -39,18 +36,14 @@ pub(super) unsafe fn divert(sites: &[(usize, c_long)]) -> io::Result<()> {
     }
     protect(stubs, 0)?;
     arch::flush(stubs);
-    hold_forks()?;
 
     protect(code, libc::PROT_WRITE)?;
     with_signals_blocked(|| {
-        WRITING.lock();
         synchronise();
         for (index, site) in addresses().enumerate() {
             // SAFETY: the caller's promise; the code is writable, and the stub is within reach.
             unsafe { arch::write_jump(site, stub_of(index), synchronise) };
         }
-        // SAFETY: it was locked above.
-        unsafe { WRITING.unlock() };
     });
     protect(code, 0)
 }
@@ -69,21 +62,6 @@ fn protect(code: Span, extra: i32) -> io::Result<()> {
         libc::mprotect(pointer_to(code), code.len(), libc::PROT_READ | libc::PROT_EXEC | extra)
     })
     .map(drop)
-}
-
-fn hold_forks() -> io::Result<()> {
-    extern "C" fn before() {
-        WRITING.lock();
-    }
-    extern "C" fn after() {
-        // SAFETY: `before` ran on this thread.
-        unsafe { WRITING.unlock() };
-    }
-    // SAFETY: the handlers use only atomics and the futex call.
-    match unsafe { libc::pthread_atfork(Some(before), Some(after), Some(after)) } {
-        0 => Ok(()),
-        code => Err(io::Error::from_raw_os_error(code)),
-    }
 }
 
 /// A page that a jump from anywhere in `code` can reach. Below is tried first, since the stack is above.
@@ -115,5 +93,5 @@ fn map_near(code: Span) -> io::Result<Span> {
             libc::munmap(got, page);
         }
     }
-    Err(io::Error::other("there is no free page near it"))
+    Err(io::Error::from_raw_os_error(libc::ENOMEM))
 }

@@ -5,23 +5,28 @@ use std::ptr;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::system_call::Call;
+
 /// The system call that the test is waiting to see. Relaxed: the test's own thread will do.
 static AWAITED: AtomicI64 = AtomicI64::new(NOTHING);
 const NOTHING: c_long = -1;
+/// No mapping is this high, so every call fails and changes nothing.
+const NOWHERE: usize = usize::MAX << 16;
 
 #[inline]
-pub(super) fn observe(system_call: c_long) {
-    if AWAITED.load(Relaxed) == system_call {
+pub(super) fn observe(call: &Call) {
+    // The address tells the test's calls from those of other threads.
+    if AWAITED.load(Relaxed) == call.number && call.arguments[..2].contains(&NOWHERE) {
         AWAITED.store(NOTHING, Relaxed);
     }
 }
 
 /// Calls each function as the program would, so that a sanitizer or a preloaded library that goes
 /// round libc is found out. `brk` is left out, since any call of it would race with `malloc`.
-pub(super) fn run() -> Result<(), String> {
-    // No mapping is this high, so every call fails and changes nothing.
-    let nowhere = ptr::without_provenance_mut(usize::MAX << 16);
-    // SAFETY: as just said.
+/// The error is the function that failed.
+pub(super) fn run() -> Result<(), &'static str> {
+    let nowhere = ptr::without_provenance_mut(NOWHERE);
+    // SAFETY: see `NOWHERE`.
     let calls: [(_, _, &dyn Fn()); 7] = unsafe {
         [
             ("munmap", libc::SYS_munmap, &|| _ = libc::munmap(nowhere, 1)),
@@ -29,7 +34,7 @@ pub(super) fn run() -> Result<(), String> {
             ("mremap", libc::SYS_mremap, &|| _ = libc::mremap(nowhere, 1, 0, 0)),
             ("madvise", libc::SYS_madvise, &|| _ = libc::madvise(nowhere, 0, libc::MADV_NORMAL)),
             ("mprotect", libc::SYS_mprotect, &|| _ = libc::mprotect(nowhere, 0, libc::PROT_READ)),
-            ("shmat", libc::SYS_shmat, &|| _ = libc::shmat(-1, ptr::null(), 0)),
+            ("shmat", libc::SYS_shmat, &|| _ = libc::shmat(-1, nowhere, 0)),
             ("shmdt", libc::SYS_shmdt, &|| _ = libc::shmdt(nowhere)),
         ]
     };
@@ -38,7 +43,7 @@ pub(super) fn run() -> Result<(), String> {
         call();
         match AWAITED.swap(NOTHING, Relaxed) {
             NOTHING => Ok(()),
-            _ => Err(format!("calls of {name} do not go through libc")),
+            _ => Err(name),
         }
     })
 }

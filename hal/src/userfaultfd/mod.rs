@@ -10,7 +10,7 @@ use std::io;
 use std::sync::Mutex;
 
 use crate::lock::locked;
-use crate::{Mapping, Process, SetupError};
+use crate::{Error, Mapping, Process};
 use descriptor::Descriptor;
 use reader::Reader;
 
@@ -32,14 +32,14 @@ pub struct Userfaultfd {
 
 impl Userfaultfd {
     /// Fails unless the kernel passes a test of all that the monitor relies on.
-    pub fn open() -> Result<Self, SetupError> {
+    pub fn open() -> Result<Self, Error> {
         let (process, users) = (Process::current()?, &Process::shared()?.userfaultfd);
         let mut guard = locked(users);
         let reader = guard.reader.take().map_or_else(|| Reader::start(process.journal()), Ok);
         let reader = reader.map_err(|cause| {
             let remedy =
                 "it needs Linux 5.11 (6.10 on Arm), and a container profile that allows it";
-            SetupError::system("use userfaultfd", cause, remedy)
+            Error::system("use userfaultfd", cause, remedy)
         })?;
         let descriptor = guard.reader.insert(reader).descriptor;
         guard.count += 1;

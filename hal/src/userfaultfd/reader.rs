@@ -6,7 +6,7 @@
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicI32, AtomicU8, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicUsize};
 use std::thread::{self, JoinHandle};
 use std::{io, ops::ControlFlow};
 
@@ -28,6 +28,7 @@ const FAILED: u8 = 2;
 #[derive(Default)]
 struct Orders {
     self_test: AtomicU8,
+    has_unmapped: AtomicBool,
     /// The page whose unmapping means "stop", or 0.
     last_page: AtomicUsize,
 }
@@ -78,6 +79,7 @@ impl Reader {
                 .map_or_else(|error| (None, Err(error)), |(page, span)| (Some(page), Ok(span)));
             let _ = report.send(span);
             drop(page);
+            orders.has_unmapped.store(true, Release);
             (0..).take_while(|_| orders.self_test.load(Acquire) == TESTING).for_each(host::pause);
             if orders.self_test.load(Acquire) == PASSED {
                 read_until_told(descriptor, journal, &orders);
@@ -90,11 +92,18 @@ impl Reader {
 
         let span = reported.recv().map_err(io::Error::other).and_then(|span| span);
         let result = span.and_then(|span| self_test(descriptor, span));
+        // Until the verdict, the thread keeps the descriptor open, and may be waiting for a read.
+        for round in (0..20_000).take_while(|_| !orders.has_unmapped.load(Acquire)) {
+            descriptor.read();
+            host::pause(round);
+        }
         orders.self_test.store(if result.is_ok() { PASSED } else { FAILED }, Release);
         match result {
             Ok(()) => Ok(Self { descriptor, orders, thread }),
             Err(error) => {
-                let _ = thread.join();
+                if orders.has_unmapped.load(Acquire) {
+                    let _ = thread.join();
+                }
                 Err(error)
             }
         }

@@ -9,7 +9,7 @@ use ibverbs_sys as sys;
 use sys::ibv_qp_attr_mask as Mask;
 
 use super::{Verbs, failure, returned};
-use crate::{Endpoint, SetupError, host};
+use crate::{Endpoint, Error, host};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -28,14 +28,15 @@ pub(crate) struct Connection<'d> {
 unsafe impl Send for Connection<'_> {}
 
 impl<'d> Connection<'d> {
-    pub(crate) fn new(verbs: &'d Verbs) -> Result<Self, SetupError> {
-        let (card, port) = verbs.own.as_ref().ok_or_else(|| {
-            SetupError::unavailable("a loopback needs a device that pindown opened")
-        })?;
+    pub(crate) fn new(verbs: &'d Verbs) -> Result<Self, Error> {
+        let (card, port) = verbs
+            .own
+            .as_ref()
+            .ok_or_else(|| Error::unavailable("a loopback needs a device that pindown opened"))?;
         let (port, attributes) = (*port, card.port(*port)?);
         if attributes.state != sys::ibv_port_state::IBV_PORT_ACTIVE {
             let name = card.name();
-            return Err(SetupError::unavailable(format_args!(
+            return Err(Error::unavailable(format_args!(
                 "port {port} of {name} is not active; check its link"
             )));
         }

@@ -8,7 +8,7 @@ use std::{env, io};
 use ibverbs_sys as sys;
 
 use super::{failure, returned};
-use crate::{ErrorKind, SetupError};
+use crate::{Error, ErrorKind};
 
 const NO_DEVICE: &str = "load the card's driver and ib_uverbs, or choose another backend";
 
@@ -28,7 +28,7 @@ impl Card {
         &self.name
     }
 
-    pub(super) fn port(&self, number: u8) -> Result<sys::ibv_port_attr, SetupError> {
+    pub(super) fn port(&self, number: u8) -> Result<sys::ibv_port_attr, Error> {
         let mut port = sys::ibv_port_attr::default();
         // SAFETY: the context is open, and the library fills at most the start of `port`.
         returned(unsafe { sys::ibv_query_port(self.context(), number, (&raw mut port).cast()) })
@@ -36,11 +36,11 @@ impl Card {
         Ok(port)
     }
 
-    fn ports(&self) -> Result<std::ops::RangeInclusive<u8>, SetupError> {
+    fn ports(&self) -> Result<std::ops::RangeInclusive<u8>, Error> {
         Ok(1..=attributes(self.context())?.phys_port_cnt)
     }
 
-    fn active_port(&self) -> Result<Option<u8>, SetupError> {
+    fn active_port(&self) -> Result<Option<u8>, Error> {
         let is_active =
             |port: sys::ibv_port_attr| port.state == sys::ibv_port_state::IBV_PORT_ACTIVE;
         Ok(self.ports()?.find(|&number| self.port(number).is_ok_and(is_active)))
@@ -54,9 +54,7 @@ impl Drop for Card {
     }
 }
 
-pub(super) fn attributes(
-    context: *mut sys::ibv_context,
-) -> Result<sys::ibv_device_attr, SetupError> {
+pub(super) fn attributes(context: *mut sys::ibv_context) -> Result<sys::ibv_device_attr, Error> {
     let mut device = sys::ibv_device_attr::default();
     // SAFETY: callers pass an open context.
     returned(unsafe { sys::ibv_query_device(context, &mut device) })
@@ -65,13 +63,13 @@ pub(super) fn attributes(
 }
 
 /// Without this directory the kernel has no RDMA, and the library is best left alone.
-pub(super) fn require_sysfs() -> Result<(), SetupError> {
+pub(super) fn require_sysfs() -> Result<(), Error> {
     let root = env::var_os("SYSFS_PATH").map_or_else(|| "/sys".into(), PathBuf::from);
     let path = root.join("class/infiniband");
     if path.is_dir() {
         return Ok(());
     }
-    Err(SetupError::unavailable(format_args!(
+    Err(Error::unavailable(format_args!(
         "no RDMA device: {} is not a directory; {NO_DEVICE}",
         path.display()
     )))
@@ -91,7 +89,7 @@ impl List {
     }
 
     /// Each device's name, and a way to open it.
-    fn iter(&self) -> impl Iterator<Item = (String, impl Fn() -> Result<Card, SetupError>)> {
+    fn iter(&self) -> impl Iterator<Item = (String, impl Fn() -> Result<Card, Error>)> {
         (0..self.len).map(|index| {
             // SAFETY: the index is inside the list, whose devices and names live as long as it.
             let (device, name) = unsafe {
@@ -115,17 +113,17 @@ impl Drop for List {
     }
 }
 
-pub(super) fn find(wanted: Option<&str>) -> Result<(Card, u8), SetupError> {
+pub(super) fn find(wanted: Option<&str>) -> Result<(Card, u8), Error> {
     let list = List::get().filter(|list| list.len != 0);
     let list =
-        list.ok_or_else(|| SetupError::unavailable(format_args!("no RDMA device; {NO_DEVICE}")))?;
+        list.ok_or_else(|| Error::unavailable(format_args!("no RDMA device; {NO_DEVICE}")))?;
     match wanted {
         Some(wanted) => find_named(&list, wanted),
         None => find_active(&list),
     }
 }
 
-fn find_active(list: &List) -> Result<(Card, u8), SetupError> {
+fn find_active(list: &List) -> Result<(Card, u8), Error> {
     let mut reasons = Vec::new();
     for (name, open) in list.iter() {
         match open().and_then(|card| Ok((card.active_port()?, card))) {
@@ -135,13 +133,13 @@ fn find_active(list: &List) -> Result<(Card, u8), SetupError> {
         }
     }
     let reasons = reasons.join("; ");
-    Err(SetupError::unavailable(format_args!(
+    Err(Error::unavailable(format_args!(
         "no usable RDMA device: {reasons}; check the links with ibv_devinfo"
     )))
 }
 
-fn find_named(list: &List, wanted: &str) -> Result<(Card, u8), SetupError> {
-    let not_found = |message: String| SetupError::new(ErrorKind::NotFound, message);
+fn find_named(list: &List, wanted: &str) -> Result<(Card, u8), Error> {
+    let not_found = |message: String| Error::new(ErrorKind::NotFound, message);
     let (name, port) =
         wanted.split_once(':').map_or((wanted, None), |(name, port)| (name, Some(port)));
     let (_, open) = list.iter().find(|(candidate, _)| candidate == name).ok_or_else(|| {

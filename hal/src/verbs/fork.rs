@@ -10,7 +10,7 @@ use super::{Verbs, returned};
 use crate::error::checked;
 use crate::lock::locked;
 use crate::memory::pointer_to;
-use crate::{Mappings, Pages, Process, SetupError, host};
+use crate::{Error, Mappings, Pages, Process, host};
 
 /// What keeps a registered page with the parent of a fork.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,7 +30,7 @@ impl ForkSafety {
     /// Opening or adopting a device calls this. It fails after any registration in the process,
     /// so a program that registers memory itself calls it first.
     #[doc(alias = "ibv_fork_init")]
-    pub fn init(fork_support: Switch) -> Result<Self, SetupError> {
+    pub fn init(fork_support: Switch) -> Result<Self, Error> {
         // The library takes no lock of its own.
         let _once = locked(&Process::shared()?.fork_init);
         // SAFETY: it only reads.
@@ -47,11 +47,8 @@ impl ForkSafety {
         let Err(cause) = returned(unsafe { sys::ibv_fork_init() }) else { return Ok(Self::Hidden) };
         let remedy = "it has to come before the process's first registration: open pindown earlier, \
                       set RDMAV_FORK_SAFE=1, or use Linux 5.12 or later";
-        let error = SetupError::system(
-            format_args!("make verbs fork-safe on {}", host::name()),
-            cause,
-            remedy,
-        );
+        let error =
+            Error::system(format_args!("make verbs fork-safe on {}", host::name()), cause, remedy);
         if fork_support == Switch::On {
             Err(error)
         } else {
@@ -74,9 +71,11 @@ pub(super) fn hides_pages(verbs: &Verbs) -> bool {
         unsafe { sys::ibv_dereg_mr(region.as_ptr()) };
         is_split.ok()?
     };
-    let is_asked_for =
-        || ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE"].iter().any(|name| std::env::var_os(name).is_some());
-    verbs.fork_safety == ForkSafety::Hidden || observe().unwrap_or_else(is_asked_for)
+    verbs.fork_safety == ForkSafety::Hidden || observe().unwrap_or_else(is_asked_to_hide)
+}
+
+pub(super) fn is_asked_to_hide() -> bool {
+    ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE"].iter().any(|name| std::env::var_os(name).is_some())
 }
 
 /// The library counts by address, and so skips a new mapping under a region that is still

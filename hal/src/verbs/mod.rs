@@ -18,7 +18,7 @@ use pindown_core::{Access, DeviceError, DeviceLimits, Registrar, Span, Switch};
 
 use crate::error::{checked, device_error};
 use crate::memory::{pointer_to, require_mapped};
-use crate::{ErrorKind, Keys, Process, SetupError};
+use crate::{Error, ErrorKind, Keys, Process};
 use discovery::Card;
 
 /// Registers memory with an RDMA card.
@@ -41,7 +41,7 @@ unsafe impl Sync for Verbs {}
 
 impl Verbs {
     /// Opens `name`, such as `mlx5_0` or `mlx5_0:1`, or else the first device with an active port.
-    pub fn open(name: Option<&str>, fork_support: Switch) -> Result<Self, SetupError> {
+    pub fn open(name: Option<&str>, fork_support: Switch) -> Result<Self, Error> {
         discovery::require_sysfs()?;
         let fork_safety = ForkSafety::init(fork_support)?;
         let (card, port) = discovery::find(name)?;
@@ -59,9 +59,9 @@ impl Verbs {
     /// `domain` is null or a live `ibv_pd` that outlives this value. The program lets peers use
     /// a region's remote rights only while that is safe for the memory in it.
     #[doc(alias = "ibv_pd")]
-    pub unsafe fn adopt(domain: *mut c_void, fork_support: Switch) -> Result<Self, SetupError> {
+    pub unsafe fn adopt(domain: *mut c_void, fork_support: Switch) -> Result<Self, Error> {
         let domain = NonNull::new(domain.cast::<sys::ibv_pd>()).ok_or_else(|| {
-            SetupError::new(
+            Error::new(
                 ErrorKind::InvalidInput,
                 "the protection domain is null; pass what ibv_alloc_pd returned",
             )
@@ -108,15 +108,15 @@ impl Verbs {
     }
 }
 
-fn limits(context: *mut sys::ibv_context) -> Result<DeviceLimits, SetupError> {
+fn limits(context: *mut sys::ibv_context) -> Result<DeviceLimits, Error> {
     let device = discovery::attributes(context)?;
     let largest = usize::try_from(device.max_mr_size).unwrap_or(usize::MAX);
     Ok(DeviceLimits::new(device.max_mr.max(1) as usize, largest))
 }
 
-fn failure(action: &str, cause: io::Error) -> SetupError {
+fn failure(action: &str, cause: io::Error) -> Error {
     let remedy = "check the device with ibv_devinfo, the access to /dev/infiniband, and ulimit -l";
-    SetupError::system(action, cause, remedy)
+    Error::system(action, cause, remedy)
 }
 
 /// Most verbs return their error code. A few providers return -1 and set `errno`.
@@ -157,7 +157,12 @@ impl Registrar for Verbs {
     }
 
     fn limits(&self) -> DeviceLimits {
-        self.limits
+        let mut limits = self.limits;
+        // Hiding a region splits its mapping in three.
+        if self.fork_safety == ForkSafety::Hidden || fork::is_asked_to_hide() {
+            limits.max_regions = limits.max_regions.min(crate::host::max_map_count() / 4);
+        }
+        limits
     }
 }
 

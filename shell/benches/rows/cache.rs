@@ -10,7 +10,9 @@ use pindown::{
 };
 
 use crate::Row;
-use crate::measure::{KIB, Random, below, median, median_of_two, pin_to, resident_growth, timed};
+use crate::measure::{
+    KIB, Random, Workers, below, median, median_of_two, pin_to, resident_growth, timed,
+};
 
 const ARENA: usize = (1_u64 << 44) as usize;
 const SCRATCH: usize = ARENA + (1_u64 << 36) as usize;
@@ -51,7 +53,7 @@ pub(crate) fn rows() -> Vec<Row> {
 static REGISTERED: AtomicUsize = AtomicUsize::new(0);
 static DEREGISTERED: AtomicUsize = AtomicUsize::new(0);
 
-struct Counting;
+pub(crate) struct Counting;
 
 impl Registrar for Counting {
     type Key = Keys;
@@ -114,9 +116,8 @@ pub(crate) fn run(peer: &str, workload: &str, count: usize) -> f64 {
     if workload == "null_system_call" {
         pin_to(0);
         // SAFETY: it takes no argument.
-        return median(HITS, || {
-            timed(|| (0..HITS).for_each(|_| _ = unsafe { libc::syscall(libc::SYS_getppid) }))
-        });
+        let call = || unsafe { libc::syscall(libc::SYS_getppid) };
+        return median(HITS, || timed(|| (0..HITS).for_each(|_| _ = call())));
     }
     let mut settings = Settings::default();
     settings.monitor =
@@ -161,8 +162,10 @@ fn hit(context: &Context, workload: &str, count: usize) -> f64 {
                 })
             })
         }
-        "hit_same_2" => median_of_two(HITS, |_| same(0)),
-        "hit_disjoint_2" => median_of_two(HITS, |worker| same(worker * (count - 1))),
+        "hit_same_2" => median_of_two(Workers::Threads, HITS, |_| same(0)),
+        "hit_disjoint_2" => {
+            median_of_two(Workers::Threads, HITS, |worker| same(worker * (count - 1)))
+        }
         "hit_random" => median(HITS, || {
             timed(|| {
                 let mut random = carried;

@@ -3,6 +3,8 @@
 //! `cargo bench -p pindown --bench rows -- [WORKLOAD_REGEX [PEER_REGEX]]`
 
 mod cache;
+mod heap;
+mod heaps;
 mod measure;
 
 use std::env;
@@ -12,6 +14,11 @@ use regex_lite::Regex;
 
 /// A peer's name, a workload and its parameter.
 type Row = (&'static str, &'static str, usize);
+
+/// Some rows, and how to measure one.
+type Family = (fn() -> Vec<Row>, fn(&str, &str, usize) -> f64);
+
+const FAMILIES: &[Family] = &[(cache::rows, cache::run), (heap::rows, heap::run)];
 
 /// Marks the fresh process that measures one row.
 const ONE_ROW: &str = "--row";
@@ -23,7 +30,10 @@ fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
     {
         // glibc skips its locks until a first thread exists, and HPC runtimes have threads.
         std::thread::scope(|scope| _ = scope.spawn(|| ()));
-        let value = cache::run(peer, workload, parameter.parse()?);
+        let is_ours =
+            |(rows, _): &&Family| rows().iter().any(|row| row.0 == peer && row.1 == workload);
+        let (_, run) = FAMILIES.iter().find(is_ours).ok_or("there is no such row")?;
+        let value = run(peer, workload, parameter.parse()?);
         println!("{peer}\t{workload}\t{parameter}\t{value:.1}");
         return Ok(ExitCode::SUCCESS);
     }
@@ -36,7 +46,7 @@ fn main() -> Result<ExitCode, Box<dyn std::error::Error>> {
     let (workloads, peers) = (filter(0)?, filter(1)?);
     println!("peer\tworkload\tparameter\tns_per_op");
     let mut status = ExitCode::SUCCESS;
-    for (peer, workload, parameter) in cache::rows() {
+    for (peer, workload, parameter) in FAMILIES.iter().flat_map(|(rows, _)| rows()) {
         let row = [ONE_ROW, peer, workload, &parameter.to_string()];
         if workloads.is_match(workload)
             && peers.is_match(peer)

@@ -83,28 +83,68 @@ pub(crate) fn median(operations: usize, mut repetition: impl FnMut() -> Sample) 
     times[times.len() / 2].as_nanos() as f64 / operations as f64
 }
 
-/// The same for two threads that start together. `worker` prepares one and returns its repetition.
+/// Moves `value` to where a forked child sees it too.
+pub(crate) fn shared<T: Sync>(value: T) -> &'static T {
+    let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS;
+    // SAFETY: a new mapping that is large enough, and is never unmapped.
+    unsafe {
+        let place = libc::mmap(
+            std::ptr::null_mut(),
+            size_of::<T>(),
+            libc::PROT_READ | libc::PROT_WRITE,
+            flags,
+            -1,
+            0,
+        );
+        assert_ne!(place, libc::MAP_FAILED);
+        place.cast::<T>().write(value);
+        &*place.cast()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Workers {
+    Threads,
+    Processes,
+}
+
+/// The same for two workers that start together. `worker` prepares one and returns its repetition.
 pub(crate) fn median_of_two<W: FnMut()>(
+    workers: Workers,
     operations: usize,
     worker: impl Fn(usize) -> W + Sync,
 ) -> f64 {
-    let (arrivals, stop, second) = (AtomicUsize::new(0), AtomicBool::new(false), Mutex::new(None));
+    // The mutex is never contended, so it works between processes too.
+    let (arrivals, stop, second) =
+        shared((AtomicUsize::new(0), AtomicBool::new(false), Mutex::new(None)));
     let meet = || {
         // AcqRel and Acquire: the meeting orders everything else, so `stop` can be relaxed.
         let target = (arrivals.fetch_add(1, AcqRel) | 1) + 1;
         while arrivals.load(Acquire) < target {}
     };
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            pin_to(1);
-            let mut work = worker(1);
+    let be_second = || {
+        pin_to(1);
+        let mut work = worker(1);
+        meet();
+        while !stop.load(Relaxed) {
+            let sample = timed(&mut work);
+            *second.lock().unwrap() = Some(sample);
             meet();
-            while !stop.load(Relaxed) {
-                *second.lock().unwrap() = Some(timed(&mut work));
-                meet();
-                meet();
-            }
-        });
+            meet();
+        }
+    };
+    thread::scope(|scope| {
+        match workers {
+            Workers::Threads => drop(scope.spawn(be_second)),
+            // SAFETY: this process has one thread, and the child never returns.
+            Workers::Processes => unsafe {
+                if libc::fork() == 0 {
+                    libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+                    be_second();
+                    libc::_exit(0);
+                }
+            },
+        }
         let mut work = worker(0);
         let result = median(operations, || {
             meet();
@@ -118,6 +158,8 @@ pub(crate) fn median_of_two<W: FnMut()>(
         });
         stop.store(true, Relaxed);
         meet();
+        // SAFETY: it writes nothing, and fails at once if there is no child.
+        unsafe { libc::wait(std::ptr::null_mut()) };
         result
     })
 }

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
-use pindown::{Backend, CacheError, Device, Lease, Monitor, Settings};
+use pindown::{Backend, Device, Error, ErrorKind, Lease, Monitor, Settings};
 use pindown_hal::{Endpoint, Loopback};
 
 #[derive(clap::Args)]
@@ -62,15 +62,17 @@ pub(crate) unsafe fn copy(
 
 /// Retries for a while: io_uring's limit is shared by all of a user's processes, and older kernels
 /// refund it a second late.
-pub(crate) fn patiently<T>(
-    mut pin: impl FnMut() -> Result<T, CacheError>,
-) -> Result<T, CacheError> {
+pub(crate) fn patiently<T, E: Into<Error>>(
+    mut pin: impl FnMut() -> Result<T, E>,
+) -> Result<T, Error> {
     let mut deadline = None;
     loop {
-        match pin() {
-            Err(CacheError::Exhausted { limit: pindown::Limit::Device, .. })
-                if Instant::now()
-                    < *deadline.get_or_insert_with(|| Instant::now() + Duration::from_secs(3)) =>
+        match pin().map_err(Into::into) {
+            Err(error)
+                if error.kind() == ErrorKind::OutOfMemory
+                    && Instant::now()
+                        < *deadline
+                            .get_or_insert_with(|| Instant::now() + Duration::from_secs(3)) =>
             {
                 thread::sleep(Duration::from_millis(2));
             }

@@ -2,30 +2,9 @@
 
 /// Reads `4096`, `64k`, `1.5 MiB` or `0x1000`.
 pub(crate) fn parse(text: &str) -> Result<usize, String> {
-    let lower = text.trim().to_ascii_lowercase();
-    let bytes = match lower.strip_prefix("0x") {
-        Some(digits) => usize::from_str_radix(digits, 16).ok(),
-        None => decimal(&lower),
-    };
-    bytes
+    pindown_core::parse_size(text)
         .filter(|&bytes| bytes != 0)
         .ok_or_else(|| format!("{text:?} is not a size above 0; write it like 4096, 64k or 1.5MiB"))
-}
-
-fn decimal(text: &str) -> Option<usize> {
-    let (number, unit) =
-        text.split_at(text.find(|c: char| c != '.' && !c.is_ascii_digit()).unwrap_or(text.len()));
-    let shift = match unit.trim_start() {
-        "" | "b" => 0,
-        "k" | "kb" | "kib" => 10,
-        "m" | "mb" | "mib" => 20,
-        "g" | "gb" | "gib" => 30,
-        "t" | "tb" | "tib" => 40,
-        _ => return None,
-    };
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let scaled = format!("{whole}{fraction}").parse::<u128>().ok()?.checked_mul(1 << shift)?;
-    scaled.div_ceil(10_u128.checked_pow(fraction.len().try_into().ok()?)?).try_into().ok()
 }
 
 /// The largest unit that divides `bytes`.

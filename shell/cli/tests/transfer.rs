@@ -23,6 +23,7 @@ fn caching_registers_once(backend: &str) {
         let [transfers, registrations] = row("uncached");
         assert_eq!(registrations, 2 * transfers);
         assert_eq!(row("cached")[1], 2);
+        assert!((1..=2).contains(&row("pool")[1]));
     }
 }
 

@@ -1,7 +1,7 @@
 //! From the settings to the monitors that run.
 
 use pindown_core::Switch;
-use pindown_hal::{ErrorKind, Hooks, Mappings, SetupError, Userfaultfd};
+use pindown_hal::{Error, ErrorKind, Hooks, Mappings, Userfaultfd};
 
 use crate::settings::{Monitor, Settings, invalid};
 use crate::statistics::Fallbacks;
@@ -19,8 +19,8 @@ pub(crate) fn obtain<T>(
     switch: Switch,
     what: &str,
     fallbacks: &Fallbacks,
-    get: impl FnOnce() -> Result<T, SetupError>,
-) -> Result<Option<T>, SetupError> {
+    get: impl FnOnce() -> Result<T, Error>,
+) -> Result<Option<T>, Error> {
     match switch {
         Switch::Off => Ok(None),
         Switch::On => get().map(Some),
@@ -30,7 +30,7 @@ pub(crate) fn obtain<T>(
     }
 }
 
-pub(super) fn choose(settings: &Settings, fallbacks: &Fallbacks) -> Result<Choice, SetupError> {
+pub(super) fn choose(settings: &Settings, fallbacks: &Fallbacks) -> Result<Choice, Error> {
     let (userfaultfd, hooks) = match (settings.monitor, settings.use_mem_hooks) {
         (Monitor::None, Switch::On) => {
             return Err(invalid("use_mem_hooks=on contradicts monitor=none; drop one of the two"));
@@ -60,14 +60,14 @@ pub(super) fn choose(settings: &Settings, fallbacks: &Fallbacks) -> Result<Choic
         let message = format_args!(
             "leave_pinned=on needs a working monitor ({reasons}); try monitor=hooks, or leave_pinned=auto"
         );
-        return Err(SetupError::new(ErrorKind::Unavailable, message));
+        return Err(Error::new(ErrorKind::Unavailable, message));
     }
 
     obtain(settings.disable_sbrk, "disable_sbrk", fallbacks, || {
         let message = "disable_sbrk needs glibc's malloc; switch it off";
         pindown_hal::keep_freed_memory()
             .then_some(())
-            .ok_or_else(|| SetupError::new(ErrorKind::Unavailable, message))
+            .ok_or_else(|| Error::new(ErrorKind::Unavailable, message))
     })?;
     Ok(choice)
 }

@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 use pindown_core::cache::{self, Notice, Unwatched};
 use pindown_core::journal::Event;
 use pindown_core::{Span, Switch};
-use pindown_hal::{Canary, Hooks, Mapping, Mappings, Process, SetupError, Userfaultfd, host};
+use pindown_hal::{Canary, Error, Hooks, Mapping, Mappings, Process, Userfaultfd, host};
 
 use crate::settings::{Monitor, Settings};
 use crate::statistics::Fallbacks;
@@ -29,16 +29,22 @@ pub(crate) struct Monitors {
     mappings: Option<Mappings>,
     is_manual: bool,
     cache_shared_mappings: bool,
+    /// Regions take in pages that are not the caller's, which another thread may be discarding.
+    /// Only hooks give a notice once that is done.
+    needs_hooks: bool,
     process: &'static Process,
     fallbacks: Arc<Fallbacks>,
 }
 
 impl Monitors {
-    pub(crate) fn start(
-        settings: &Settings,
-        fallbacks: Arc<Fallbacks>,
-    ) -> Result<Self, SetupError> {
+    pub(crate) fn start(settings: &Settings, fallbacks: Arc<Fallbacks>) -> Result<Self, Error> {
         let choice::Choice { hooks, userfaultfd, mappings } = choice::choose(settings, &fallbacks)?;
+        let needs_hooks = settings.page_size.is_some_and(|size| size > host::page_size());
+        if needs_hooks && hooks.is_none() && userfaultfd.is_some() {
+            fallbacks.report(
+                "not caching: a page_size above the system's needs monitor=hooks, both or manual",
+            );
+        }
         let is_open_question = hooks.is_some() && userfaultfd.is_none();
         Ok(Self {
             userfaultfd: if is_open_question { OnceLock::new() } else { userfaultfd.into() },
@@ -47,6 +53,7 @@ impl Monitors {
             mappings,
             is_manual: settings.monitor == Monitor::Manual && hooks.is_none(),
             cache_shared_mappings: settings.cache_shared_mappings,
+            needs_hooks,
             process: Process::current()?,
             fallbacks,
         })
@@ -141,6 +148,7 @@ impl cache::Monitor for Monitors {
         }
         let mappings = self.mappings.as_ref().ok_or(Unwatched::NoMonitor)?;
         match self.userfaultfd() {
+            Some(_) if self.needs_hooks && !self.has_hooks() => Err(Unwatched::Refused),
             Some(_) if !headroom::allows_watch(mappings, &self.fallbacks) => {
                 Err(Unwatched::Refused)
             }

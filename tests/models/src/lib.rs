@@ -5,6 +5,7 @@
 #![deny(unsafe_code)]
 
 pub mod cache;
+pub mod heap;
 pub mod rig;
 pub mod tree;
 

@@ -1,5 +1,7 @@
 //! The models, on seeded random scripts. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` vary them.
 
+use pindown_core::heap::Strategy;
+use pindown_models::heap;
 use proptest::collection::vec;
 use proptest::prelude::any;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -24,4 +26,19 @@ fn the_tree_matches_a_list() {
 #[test]
 fn the_cache_matches_its_model() {
     for_random_scripts(8000, pindown_models::cache::check);
+}
+
+#[test]
+fn the_bucket_allocator_matches_the_shadow_heap() {
+    for_random_scripts(600, |script| heap::check(Strategy::Bucket, script));
+}
+
+#[test]
+fn the_tlsf_allocator_matches_the_shadow_heap() {
+    for_random_scripts(600, |script| heap::check(Strategy::Tlsf, script));
+}
+
+#[test]
+fn the_buddy_allocator_matches_the_shadow_heap() {
+    for_random_scripts(600, |script| heap::check(Strategy::Buddy, script));
 }

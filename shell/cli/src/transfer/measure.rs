@@ -4,13 +4,37 @@
 use std::slice;
 use std::time::{Duration, Instant};
 
-use pindown::{Access, Context};
+use pindown::{Access, Block, Context, Hints};
 use pindown_hal::{Loopback, Pages};
 
 use super::report::{Mode, Row};
 use crate::device::{copy, patiently};
 
 const FEWEST_TRANSFERS: u64 = 3;
+
+enum Memory {
+    Foreign(Pages),
+    Registered(Block),
+}
+
+impl Memory {
+    fn new(context: &Context, mode: Mode, size: usize) -> anyhow::Result<Self> {
+        if mode != Mode::Pool {
+            return Ok(Self::Foreign(Pages::new(size)?));
+        }
+        let mut hints = Hints::default();
+        hints.access = Some(Access::REMOTE_WRITE);
+        let pool = context.pool(&hints)?;
+        Ok(Self::Registered(patiently(|| pool.block(size))?))
+    }
+
+    fn start(&self) -> *mut u8 {
+        match self {
+            Self::Foreign(pages) => pages.start().as_ptr(),
+            Self::Registered(block) => block.as_ptr(),
+        }
+    }
+}
 
 /// Only pinning, copying and releasing are timed. Filling and checking are not.
 pub(super) fn row(
@@ -20,16 +44,16 @@ pub(super) fn row(
     size: usize,
     duration: Duration,
 ) -> anyhow::Result<Row> {
-    let buffers = [Pages::new(size)?, Pages::new(size)?];
-    let [source, target] = buffers.each_ref().map(|pages| pages.start().as_ptr());
+    let misses_before = context.statistics()?.cache.misses.total();
+    let memory = [Memory::new(context, mode, size)?, Memory::new(context, mode, size)?];
+    let [source, target] = memory.each_ref().map(Memory::start);
     let pin = |address: *mut u8, access| {
         patiently(|| match mode {
             Mode::Uncached => context.pin_uncached(address, size, access),
-            Mode::Cached => context.pin(address, size, access),
+            Mode::Cached | Mode::Pool => context.pin(address, size, access),
         })
     };
 
-    let misses_before = context.statistics()?.cache.misses.total();
     let (mut transfers, mut verified, mut busy) = (0, true, Duration::ZERO);
     let deadline = Instant::now() + duration;
     while transfers < FEWEST_TRANSFERS || Instant::now() < deadline {
@@ -47,7 +71,9 @@ pub(super) fn row(
             unsafe { slice::from_raw_parts(source, size) == slice::from_raw_parts(target, size) };
     }
     let registrations = context.statistics()?.cache.misses.total() - misses_before;
+    drop(memory);
     context.flush()?;
+    context.trim()?;
 
     let bytes_per_second = size as f64 * transfers as f64 / busy.as_secs_f64();
     Ok(Row { mode, size, bytes_per_second, transfers, registrations, verified })

@@ -11,16 +11,18 @@ use crate::{size, table};
 pub(super) enum Mode {
     Uncached,
     Cached,
+    Pool,
 }
 
 impl Mode {
     /// The first is what the others are compared with.
-    pub(super) const ALL: [Self; 2] = [Self::Uncached, Self::Cached];
+    pub(super) const ALL: [Self; 3] = [Self::Uncached, Self::Cached, Self::Pool];
 
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Uncached => "uncached",
             Self::Cached => "cached",
+            Self::Pool => "pool",
         }
     }
 }

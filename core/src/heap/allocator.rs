@@ -1,0 +1,126 @@
+//! What the three allocators have in common.
+
+use core::alloc::Layout;
+
+use super::blocks::Blocks;
+use super::bucket::{self, Bucket};
+use super::buddy::Buddy;
+use super::tlsf::Tlsf;
+use super::{Block, Error, MIN_ALIGN, Offset};
+use crate::Source;
+use crate::conformance::Violation;
+
+/// How a [`Heap`](super::Heap) places its blocks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Strategy {
+    /// The fastest: eight size classes to each power of two up to 64 KiB, over a `Tlsf` heap that
+    /// takes larger blocks, and takes back a class's empty slabs when it runs short.
+    #[default]
+    Bucket,
+    /// The tightest: good fit with coalescing, in constant time unless it has to ask a source.
+    Tlsf,
+    /// Powers of two, each aligned to its size.
+    Buddy,
+}
+
+impl Strategy {
+    /// Every name that [`from_name`](Self::from_name) takes.
+    pub const NAMES: &[(&str, Self)] = &[
+        ("bucket", Self::Bucket),
+        ("tlsf", Self::Tlsf),
+        ("basic", Self::Tlsf),
+        ("ptmalloc", Self::Tlsf),
+        ("buddy", Self::Buddy),
+    ];
+
+    /// The strategy called `name`, in either case.
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::NAMES
+            .iter()
+            .find(|(known, _)| known.eq_ignore_ascii_case(name.trim()))
+            .map(|named| named.1)
+    }
+}
+
+/// A rule for splitting and merging [`Blocks`]. Sizes are above 0 and fit a segment.
+pub(super) trait Allocator {
+    /// `None` if no free block will do.
+    fn allocate(
+        &mut self,
+        blocks: &mut Blocks,
+        books: &dyn Source,
+        size: usize,
+        align: usize,
+    ) -> Result<Option<Block>, Error>;
+
+    /// Returns the block's size, or `None` if no allocated block starts there.
+    fn free(&mut self, blocks: &mut Blocks, offset: Offset) -> Option<usize>;
+
+    /// Returns the new usable size, or `None` if the block has to move.
+    fn resize(
+        &mut self,
+        blocks: &mut Blocks,
+        books: &dyn Source,
+        block: Block,
+        size: usize,
+    ) -> Option<usize>;
+
+    fn add_segment(
+        &mut self,
+        blocks: &mut Blocks,
+        source: &dyn Source,
+        books: &dyn Source,
+        layout: Layout,
+    ) -> Result<(), Error>;
+
+    /// The smallest segment that holds a block of `size`.
+    fn segment_for(&self, size: usize) -> Option<usize> {
+        Some(size)
+    }
+
+    /// The block that holds `offset`, and whether it is allocated.
+    fn piece_at(&self, blocks: &Blocks, offset: Offset) -> Option<(Block, bool)> {
+        blocks.piece_at(offset)
+    }
+
+    /// Frees whatever it holds only for speed.
+    fn tidy(&mut self, _: &mut Blocks) {}
+
+    fn book_bytes(&self) -> usize {
+        0
+    }
+
+    fn release_books(&mut self, _: &dyn Source) {}
+
+    fn audit(&self, blocks: &Blocks) -> Result<(), Violation>;
+}
+
+#[expect(clippy::large_enum_variant, reason = "there is no heap to box it on")]
+pub(super) enum Chosen {
+    Bucket(Bucket),
+    Tlsf(Tlsf),
+    Buddy(Buddy),
+}
+
+impl Chosen {
+    pub(super) const fn new(strategy: Strategy) -> (Self, Blocks) {
+        match strategy {
+            Strategy::Bucket => (Self::Bucket(Bucket::new()), Blocks::new(bucket::GRANULE)),
+            Strategy::Tlsf => (Self::Tlsf(Tlsf), Blocks::new(MIN_ALIGN)),
+            Strategy::Buddy => (Self::Buddy(Buddy), Blocks::new(MIN_ALIGN)),
+        }
+    }
+}
+
+/// A `match` and not a trait object, so that the bucket's fast path can be inlined.
+macro_rules! chosen {
+    ($chosen:expr, $it:ident => $body:expr) => {
+        match $chosen {
+            Chosen::Bucket($it) => $body,
+            Chosen::Tlsf($it) => $body,
+            Chosen::Buddy($it) => $body,
+        }
+    };
+}
+pub(super) use chosen;

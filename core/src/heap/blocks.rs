@@ -1,0 +1,393 @@
+//! Where each block starts and which are free, recorded outside the blocks.
+//!
+//! An allocated block costs one bit. A free one has a record, which is on the list for its size
+//! and on the short chain for its place.
+#![allow(unsafe_code, reason = "records start as zeros")]
+
+use core::alloc::Layout;
+use core::ptr::NonNull;
+
+use super::lists::{Lists, list_of};
+use super::segment::{CELL, Segment};
+use super::table::Table;
+use super::{Block, Error, Offset, SEGMENT_ALIGN, Statistics};
+use crate::conformance::{Violation, require};
+use crate::storage::Zeroable;
+use crate::tree::{IntervalTree, Node};
+use crate::{Source, Span};
+
+/// A block, in granules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Extent {
+    pub(super) segment: u32,
+    pub(super) start: u32,
+    pub(super) len: u32,
+}
+
+impl Extent {
+    pub(super) fn end(self) -> u32 {
+        self.start + self.len
+    }
+}
+
+/// A free block. Links are indices of records, and 0 is none.
+#[derive(Clone, Copy)]
+struct Record {
+    extent: Extent,
+    previous: u32,
+    /// On its list, or among the spare records.
+    next: u32,
+    next_in_cell: u32,
+}
+
+// SAFETY: only integers.
+unsafe impl Zeroable for Record {}
+// SAFETY: an integer.
+unsafe impl Zeroable for u32 {}
+// SAFETY: an integer.
+unsafe impl Zeroable for u64 {}
+
+pub(super) struct Blocks {
+    pub(super) segments: Table<Segment>,
+    /// A granule is 2 to the power of this many bytes.
+    shift: u32,
+    records: Table<Record>,
+    /// Records past this one were never used.
+    last_record: u32,
+    spare_record: u32,
+    /// Blocks of both kinds. Any may become free, so there is room for a record of each.
+    count: usize,
+    lists: Lists,
+    by_address: IntervalTree<Table<Node>>,
+}
+
+/// The most blocks that one call can add: a buddy's splits, or the pieces of its new segment.
+const MOST_SPLITS: usize = 33;
+
+impl Blocks {
+    pub(super) const fn new(granule: usize) -> Self {
+        Self {
+            segments: Table::EMPTY,
+            shift: granule.ilog2(),
+            records: Table::EMPTY,
+            last_record: 0,
+            spare_record: 0,
+            count: 0,
+            lists: Lists::EMPTY,
+            by_address: IntervalTree::new(Table::EMPTY),
+        }
+    }
+
+    /// Rounds up. `bytes` fits a segment.
+    #[inline]
+    pub(super) fn granules(&self, bytes: usize) -> u32 {
+        bytes.div_ceil(1 << self.shift) as u32
+    }
+
+    #[inline]
+    pub(super) fn block(&self, extent: Extent) -> Block {
+        let offset = Offset::at(extent.segment, (extent.start as usize) << self.shift);
+        Block { offset, size: (extent.len as usize) << self.shift }
+    }
+
+    /// Call it before splitting. Then nothing that follows, and no later free, needs memory.
+    #[inline]
+    pub(super) fn reserve(&mut self, books: &dyn Source) -> Result<(), Error> {
+        Ok(self.records.reserve(
+            books,
+            self.count + MOST_SPLITS + 1,
+            self.last_record as usize + 1,
+        )?)
+    }
+
+    /// Adds a segment as one allocated block, which the caller then frees in its own way.
+    pub(super) fn add_segment(
+        &mut self,
+        source: &dyn Source,
+        books: &dyn Source,
+        layout: Layout,
+        has_slabs: bool,
+    ) -> Result<Extent, Error> {
+        if layout.size() >> self.shift == 0 {
+            return Err(Error::OutOfMemory { size: layout.size() });
+        }
+        self.reserve(books)?;
+        let used = self.segments.len();
+        let index = self.segments.iter().position(|segment| segment.size == 0).unwrap_or(used);
+        self.segments.reserve(books, (index + 1).max(4), used)?;
+        self.by_address.nodes_mut().reserve(books, self.segments.len(), used)?;
+        let mut segment = Segment::acquire(source, books, layout, 1 << self.shift, has_slabs)?;
+        segment.span().and_then(|span| self.by_address.insert(index as u32, span).ok());
+        let len = self.granules(segment.usable);
+        (segment.taken, self.count) = (1, self.count + 1);
+        self.segments[index] = segment;
+        Ok(Extent { segment: index as u32, start: 0, len })
+    }
+
+    pub(super) fn release_free_segments(
+        &mut self,
+        source: &dyn Source,
+        books: &dyn Source,
+    ) -> usize {
+        let mut released = 0;
+        for index in 0..self.segments.len() as u32 {
+            if self.segment(index).taken == 0 && self.by_address.remove(index).is_some() {
+                let mut start = 0;
+                while let Some(extent) = self.claim_at(index, start, |_| true) {
+                    (start, self.count) = (extent.end(), self.count - 1);
+                }
+                released += self.segment(index).size;
+                self.segments[index as usize].release(source, books);
+            }
+        }
+        released
+    }
+
+    pub(super) fn release_everything(&mut self, source: &dyn Source, books: &dyn Source) {
+        self.segments.iter_mut().for_each(|segment| segment.release(source, books));
+        self.segments.release(books);
+        self.records.release(books);
+        self.by_address.nodes_mut().release(books);
+    }
+
+    #[inline]
+    fn segment(&self, index: u32) -> &Segment {
+        &self.segments[index as usize]
+    }
+
+    /// The record of the free block that starts at `start`, which may be the segment's end.
+    #[inline]
+    fn record_at(&self, segment: u32, start: u32) -> Option<u32> {
+        let mut id = self.segment(segment).chains[(start / CELL) as usize];
+        while id != 0 {
+            let record = &self.records[id as usize];
+            if record.extent.start == start {
+                return Some(id);
+            }
+            id = record.next_in_cell;
+        }
+        None
+    }
+
+    /// The free block that starts at `start`.
+    #[inline]
+    pub(super) fn free_at(&self, segment: u32, start: u32) -> Option<Extent> {
+        self.record_at(segment, start).map(|id| self.records[id as usize].extent)
+    }
+
+    /// Where the block before `extent` starts.
+    #[inline]
+    pub(super) fn start_before(&self, extent: Extent) -> Option<u32> {
+        (extent.start != 0).then(|| self.segment(extent.segment).starts.before(extent.start))
+    }
+
+    /// The allocated block that starts exactly at `offset`.
+    #[inline]
+    pub(super) fn taken_at(&self, offset: Offset) -> Option<Extent> {
+        let (extent, is_taken) = self.extent_at(offset)?;
+        (is_taken && self.block(extent).offset == offset).then_some(extent)
+    }
+
+    #[inline]
+    fn extent_at(&self, offset: Offset) -> Option<(Extent, bool)> {
+        let starts =
+            &self.segments.get(offset.segment()).filter(|it| offset.within() < it.usable)?.starts;
+        let (segment, granule) = (offset.segment() as u32, (offset.within() >> self.shift) as u32);
+        let start = if starts.contains(granule) { granule } else { starts.before(granule) };
+        Some((
+            Extent { segment, start, len: starts.after(start) - start },
+            self.record_at(segment, start).is_none(),
+        ))
+    }
+
+    pub(super) fn piece_at(&self, offset: Offset) -> Option<(Block, bool)> {
+        self.extent_at(offset).map(|(extent, is_taken)| (self.block(extent), is_taken))
+    }
+
+    /// Cuts an allocated block into two that are, the first of `len` granules.
+    #[inline]
+    pub(super) fn split(&mut self, extent: Extent, len: u32) -> [Extent; 2] {
+        let segment = &mut self.segments[extent.segment as usize];
+        segment.starts.insert(extent.start + len);
+        (segment.taken, self.count) = (segment.taken + 1, self.count + 1);
+        [
+            Extent { len, ..extent },
+            Extent { start: extent.start + len, len: extent.len - len, ..extent },
+        ]
+    }
+
+    /// Makes one of two allocated blocks, of which `low` ends where `high` starts.
+    #[inline]
+    pub(super) fn join(&mut self, low: Extent, high: Extent) -> Extent {
+        let segment = &mut self.segments[low.segment as usize];
+        segment.starts.remove(high.start);
+        (segment.taken, self.count) = (segment.taken - 1, self.count - 1);
+        Extent { len: low.len + high.len, ..low }
+    }
+
+    /// Marks an allocated block free, and merges nothing.
+    #[inline]
+    pub(super) fn vacate(&mut self, extent: Extent) {
+        let id = match self.spare_record {
+            0 => self.last_record + 1,
+            spare => spare,
+        };
+        if id == self.spare_record {
+            self.spare_record = self.records[id as usize].next;
+        }
+        self.last_record = self.last_record.max(id);
+
+        let (list, segment) = (list_of(extent.len), &mut self.segments[extent.segment as usize]);
+        segment.taken -= 1;
+        let next_in_cell =
+            core::mem::replace(&mut segment.chains[(extent.start / CELL) as usize], id);
+        let next = self.lists.head(list);
+        self.records[id as usize] = Record { extent, previous: 0, next, next_in_cell };
+        // Record 0 takes the writes that are meant for none.
+        self.records[next as usize].previous = id;
+        self.lists.set_head(list, id);
+    }
+
+    /// Marks a free block allocated.
+    #[inline]
+    fn claim(&mut self, id: u32) -> Extent {
+        let Record { extent, previous, next, next_in_cell } = self.records[id as usize];
+        self.records[next as usize].previous = previous;
+        match previous {
+            0 => self.lists.set_head(list_of(extent.len), next),
+            _ => self.records[previous as usize].next = next,
+        }
+        self.records[id as usize].next = core::mem::replace(&mut self.spare_record, id);
+
+        let segment = &mut self.segments[extent.segment as usize];
+        segment.taken += 1;
+        let mut link = &mut segment.chains[(extent.start / CELL) as usize];
+        while *link != id {
+            let earlier = *link as usize;
+            link = &mut self.records[earlier].next_in_cell;
+        }
+        *link = next_in_cell;
+        extent
+    }
+
+    /// Claims the free block that starts at `start`, if there is one and `accept` wants it.
+    #[inline]
+    pub(super) fn claim_at(
+        &mut self,
+        segment: u32,
+        start: u32,
+        accept: impl Fn(Extent) -> bool,
+    ) -> Option<Extent> {
+        let id = self
+            .record_at(segment, start)
+            .filter(|&id| accept(self.records[id as usize].extent))?;
+        Some(self.claim(id))
+    }
+
+    /// Claims a free block that holds `len` granules aligned to `align` bytes, and says how far in.
+    ///
+    /// It looks only at the heads of lists, smallest first. Without padding the second fits, and
+    /// with it one of a fixed number does. Only an alignment that some segments lack needs more.
+    #[inline]
+    pub(super) fn claim_fitting(&mut self, len: u32, align: usize) -> Option<(Extent, u32)> {
+        let padding_in = |id: u32| {
+            let extent = self.records[id as usize].extent;
+            let mask = u32::try_from((align - 1) >> self.shift).unwrap_or(u32::MAX);
+            let padding = extent.start.wrapping_neg() & mask;
+            let fits = extent.len.checked_sub(len).is_some_and(|room| padding <= room);
+            (fits && (align <= SEGMENT_ALIGN || align <= self.segment(extent.segment).align))
+                .then_some((id, padding))
+        };
+        let depth = if align <= SEGMENT_ALIGN { 1 } else { usize::MAX };
+        let mut lists = self.lists.iter_from(list_of(len));
+        let (id, padding) =
+            lists.find_map(|list| self.list(list).take(depth).find_map(padding_in))?;
+        drop(lists);
+        Some((self.claim(id), padding))
+    }
+
+    #[inline]
+    fn list(&self, list: usize) -> impl Iterator<Item = u32> {
+        core::iter::successors(Some(self.lists.head(list)), |&id| {
+            Some(self.records[id as usize].next).filter(|&id| id != 0)
+        })
+    }
+
+    pub(super) fn free_extents(&self) -> impl Iterator<Item = Extent> {
+        self.lists
+            .iter_from(0)
+            .flat_map(|list| self.list(list))
+            .map(|id| self.records[id as usize].extent)
+    }
+
+    pub(super) fn segment_starts(&self) -> impl Iterator<Item = Offset> {
+        (0..self.segments.len() as u32).map(|index| Offset::at(index, 0))
+    }
+
+    pub(super) fn is_aligned(&self, offset: Offset, align: usize) -> bool {
+        offset.within() & align.wrapping_sub(1) == 0
+            && align <= self.segments[offset.segment()].align
+    }
+
+    #[inline]
+    pub(super) fn address(&self, offset: Offset) -> Option<NonNull<u8>> {
+        self.segments.get(offset.segment())?.address(offset.within(), 0)
+    }
+
+    pub(super) fn offset_of(&self, address: usize) -> Option<Offset> {
+        let (index, span) = self.by_address.covering(Span::new(address, 1)?).next()?;
+        Some(Offset::at(index, address - span.start()))
+    }
+
+    pub(super) fn copy(&self, from: Offset, to: Offset, len: usize) {
+        let [from, to] =
+            [from, to].map(|offset| (&self.segments[offset.segment()], offset.within()));
+        Segment::copy(from, to, len);
+    }
+
+    pub(super) fn statistics(&self) -> Statistics {
+        let segments = || self.segments.iter().filter(|segment| segment.size != 0);
+        let tables =
+            self.records.bytes() + self.segments.bytes() + self.segments.len() * size_of::<Node>();
+        Statistics {
+            segments: segments().count(),
+            segment_bytes: segments().map(|segment| segment.size).sum(),
+            book_bytes: tables + segments().map(Segment::book_bytes).sum::<usize>(),
+            ..Statistics::default()
+        }
+    }
+
+    pub(super) fn audit(&self) -> Result<(), Violation> {
+        for list in self.lists.iter_from(0) {
+            let mut previous = 0;
+            for id in self.list(list) {
+                let record = self.records[id as usize];
+                require(
+                    id != 0 && record.previous == core::mem::replace(&mut previous, id),
+                    "lists are linked both ways",
+                )?;
+                require(
+                    list_of(record.extent.len) == list,
+                    "a free block is on the list for its size",
+                )?;
+                let found = self.extent_at(self.block(record.extent).offset);
+                require(
+                    found == Some((record.extent, false)),
+                    "a record matches the block at its place",
+                )?;
+            }
+        }
+        let mut blocks = 0;
+        for (start, segment) in self.segment_starts().zip(self.segments.iter()) {
+            let next = |(block, _): &(Block, bool)| self.piece_at(block.offset.add(block.size));
+            let pieces = core::iter::successors(self.piece_at(start), next);
+            let taken = pieces.inspect(|_| blocks += 1).filter(|&(_, is_taken)| is_taken).count();
+            require(taken == segment.taken, "a segment counts its allocated blocks")?;
+        }
+        let taken: usize = self.segments.iter().map(|segment| segment.taken).sum();
+        require(
+            blocks == self.count && blocks == taken + self.free_extents().count(),
+            "every free block is on a list",
+        )
+    }
+}

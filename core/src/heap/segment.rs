@@ -1,0 +1,163 @@
+//! One piece of the source's memory, and the offsets into it.
+#![allow(unsafe_code, reason = "owns raw memory")]
+
+use core::alloc::Layout;
+use core::ptr::NonNull;
+
+use super::bitmap::Bitmap;
+use super::table::Table;
+use crate::storage::Zeroable;
+use crate::{OutOfMemory, Source, Span};
+
+const SEGMENT_BITS: u32 = 36;
+/// Granules that share the head of a chain of free blocks. It bounds the chain's length.
+pub(super) const CELL: u32 = 64;
+
+/// Whether a segment can be this large, after any rounding.
+pub(super) fn can_hold(size: usize) -> bool {
+    size as u64 <= (1 << SEGMENT_BITS) - (1 << 20) && size <= isize::MAX as usize / 2
+}
+
+/// A place in a heap: the number of a segment above bit 36, and a distance into it below.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Offset(u64);
+
+impl Offset {
+    /// The offset that [`get`](Self::get) gave as `number`. A heap checks every offset.
+    #[inline]
+    pub const fn new(number: u64) -> Self {
+        Self(number)
+    }
+
+    /// As a number. Within a segment, numbers count bytes.
+    #[inline]
+    pub const fn get(self) -> u64 {
+        self.0
+    }
+
+    #[inline(always)]
+    pub(super) const fn at(segment: u32, within: usize) -> Self {
+        Self((segment as u64) << SEGMENT_BITS | within as u64)
+    }
+
+    #[inline(always)]
+    pub(super) const fn add(self, bytes: usize) -> Self {
+        Self(self.0 + bytes as u64)
+    }
+
+    #[inline(always)]
+    pub(super) const fn segment(self) -> usize {
+        (self.0 >> SEGMENT_BITS) as usize
+    }
+
+    /// On a 32-bit target, one that no segment reaches if it does not fit.
+    #[inline(always)]
+    pub(super) fn within(self) -> usize {
+        usize::try_from(self.0 % (1 << SEGMENT_BITS)).unwrap_or(usize::MAX)
+    }
+}
+
+/// A block of a heap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Block {
+    /// Where it starts.
+    pub offset: Offset,
+    /// Its usable size.
+    pub size: usize,
+}
+
+/// All zeros while its number is not in use.
+pub(super) struct Segment {
+    base: *mut u8,
+    /// The size in whole granules, in bytes.
+    pub(super) usable: usize,
+    /// For each granule, the bucket's slab that it is in, or 0.
+    pub(super) slabs: Table<u32>,
+    pub(super) size: usize,
+    pub(super) align: usize,
+    /// Blocks that are allocated.
+    pub(super) taken: usize,
+    /// The granules at which a block starts, and the end.
+    pub(super) starts: Bitmap,
+    /// For each cell, the first of the free blocks that start in it, or 0.
+    pub(super) chains: Table<u32>,
+}
+
+// SAFETY: integers, a pointer and tables.
+unsafe impl Zeroable for Segment {}
+// SAFETY: it owns the piece at `base`.
+unsafe impl Send for Segment {}
+
+impl Segment {
+    const UNUSED: Self = Self {
+        base: core::ptr::null_mut(),
+        usable: 0,
+        slabs: Table::EMPTY,
+        size: 0,
+        align: 0,
+        taken: 0,
+        starts: Bitmap::EMPTY,
+        chains: Table::EMPTY,
+    };
+
+    /// The books come first, since a segment may be costly to get and to give back.
+    pub(super) fn acquire(
+        source: &dyn Source,
+        books: &dyn Source,
+        layout: Layout,
+        granule: usize,
+        has_slabs: bool,
+    ) -> Result<Self, OutOfMemory> {
+        let (mut segment, granules) = (Self::UNUSED, layout.size() / granule);
+        let mut fill = || {
+            segment.starts.init(books, granules as u32)?;
+            segment.chains.reserve(books, granules / CELL as usize + 1, 0)?;
+            segment.slabs.reserve(books, if has_slabs { granules } else { 0 }, 0)?;
+            source.acquire(layout)
+        };
+        let base = fill().inspect_err(|_| segment.release(source, books))?.as_ptr();
+        Ok(Self {
+            base,
+            usable: granules * granule,
+            size: layout.size(),
+            align: layout.align(),
+            ..segment
+        })
+    }
+
+    /// The sources are those that `acquire` was given.
+    pub(super) fn release(&mut self, source: &dyn Source, books: &dyn Source) {
+        if let (Some(base), Ok(layout)) =
+            (NonNull::new(self.base), Layout::from_size_align(self.size, self.align))
+        {
+            // SAFETY: the piece came from this source with this layout, and is forgotten below.
+            unsafe { source.release(base, layout) };
+        }
+        self.starts.words.release(books);
+        self.chains.release(books);
+        self.slabs.release(books);
+        *self = Self::UNUSED;
+    }
+
+    pub(super) fn span(&self) -> Option<Span> {
+        Span::new(self.base.addr(), self.usable)
+    }
+
+    /// The address of the `len` bytes at `within`, if they are all inside.
+    #[inline]
+    pub(super) fn address(&self, within: usize, len: usize) -> Option<NonNull<u8>> {
+        NonNull::new(self.base.wrapping_add(within))
+            .filter(|_| within < self.usable && len <= self.usable - within)
+    }
+
+    pub(super) fn copy(from: (&Self, usize), to: (&Self, usize), len: usize) {
+        if let (Some(from), Some(to)) = (from.0.address(from.1, len), to.0.address(to.1, len)) {
+            // SAFETY: both ranges are inside pieces that the heap owns.
+            unsafe { to.copy_from(from, len) };
+        }
+    }
+
+    pub(super) fn book_bytes(&self) -> usize {
+        self.starts.words.bytes() + self.chains.bytes() + self.slabs.bytes()
+    }
+}

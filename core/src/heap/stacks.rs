@@ -1,0 +1,83 @@
+//! One thread's free blocks, which another thread can take away when memory is short.
+//!
+//! The owner raises `is_busy` and then reads `is_open`. A thief lowers `is_open`, runs the host's
+//! barrier, and then waits for `is_busy` to fall. So the owner needs no fence.
+#![allow(unsafe_code, reason = "stacks start as zeros")]
+
+use super::classes::CLASSES;
+use crate::storage::Zeroable;
+use crate::sync::{Acquire, AtomicBool, AtomicUsize, Relaxed, Release, SeqCst, compiler_fence};
+
+pub(super) const DEPTH: usize = 64;
+
+/// Relaxed throughout: one thread at a time has it, by the flags or by the heap's lock.
+#[repr(C)]
+pub(super) struct Stack {
+    len: AtomicUsize,
+    addresses: [AtomicUsize; DEPTH],
+}
+
+impl Stack {
+    #[inline(always)]
+    pub(super) fn pop(&self) -> Option<usize> {
+        let top = self.len.load(Relaxed).wrapping_sub(1);
+        let address = self.addresses.get(top)?.load(Relaxed);
+        self.len.store(top, Relaxed);
+        Some(address)
+    }
+
+    #[inline(always)]
+    pub(super) fn push(&self, address: usize, depth: usize) -> bool {
+        let len = self.len.load(Relaxed);
+        if len < depth {
+            self.addresses[len % DEPTH].store(address, Relaxed);
+            self.len.store(len + 1, Relaxed);
+        }
+        len < depth
+    }
+}
+
+/// It starts closed, so that its first use takes the lock.
+#[repr(C, align(128))]
+pub(super) struct Stacks {
+    is_open: AtomicBool,
+    is_busy: AtomicBool,
+    pub(super) by_class: [Stack; CLASSES],
+}
+
+// SAFETY: only atomic integers.
+unsafe impl Zeroable for Stacks {}
+
+impl Stacks {
+    /// For the owner, without the lock.
+    #[inline(always)]
+    pub(super) fn with<T>(
+        &self,
+        class: usize,
+        work: impl FnOnce(&Stack) -> Option<T>,
+    ) -> Option<T> {
+        let stack = self.by_class.get(class)?;
+        // Relaxed: the thief's barrier orders these two; see the top of this file. Only the owner
+        // opens, and under the lock.
+        self.is_busy.store(true, Relaxed);
+        compiler_fence(SeqCst);
+        let result = if self.is_open.load(Acquire) { work(stack) } else { None };
+        // Release: hands the stacks to a thief.
+        self.is_busy.store(false, Release);
+        result
+    }
+
+    /// Under the lock, which orders it. Returns whether it was open.
+    pub(super) fn set_open(&self, is_open: bool) -> bool {
+        let was_open = self.is_open.load(Relaxed);
+        if was_open != is_open {
+            self.is_open.store(is_open, Relaxed);
+        }
+        was_open
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        // Acquire: pairs with the end of `with`.
+        self.is_busy.load(Acquire)
+    }
+}

@@ -1,0 +1,5 @@
+#![no_main]
+
+use pindown_core::heap::Strategy;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| pindown_models::heap::check(Strategy::Tlsf, bytes));

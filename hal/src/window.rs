@@ -1,0 +1,222 @@
+//! Reserved addresses, parts of which get memory of a chosen kind.
+#![allow(unsafe_code, reason = "maps memory at fixed addresses")]
+
+use std::io;
+use std::mem::ManuallyDrop;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use pindown_core::{PageSize, Span};
+
+use crate::error::checked;
+use crate::memory::pointer_to;
+use crate::{Pages, host};
+
+const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+const FIXED: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
+
+/// A kind of page.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PageKind {
+    /// The system's own size.
+    Ordinary,
+    /// Transparent huge pages of this size.
+    Transparent(PageSize),
+    /// Huge pages of this size, from those that the administrator reserved.
+    Hugetlb(PageSize),
+}
+
+impl PageKind {
+    /// The size of one page.
+    pub fn size(self) -> PageSize {
+        match self {
+            Self::Ordinary => host::page_size(),
+            Self::Transparent(size) | Self::Hugetlb(size) => size,
+        }
+    }
+
+    /// Transparent huge pages, if the kernel has them.
+    pub fn transparent() -> Option<Self> {
+        let text =
+            std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size").ok()?;
+        PageSize::new(text.trim().parse().ok()?).map(Self::Transparent)
+    }
+}
+
+impl std::fmt::Display for PageKind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Ordinary => f.write_str("ordinary pages"),
+            Self::Transparent(size) => write!(f, "transparent pages of {} KiB", size.bytes() >> 10),
+            Self::Hugetlb(size) => write!(f, "hugetlb pages of {} KiB", size.bytes() >> 10),
+        }
+    }
+}
+
+/// A range of addresses that costs no memory until parts of it are filled.
+#[derive(Debug)]
+pub struct Window {
+    reserved: ManuallyDrop<Pages>,
+    /// A failed `MAP_FIXED` may leave a hole, which something else may have moved into since.
+    /// Relaxed: it guards no memory.
+    may_have_hole: AtomicBool,
+}
+
+impl Window {
+    /// Reserves `len` bytes.
+    pub fn reserve(len: usize) -> io::Result<Self> {
+        let reserved =
+            ManuallyDrop::new(Pages::map_as(len, 1, libc::PROT_NONE, libc::MAP_NORESERVE)?);
+        Ok(Self { reserved, may_have_hole: false.into() })
+    }
+
+    /// Its addresses.
+    pub fn span(&self) -> Span {
+        self.reserved.span()
+    }
+
+    /// Puts zeroed pages of `kind` at `part` and faults them in, so that a shortage is an error now
+    /// and not a signal later. It prefers NUMA node `node`, and returns whether every page is there.
+    ///
+    /// # Safety
+    /// `part` is inside the window, is whole pages of `kind`, and nothing uses it.
+    pub unsafe fn fill(&self, part: Span, kind: PageKind, node: Option<u32>) -> io::Result<bool> {
+        // SAFETY: the caller's promise.
+        unsafe { self.try_fill(part, kind, node).inspect_err(|_| self.clear(part)) }
+    }
+
+    /// # Safety
+    /// As for `fill`.
+    unsafe fn try_fill(&self, part: Span, kind: PageKind, node: Option<u32>) -> io::Result<bool> {
+        const MADV_COLLAPSE: i32 = 25;
+        let (start, len) = (pointer_to(part), part.len());
+        if self.may_have_hole.load(Relaxed) {
+            return Err(io::Error::from_raw_os_error(libc::ENOMEM));
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            if let PageKind::Hugetlb(size) = kind {
+                let huge =
+                    libc::MAP_HUGETLB | (size.bytes().ilog2() as i32) << libc::MAP_HUGE_SHIFT;
+                // A trial elsewhere, where failing does no harm.
+                drop(Pages::map(len, 1, huge)?);
+                self.replace(part, READ_WRITE, huge)?;
+            } else {
+                checked(libc::mprotect(start, len, READ_WRITE))?;
+                let is_huge = matches!(kind, PageKind::Transparent(_));
+                libc::madvise(
+                    start,
+                    len,
+                    if is_huge { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE },
+                );
+            }
+            node.inspect(|&node| prefer_node(part, node));
+            match checked(libc::madvise(start, len, libc::MADV_POPULATE_WRITE)) {
+                // Before Linux 5.14, locking is the way to fault pages in and hear of a failure.
+                Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+                    checked(libc::mlock(start, len))?;
+                    libc::munlock(start, len);
+                }
+                result => drop(result?),
+            }
+            if let PageKind::Transparent(_) = kind {
+                // It succeeds only if all of the range ends up in huge pages.
+                checked(libc::madvise(start, len, MADV_COLLAPSE))?;
+            }
+            Ok(node.is_some_and(|node| {
+                is_on_node(part, kind.size(), node).unwrap_or(node == 0 && has_one_node())
+            }))
+        }
+    }
+
+    /// Keeps `part` out of forked children.
+    pub fn hide_from_children(&self, part: Span) -> io::Result<()> {
+        if !self.span().covers(part) {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        // SAFETY: it changes nothing in this process.
+        checked(unsafe { libc::madvise(pointer_to(part), part.len(), libc::MADV_DONTFORK) })
+            .map(drop)
+    }
+
+    /// Gives the memory at `part` back, and keeps the addresses.
+    ///
+    /// # Safety
+    /// `part` is inside the window, and nothing uses it.
+    pub unsafe fn clear(&self, part: Span) {
+        if !self.may_have_hole.load(Relaxed) {
+            // SAFETY: the caller's promise.
+            let _ = unsafe { self.replace(part, libc::PROT_NONE, libc::MAP_NORESERVE) };
+        }
+    }
+
+    /// # Safety
+    /// As for `clear`.
+    unsafe fn replace(&self, part: Span, protection: i32, flags: i32) -> io::Result<()> {
+        // SAFETY: the caller's promise.
+        if unsafe { libc::mmap(pointer_to(part), part.len(), protection, FIXED | flags, -1, 0) }
+            == libc::MAP_FAILED
+        {
+            self.may_have_hole.store(true, Relaxed);
+            return Err(io::Error::last_os_error());
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        if !*self.may_have_hole.get_mut() {
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.reserved) };
+        }
+    }
+}
+
+/// Only a preference: under a binding, a full node would wake the out-of-memory killer.
+fn prefer_node(part: Span, node: u32) {
+    const MPOL_PREFERRED: libc::c_ulong = 1;
+    const WORD: u32 = libc::c_ulong::BITS;
+    let mut mask: [libc::c_ulong; 32] = [0; _];
+    let Some(word) = mask.get_mut((node / WORD) as usize) else { return };
+    *word = 1 << (node % WORD);
+    let bits = mask.len() * WORD as usize;
+    // SAFETY: the kernel reads no more than `bits` of the mask, and moves no page.
+    unsafe {
+        libc::syscall(
+            libc::SYS_mbind,
+            part.start(),
+            part.len(),
+            MPOL_PREFERRED,
+            mask.as_ptr(),
+            bits,
+            0_usize,
+        )
+    };
+}
+
+fn has_one_node() -> bool {
+    std::fs::read_to_string("/sys/devices/system/node/online")
+        .ok()
+        .is_none_or(|nodes| nodes.trim() == "0")
+}
+
+/// `None` if the kernel does not say.
+fn is_on_node(part: Span, page: PageSize, node: u32) -> Option<bool> {
+    let pages: Vec<usize> = (part.start()..part.end()).step_by(page.bytes()).collect();
+    let mut nodes = vec![-1_i32; pages.len()];
+    // SAFETY: with no target nodes it only fills `nodes`, which has an entry for each page.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_move_pages,
+            0_usize,
+            pages.len(),
+            pages.as_ptr(),
+            0_usize,
+            nodes.as_mut_ptr(),
+            0_usize,
+        )
+    };
+    (result == 0).then(|| nodes.iter().all(|&found| u32::try_from(found) == Ok(node)))
+}

@@ -1,0 +1,228 @@
+//! Pools of memory that is registered already.
+//!
+//! ```text
+//! Context ─▶ Pools ─▶ Store ─┬─ heap::Concurrent   carves blocks
+//!                       ▲    └─ Chunks             maps, registers and releases memory
+//!          Pool, Block, Buffer, PoolAllocator
+//! ```
+#![allow(unsafe_code, reason = "frees blocks by their address")]
+
+mod allocator;
+mod block;
+mod chunks;
+mod hints;
+mod leased;
+mod registry;
+mod store;
+
+pub use allocator::PoolAllocator;
+pub use block::{Block, Buffer};
+pub use hints::Hints;
+pub(crate) use leased::LeasedRanges;
+pub(crate) use registry::Pools;
+
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use pindown_core::heap;
+
+use crate::engine::Engine;
+use crate::{Access, Context, Error, Keys, PageKind};
+use store::Store;
+
+/// Memory that is registered with every rail, so that pinning it is a hit under any monitor.
+///
+/// It registers large chunks as it grows, and one key reaches a whole chunk. A pin hits if it asks
+/// for the pool's own remote rights, or for none. Blocks are aligned to 64 bytes at least.
+///
+/// ```
+/// use pindown::{Context, Settings};
+///
+/// let context = Context::open(&Settings::default())?;
+/// let pool = context.pool(&"access=remote_read".parse()?)?;
+/// let mut message = pool.buffer(1000)?;
+/// message[..5].copy_from_slice(b"hello");
+/// let rkey = message.lease()?.keys().rkey;
+/// assert_eq!(context.find(&message[999]).map(|found| found.keys[0].rkey), Some(rkey));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+#[doc(alias = "MPI_Alloc_mem")]
+pub struct Pool {
+    store: Arc<Store>,
+    engine: Arc<Engine>,
+    alignment: usize,
+}
+
+/// The block that holds some address, and what it got of its [`Hints`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Allocation {
+    /// Where it came from.
+    pub pool: Pool,
+    /// Its first byte.
+    pub base: *mut u8,
+    /// Its usable size.
+    pub size: usize,
+    /// For each rail. They work until the block is freed.
+    pub keys: Vec<Keys>,
+    /// The pages that it lies in.
+    pub pages: PageKind,
+    /// The NUMA node that was asked for, if all of it is there.
+    pub numa_node: Option<u32>,
+}
+
+/// What a [`Pool`] holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolStatistics {
+    /// Chunks that are registered.
+    pub chunks: usize,
+    /// Their size.
+    pub chunk_bytes: usize,
+    /// Blocks that are allocated, or that a running thread keeps for reuse.
+    pub blocks: usize,
+    /// Their usable size.
+    pub block_bytes: usize,
+    /// The limit on `chunk_bytes`.
+    pub max_bytes: usize,
+}
+
+impl Pool {
+    /// A block of at least `size` bytes, which may be 0, with whatever was in it before.
+    #[inline(always)]
+    pub fn allocate(&self, size: usize) -> Result<NonNull<u8>, Error> {
+        self.allocate_aligned(size, 1)
+    }
+
+    /// The same, aligned to `align`, a power of two.
+    #[inline(always)]
+    pub fn allocate_aligned(&self, size: usize, align: usize) -> Result<NonNull<u8>, Error> {
+        self.store.allocate(&self.engine, size, self.at_least(align))
+    }
+
+    /// Frees a block of this pool, on any thread. Null is accepted.
+    ///
+    /// # Safety
+    /// If `block` is allocated, it is the caller's, and neither the program nor a device uses it
+    /// any more. No other thread frees it at the same time.
+    #[inline(always)]
+    pub unsafe fn free(&self, block: *mut u8) -> Result<(), Error> {
+        self.store.free(&self.engine, block.addr())
+    }
+
+    /// Changes a block's size, in place if it can. A failure leaves the block as it was, and null
+    /// allocates. The result has the alignment of the hints and `align`.
+    ///
+    /// # Safety
+    /// As for [`free`](Self::free).
+    #[doc(alias = "realloc")]
+    pub unsafe fn reallocate(
+        &self,
+        block: *mut u8,
+        size: usize,
+        align: usize,
+    ) -> Result<NonNull<u8>, Error> {
+        let Some(block) = NonNull::new(block) else { return self.allocate_aligned(size, align) };
+        let old = match self.store.resize_in_place(
+            &self.engine,
+            block.addr().get(),
+            size,
+            self.at_least(align),
+        )? {
+            Ok(_) => return Ok(block),
+            Err(old) => old,
+        };
+        let is_enough = size <= old && block.addr().get() % self.at_least(align) == 0;
+        let new = match self.allocate_aligned(size, align) {
+            Err(_) if is_enough => return Ok(block),
+            new => new?,
+        };
+        // SAFETY: both blocks are the caller's, and hold that much.
+        unsafe {
+            new.copy_from_nonoverlapping(block, old.min(size));
+            self.free(block.as_ptr()).inspect_err(|_| drop(self.free(new.as_ptr())))?;
+        }
+        Ok(new)
+    }
+
+    /// The rights that its keys carry.
+    pub fn access(&self) -> Access {
+        self.store.kind.access
+    }
+
+    /// The name that it was made with.
+    pub fn name(&self) -> Option<&str> {
+        self.store.name.as_deref()
+    }
+
+    /// What it holds.
+    pub fn statistics(&self) -> Result<PoolStatistics, Error> {
+        self.store.statistics()
+    }
+
+    /// An alignment that is no power of two stays none, so that the heap refuses it.
+    #[inline(always)]
+    fn at_least(&self, align: usize) -> usize {
+        if align.is_power_of_two() { align.max(self.alignment) } else { align }
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool").field("name", &self.name()).field("kind", &self.store.kind).finish()
+    }
+}
+
+impl Context {
+    /// The pool for `hints`, which is made on first use. A context has up to 64.
+    pub fn pool(&self, hints: &Hints) -> Result<Pool, Error> {
+        let alignment = hints.checked_alignment()?;
+        Ok(Pool { alignment, ..self.handle(self.engine.pools.get(&self.engine, hints)?) })
+    }
+
+    /// Allocates from the pool for `hints`. Keeping the [`Pool`] is faster.
+    pub fn allocate(&self, size: usize, hints: &Hints) -> Result<NonNull<u8>, Error> {
+        let alignment = hints.checked_alignment()?;
+        self.engine.pools.get(&self.engine, hints)?.allocate(&self.engine, size, alignment)
+    }
+
+    /// Frees a block of any of this context's pools. Null is accepted.
+    ///
+    /// # Safety
+    /// As for [`Pool::free`].
+    #[doc(alias = "MPI_Free_mem")]
+    #[inline]
+    pub unsafe fn free(&self, block: *mut u8) -> Result<(), Error> {
+        match self.engine.pools.holding(block.addr()) {
+            Some(store) => store.free(&self.engine, block.addr()),
+            None if block.is_null() => Ok(()),
+            None => Err(heap::Error::Foreign.into()),
+        }
+    }
+
+    /// The allocated block that holds the byte at `address`.
+    pub fn find(&self, address: *const u8) -> Option<Allocation> {
+        let store = self.engine.pools.holding(address.addr())?;
+        let (block, chunk) = store.find(address.addr())?;
+        Some(Allocation {
+            pool: self.handle(store),
+            base: std::ptr::with_exposed_provenance_mut(block.start()),
+            size: block.len(),
+            keys: chunk.keys,
+            pages: chunk.pages,
+            numa_node: store.kind.numa_node.filter(|_| chunk.is_on_node),
+        })
+    }
+
+    /// Deregisters and unmaps every chunk that holds no block, and returns their size. It also
+    /// happens by itself when there is no room to pin.
+    pub fn trim(&self) -> Result<usize, Error> {
+        Ok(self.engine.pools.trim(&self.engine)?)
+    }
+
+    fn handle(&self, store: &Arc<Store>) -> Pool {
+        Pool { store: Arc::clone(store), engine: Arc::clone(&self.engine), alignment: 1 }
+    }
+}
