@@ -5,6 +5,8 @@
 
 use core::alloc::Layout;
 
+use crate::shared::{Attachment, SLOTS};
+use crate::sync::{AtomicU8, Relaxed};
 use crate::{Access, DeviceError, Lock, PageSize, Registrar, Source, Span};
 
 /// A rule that was broken.
@@ -98,6 +100,28 @@ pub fn source<S: Source>(source: &S, page_size: PageSize) -> Result<(), Violatio
     }
     let absurd = layout(isize::MAX as usize - 8 * page, page)?;
     require(source.acquire(absurd).is_err(), "an impossible size is an error")
+}
+
+/// Checks an [`Attachment`]. `attach` makes another of the same memory each time that it is called.
+pub fn attachment<A: Attachment>(mut attach: impl FnMut() -> A) -> Result<(), Violation> {
+    let (first, second) = (attach(), attach());
+    let (slot, len) = (second.slot(), first.memory().len());
+    require(len != 0 && second.memory().len() == len, "each attachment has all of the memory")?;
+    require(
+        first.memory().addr().get().is_multiple_of(first.alignment()),
+        "the memory is aligned",
+    )?;
+    require(first.slot() != slot && first.slot().max(slot) < SLOTS, "each has a slot of its own")?;
+    // SAFETY: the byte is inside the memory, which is used only through atomics.
+    let [mine, theirs] = [&first, &second]
+        .map(|it| unsafe { AtomicU8::from_ptr(it.memory().cast::<u8>().add(len - 1).as_ptr()) });
+    // Relaxed: there is one thread.
+    let old = mine.fetch_xor(1, Relaxed);
+    require(theirs.swap(old, Relaxed) == old ^ 1, "one sees what another writes")?;
+    require(first.is_held(slot) && second.is_held(first.slot()), "a slot is seen to be held")?;
+    drop(second);
+    require(!first.is_held(slot), "a slot is given up with its attachment")?;
+    require(first.wait(0), "a wait does not end at once")
 }
 
 /// Checks a [`Lock`]. `run` calls its argument once on each of as many threads as it likes, waits

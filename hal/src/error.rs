@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io;
 
-use pindown_core::{DeviceError, OutOfMemory, cache, heap};
+use pindown_core::{DescriptorError, DeviceError, OutOfMemory, cache, heap, shared};
 
 /// Why something could not be done. The message names the cause and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -55,7 +55,12 @@ impl Error {
     }
 
     pub(crate) fn system(action: impl Display, cause: io::Error, remedy: &str) -> Self {
-        let kind = ErrorKind::System(cause.raw_os_error().unwrap_or(libc::EIO));
+        let is_refusal = cause.kind() == io::ErrorKind::PermissionDenied;
+        let kind = ErrorKind::System(cause.raw_os_error().unwrap_or(if is_refusal {
+            libc::EACCES
+        } else {
+            libc::EIO
+        }));
         Self::new(kind, format_args!("cannot {action}: {cause}; {remedy}"))
     }
 }
@@ -82,6 +87,27 @@ impl From<heap::Error> for Error {
     fn from(error: heap::Error) -> Self {
         let is_short = matches!(error, heap::Error::OutOfMemory { .. });
         Self::new(if is_short { ErrorKind::OutOfMemory } else { ErrorKind::InvalidInput }, error)
+    }
+}
+
+impl From<shared::Error> for Error {
+    fn from(error: shared::Error) -> Self {
+        use shared::Error::*;
+        let kind = match error {
+            Heap(error) => return error.into(),
+            NotReady | TimedOut { .. } => ErrorKind::TimedOut,
+            Version(_) => ErrorKind::Version,
+            NotAPool | Corrupt => ErrorKind::Corrupt,
+            _ => ErrorKind::InvalidInput,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl From<DescriptorError> for Error {
+    fn from(error: DescriptorError) -> Self {
+        let is_newer = matches!(error, DescriptorError::Version(_));
+        Self::new(if is_newer { ErrorKind::Version } else { ErrorKind::Corrupt }, error)
     }
 }
 

@@ -1,11 +1,14 @@
 //! Facts about this host, and small services of its kernel.
 #![allow(unsafe_code, reason = "calls libc")]
 
-use std::ffi::CStr;
-use std::fs;
+use std::ffi::{CStr, CString};
+use std::path::Path;
 use std::time::Duration;
+use std::{fs, io};
 
 use pindown_core::PageSize;
+
+use crate::error::checked;
 
 /// The size of an ordinary page.
 pub fn page_size() -> PageSize {
@@ -24,11 +27,33 @@ pub fn physical_bytes() -> usize {
 /// How many bytes this process may pin, or `None` if it has no limit or is exempt from it.
 #[doc(alias = "RLIMIT_MEMLOCK")]
 pub fn memlock_limit() -> Option<usize> {
+    limit(libc::RLIMIT_MEMLOCK as _).filter(|_| may_lock_anything() != Some(true))
+}
+
+pub(crate) fn limit(resource: i32) -> Option<usize> {
     let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
     // SAFETY: it writes only to `limit`.
-    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
-    let is_limited = limit.rlim_cur != libc::RLIM_INFINITY && may_lock_anything() != Some(true);
-    is_limited.then(|| usize::try_from(limit.rlim_cur).unwrap_or(usize::MAX))
+    unsafe { libc::getrlimit(resource as _, &mut limit) };
+    (limit.rlim_cur != libc::RLIM_INFINITY)
+        .then(|| usize::try_from(limit.rlim_cur).unwrap_or(usize::MAX))
+}
+
+/// The size of the huge pages that are given unless another is asked for.
+pub fn huge_page_size() -> Option<PageSize> {
+    let text = fs::read_to_string("/proc/meminfo").ok()?;
+    let kib =
+        text.lines().find_map(|line| line.strip_prefix("Hugepagesize:")?.strip_suffix("kB"))?;
+    PageSize::new(kib.trim().parse::<usize>().ok()? << 10)
+}
+
+/// Fails unless this user may create files in `directory`.
+pub fn can_create_in(directory: &Path) -> io::Result<()> {
+    let path = CString::new(directory.join(".").into_os_string().into_encoded_bytes())?;
+    // SAFETY: the path ends in a zero.
+    checked(unsafe {
+        libc::faccessat(libc::AT_FDCWD, path.as_ptr(), libc::W_OK | libc::X_OK, libc::AT_EACCESS)
+    })
+    .map(drop)
 }
 
 fn may_lock_anything() -> Option<bool> {
@@ -94,4 +119,13 @@ pub fn pause(round: u32) {
         8..64 => std::thread::yield_now(),
         _ => std::thread::sleep(Duration::from_micros(50)),
     }
+}
+
+/// The same for another process, which may take long. Returns the least time that the rounds before
+/// this one took.
+pub fn nap(round: u32) -> Duration {
+    const LONGEST: Duration = Duration::from_millis(1);
+    let long_naps = round.checked_sub(128);
+    long_naps.map_or_else(|| pause(round), |_| std::thread::sleep(LONGEST));
+    LONGEST * long_naps.unwrap_or(0)
 }

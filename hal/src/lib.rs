@@ -19,6 +19,7 @@ mod mappings;
 mod memory;
 mod mlock;
 mod process;
+mod segment;
 mod signals;
 mod slots;
 mod system_call;
@@ -37,6 +38,7 @@ pub use mappings::{Mapping, Mappings};
 pub use memory::{Anonymous, Pages};
 pub use mlock::Mlock;
 pub use process::Process;
+pub use segment::{Blueprint, FileSystem, Location, Segment, SegmentStatus};
 pub use userfaultfd::Userfaultfd;
 #[cfg(feature = "verbs")]
 pub use verbs::{ForkSafety, Verbs};

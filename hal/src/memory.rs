@@ -3,7 +3,9 @@
 
 use std::alloc::Layout;
 use std::ffi::c_void;
+use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::ptr::{self, NonNull};
 
 use pindown_core::{DeviceError, OutOfMemory, Source, Span};
@@ -30,7 +32,7 @@ unsafe impl Source for Anonymous {
     }
 }
 
-/// An anonymous mapping that is unmapped on drop.
+/// A mapping that is unmapped on drop.
 #[derive(Debug)]
 pub struct Pages {
     start: NonNull<u8>,
@@ -59,6 +61,73 @@ impl Pages {
         self.start
     }
 
+    /// All of it.
+    #[inline(always)]
+    pub fn bytes(&self) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(self.start, self.len)
+    }
+
+    /// Addresses with no memory, aligned to `align`, a power of two.
+    pub fn reserve(len: usize, align: usize) -> io::Result<Self> {
+        Self::map_as(len, align.max(1), libc::PROT_NONE, libc::MAP_NORESERVE)
+    }
+
+    /// The same at `span`, which is whole pages. It fails if anything is mapped there.
+    pub fn reserve_at(span: Span) -> io::Result<Self> {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: without `MAP_FIXED` the address is a wish, and nothing is replaced.
+        let pages = unsafe { Self::raw(pointer_to(span), span.len(), libc::PROT_NONE, flags, -1) }?;
+        if pages.span() == span {
+            Ok(pages)
+        } else {
+            Err(io::Error::from_raw_os_error(libc::EEXIST))
+        }
+    }
+
+    /// # Safety
+    /// As for `mmap`.
+    unsafe fn raw(
+        address: *mut c_void,
+        len: usize,
+        protection: i32,
+        flags: i32,
+        file: i32,
+    ) -> io::Result<Self> {
+        // SAFETY: the caller's promise.
+        let start = unsafe { libc::mmap(address, len, protection, flags, file, 0) };
+        let start = NonNull::new(start.cast::<u8>()).filter(|_| start != libc::MAP_FAILED);
+        Ok(Self { start: start.ok_or_else(io::Error::last_os_error)?, len })
+    }
+
+    /// A mapping of no use but to keep `file`'s description open, in this process and no child.
+    pub(crate) fn keeping_open(file: &File, page: usize) -> io::Result<Self> {
+        let flags = libc::MAP_PRIVATE | libc::MAP_NORESERVE;
+        // SAFETY: a new mapping, at an address of the kernel's choice.
+        let pages =
+            unsafe { Self::raw(ptr::null_mut(), page, libc::PROT_NONE, flags, file.as_raw_fd()) }?;
+        pages.advise(libc::MADV_DONTFORK).map(|()| pages)
+    }
+
+    /// Puts a shared mapping of `file` in the place of a reservation.
+    pub(crate) fn replace_with(&self, file: &File) -> io::Result<()> {
+        let (protection, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
+        // SAFETY: it replaces only this mapping, which stays the owner of the addresses.
+        unsafe {
+            Self::raw(self.start.as_ptr().cast(), self.len, protection, flags, file.as_raw_fd())
+        }
+        .map(std::mem::forget)
+    }
+
+    /// Its first `len` bytes, which are whole pages.
+    pub(crate) fn shortened(mut self, len: usize) -> Option<Self> {
+        let rest = self.len.checked_sub(len)?;
+        // SAFETY: it is inside the mapping, or at its end.
+        drop(Self { start: unsafe { self.start.add(len) }, len: rest });
+        self.len = len;
+        Some(self)
+    }
+
     /// Its addresses.
     pub fn span(&self) -> Span {
         Span::new(self.start.as_ptr().expose_provenance(), self.len).unwrap_or(Span::ALL)
@@ -69,12 +138,7 @@ impl Pages {
     }
 
     /// Maps more than is needed if `align` calls for it, and trims both ends.
-    pub(crate) fn map_as(
-        len: usize,
-        align: usize,
-        protection: i32,
-        flags: i32,
-    ) -> io::Result<Self> {
+    fn map_as(len: usize, align: usize, protection: i32, flags: i32) -> io::Result<Self> {
         let page = host::page_size().bytes();
         let too_large = || io::Error::from_raw_os_error(libc::ENOMEM);
         let len = len.checked_next_multiple_of(page).ok_or_else(too_large)?;
@@ -82,9 +146,10 @@ impl Pages {
         let total = len.checked_add(slack).ok_or_else(too_large)?;
         let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: a new mapping, at an address of the kernel's choice.
-        let base = unsafe { libc::mmap(ptr::null_mut(), total, protection, flags, -1, 0) };
-        let base = NonNull::new(base.cast::<u8>()).filter(|_| base != libc::MAP_FAILED);
-        let base = base.ok_or_else(io::Error::last_os_error)?;
+        let base = std::mem::ManuallyDrop::new(unsafe {
+            Self::raw(ptr::null_mut(), total, protection, flags, -1)
+        }?)
+        .start;
         let before = base.addr().get().wrapping_neg() % align;
         // SAFETY: `before` is at most `slack`, so both pointers are in the mapping or at its end.
         let (start, end) = unsafe { (base.add(before), base.add(before + len)) };

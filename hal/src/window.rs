@@ -66,8 +66,7 @@ pub struct Window {
 impl Window {
     /// Reserves `len` bytes.
     pub fn reserve(len: usize) -> io::Result<Self> {
-        let reserved =
-            ManuallyDrop::new(Pages::map_as(len, 1, libc::PROT_NONE, libc::MAP_NORESERVE)?);
+        let reserved = ManuallyDrop::new(Pages::reserve(len, 1)?);
         Ok(Self { reserved, may_have_hole: false.into() })
     }
 

@@ -5,7 +5,7 @@ use std::mem::ManuallyDrop;
 use std::sync::{Arc, OnceLock};
 
 use pindown_core::cache::{self, Budget, Environment};
-use pindown_core::{Access, PageSize, Storage, Switch};
+use pindown_core::{Access, PageSize, Span, Storage, Switch};
 use pindown_hal::{Canary, Device, Error, ErrorKind, FutexLock, Keys, Pages, Process};
 
 use crate::monitor::Monitors;
@@ -161,6 +161,13 @@ impl Engine {
         let address = address.expose_provenance();
         let lease = self.cache_of(rail)?.pin(readers::assigned(), address, len, access)?;
         Ok(Lease::new(lease, self, address, len))
+    }
+
+    /// Registers memory of pindown's own with every rail. After a failure, revoke it.
+    pub(crate) fn pin_owned(&self, span: Span, access: Access) -> Result<Vec<Keys>, CacheError> {
+        self.unchecked_caches()
+            .map(|cache| cache.pin_owned(span, access).map(|lease| lease.key()))
+            .collect()
     }
 
     /// Goes on after a failure, and returns the first.

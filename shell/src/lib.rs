@@ -19,25 +19,34 @@
 mod backend;
 mod context;
 mod engine;
+mod launcher;
 mod lease;
 mod limits;
 mod monitor;
 mod pool;
 mod readers;
+mod registration;
 mod services;
 mod settings;
+mod shared;
 mod statistics;
 mod sync;
 
 pub use context::Context;
 pub use lease::{Lease, OwnedLease};
+pub use pindown_core::DescriptorError;
 pub use pindown_core::cache::{
     Error as CacheError, Limit, Misses, Request, Statistics as CacheStatistics,
+};
+pub use pindown_core::shared::{
+    Backing, Bound, PoolSize, SegmentDescriptor, Statistics as SharedStatistics,
 };
 pub use pindown_core::{Access, DeviceError, DeviceLimits, PageSize, Registrar, Span, Switch};
 pub use pindown_hal::{Device, Error, ErrorKind, FixedBuffers, Keys, Mlock, PageKind};
 #[cfg(feature = "verbs")]
 pub use pindown_hal::{ForkSafety, Verbs};
+pub use pindown_hal::{Location, SegmentStatus};
 pub use pool::{Allocation, Block, Buffer, Hints, Pool, PoolAllocator, PoolStatistics};
-pub use settings::{Backend, BlindSpot, Monitor, Settings};
+pub use settings::{Backend, BlindSpot, Monitor, Settings, ShmBackend};
+pub use shared::SharedPool;
 pub use statistics::Statistics;

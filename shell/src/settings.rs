@@ -1,7 +1,9 @@
 //! What a program can choose.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
+use std::time::Duration;
 
 use pindown_core::heap::Strategy;
 use pindown_core::{PageSize, Switch};
@@ -49,6 +51,26 @@ pub struct Settings {
     pub check_leases: bool,
     /// How many blocks that are still allocated at close to list on standard error. Below 0: all.
     pub show_leaks: i64,
+    /// What shared pools are made of.
+    pub shm_backend: ShmBackend,
+    /// Where job directories are made. Default: `/dev/shm`.
+    pub shm_directory: Option<PathBuf>,
+    /// Processes with the same job find each other's shared pools. Default: the launcher's id.
+    pub job: Option<String>,
+    /// Whether shared segments have huge pages.
+    pub use_hugepages: Switch,
+    /// The size of a new shared pool. Default: what the next four come to.
+    pub shared_size: Option<usize>,
+    /// The job's processes on this node. Default: what the launcher says, or else 1.
+    pub local_processes: Option<usize>,
+    /// Bytes of a shared pool for each of them.
+    pub per_peer_size: usize,
+    /// The least size of a shared pool.
+    pub min_size: usize,
+    /// The largest size of a shared pool.
+    pub max_size: usize,
+    /// How long to wait for another process.
+    pub timeout: Duration,
 }
 
 impl Default for Settings {
@@ -70,6 +92,16 @@ impl Default for Settings {
             pool_max_bytes: None,
             check_leases: false,
             show_leaks: 0,
+            shm_backend: ShmBackend::Auto,
+            shm_directory: None,
+            job: None,
+            use_hugepages: Switch::Auto,
+            shared_size: None,
+            local_processes: None,
+            per_peer_size: 32 << 20,
+            min_size: 128 << 20,
+            max_size: 512 << 20,
+            timeout: Duration::from_secs(30),
         }
     }
 }
@@ -135,6 +167,21 @@ choice! {
         Manual = "manual",
         /// Nothing does, so memory that pindown does not own is registered for each use.
         None = "none",
+    }
+}
+
+choice! {
+    /// What a shared pool is made of.
+    "shm_backend" ShmBackend {
+        /// The first of the others that works here.
+        #[default]
+        Auto = "auto",
+        /// A file in the job's directory.
+        Mmap = "mmap",
+        /// An object of `shm_open`.
+        Posix = "posix",
+        /// A SysV segment, which the size of `/dev/shm` does not limit.
+        Sysv = "sysv",
     }
 }
 

@@ -1,5 +1,9 @@
 //! What the tests in this crate share.
 
+mod child;
+
+pub use child::{Child, in_child};
+
 use std::process::Command;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -212,24 +216,6 @@ macro_rules! on_real_devices {
     };
 }
 
-/// Runs `body` in a forked child, which has a minute, and returns whether it ended without a panic.
-pub fn in_child(body: impl FnOnce()) -> bool {
-    // SAFETY: glibc keeps its allocator usable in a child, and the child never returns.
-    unsafe {
-        let child = libc::fork();
-        assert!(child >= 0);
-        if child == 0 {
-            libc::alarm(60);
-            libc::_exit(
-                std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).is_err().into(),
-            );
-        }
-        let mut status = -1;
-        libc::waitpid(child, &mut status, 0);
-        status == 0
-    }
-}
-
 /// Whether `buffer` stays cached, and is registered afresh after it has been replaced.
 pub fn is_monitored(context: &Context, buffer: &Buffer) -> bool {
     let keys = || buffer.pin(context).unwrap().keys();
@@ -263,5 +249,34 @@ pub fn patiently<T, E: std::fmt::Debug>(mut attempt: impl FnMut() -> Result<T, E
             Err(_) if Instant::now() < deadline => thread::sleep(Duration::from_millis(10)),
             result => return result.unwrap(),
         }
+    }
+}
+
+/// Settings for a shared pool of `bytes` in a job that no other test has.
+pub fn own_job(bytes: usize) -> Settings {
+    static JOBS: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(0);
+    let mut settings = Settings::default();
+    settings.job = Some(format!("test-{}-{}-", std::process::id(), JOBS.fetch_add(1, Relaxed)));
+    (settings.shared_size, settings.use_hugepages) = (Some(bytes), pindown::Switch::Off);
+    settings
+}
+
+/// A counter that forked children share with their parent.
+pub fn shared_counter() -> &'static std::sync::atomic::AtomicU64 {
+    // SAFETY: a new mapping of zeros, which is never unmapped.
+    unsafe {
+        let place =
+            libc::mmap(ptr::null_mut(), 8, 3, libc::MAP_SHARED | libc::MAP_ANONYMOUS, -1, 0);
+        assert_ne!(place, libc::MAP_FAILED);
+        &*place.cast()
+    }
+}
+
+/// Waits up to a minute for `condition`.
+pub fn until(mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !condition() {
+        assert!(Instant::now() < deadline, "it never came true");
+        thread::sleep(Duration::from_micros(200));
     }
 }

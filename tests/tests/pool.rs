@@ -7,7 +7,7 @@ use std::{ptr, thread};
 
 use pindown::{
     Access, Backend, CacheError, Context, Device, DeviceError, ErrorKind, Hints, Keys, Monitor,
-    PageKind, PageSize, Pool, Registrar, Settings, Span,
+    PageKind, Pool, Registrar, Settings, Span,
 };
 use pindown_core::heap::Heap;
 use pindown_hal::{Anonymous, Mappings};
@@ -394,11 +394,9 @@ fn heaps_above_4_gib_work() {
 
 fn receives(context: &Context, hints: &Hints) -> PageKind {
     let block = context.pool(hints).unwrap().block(100_000).unwrap();
+    let keys = block.lease().unwrap().keys();
     // SAFETY: the block is the test's own.
-    assert!(
-        unsafe { arrives(context, block.as_ptr().add(99_999), block.lease().unwrap().keys()) }
-            .unwrap()
-    );
+    assert!(unsafe { arrives(context, block.as_ptr().add(99_999), keys) }.unwrap());
     context.find(block.as_ptr()).unwrap().pages
 }
 
@@ -435,13 +433,11 @@ on_real_devices!(
 fn data_arrives_in_huge_pages_and_a_shortage_is_an_error() {
     isolated(|| {
         let context = Context::open(&settings(Backend::Verbs, Monitor::None)).unwrap();
+        let size = pindown::PageSize::MIB_2;
         let huge = |more| hints(&format!("access=remote_write,page_size=2m,{more}"));
-        assert_eq!(receives(&context, &huge("require=on")), PageKind::Hugetlb(PageSize::MIB_2));
-        assert_eq!(
-            receives(&context, &huge("transparent=on")),
-            PageKind::Transparent(PageSize::MIB_2)
-        );
-        assert_eq!(receives(&context, &huge("page_size=1g")), PageKind::Hugetlb(PageSize::MIB_2));
+        assert_eq!(receives(&context, &huge("require=on")), PageKind::Hugetlb(size));
+        assert_eq!(receives(&context, &huge("transparent=on")), PageKind::Transparent(size));
+        assert_eq!(receives(&context, &huge("page_size=1g")), PageKind::Hugetlb(size));
         let error = context.allocate(100 * MIB, &huge("require=on,transparent=off")).unwrap_err();
         assert!(error.to_string().contains("hugepages"), "{error}");
     });

@@ -5,10 +5,11 @@ use core::alloc::Layout;
 use super::blocks::Blocks;
 use super::bucket::{self, Bucket};
 use super::buddy::Buddy;
+use super::extents::Rule;
 use super::tlsf::Tlsf;
 use super::{Block, Error, MIN_ALIGN, Offset};
 use crate::Source;
-use crate::conformance::Violation;
+use crate::conformance::{Violation, require};
 
 /// How a [`Heap`](super::Heap) places its blocks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -43,7 +44,7 @@ impl Strategy {
     }
 }
 
-/// A rule for splitting and merging [`Blocks`]. Sizes are above 0 and fit a segment.
+/// What places blocks in [`Blocks`]. Sizes are above 0 and fit a segment.
 pub(super) trait Allocator {
     /// `None` if no free block will do.
     fn allocate(
@@ -94,6 +95,56 @@ pub(super) trait Allocator {
     fn release_books(&mut self, _: &dyn Source) {}
 
     fn audit(&self, blocks: &Blocks) -> Result<(), Violation>;
+}
+
+impl<R: Rule> Allocator for R {
+    fn allocate(
+        &mut self,
+        blocks: &mut Blocks,
+        books: &dyn Source,
+        size: usize,
+        align: usize,
+    ) -> Result<Option<Block>, Error> {
+        blocks.reserve(books)?;
+        Ok(R::take(blocks, blocks.granules(size), align).map(|extent| blocks.block(extent)))
+    }
+
+    #[inline(never)]
+    fn free(&mut self, blocks: &mut Blocks, offset: Offset) -> Option<usize> {
+        let extent = blocks.taken_at(offset)?;
+        R::give_back(blocks, extent);
+        Some(blocks.block(extent).size)
+    }
+
+    fn resize(
+        &mut self,
+        blocks: &mut Blocks,
+        books: &dyn Source,
+        block: Block,
+        size: usize,
+    ) -> Option<usize> {
+        blocks.reserve(books).ok()?;
+        let extent = R::stretch(blocks, blocks.taken_at(block.offset)?, blocks.granules(size))?;
+        Some(blocks.block(extent).size)
+    }
+
+    fn add_segment(
+        &mut self,
+        blocks: &mut Blocks,
+        source: &dyn Source,
+        books: &dyn Source,
+        layout: Layout,
+    ) -> Result<(), Error> {
+        blocks.add_segment(source, books, layout, false).map(|whole| R::adopt(blocks, whole))
+    }
+
+    fn segment_for(&self, size: usize) -> Option<usize> {
+        R::rounded(size)
+    }
+
+    fn audit(&self, blocks: &Blocks) -> Result<(), Violation> {
+        require(blocks.free_extents().all(|it| R::is_settled(blocks, it)), "free blocks are merged")
+    }
 }
 
 #[expect(clippy::large_enum_variant, reason = "there is no heap to box it on")]

@@ -1,91 +1,94 @@
 //! A set of numbers that finds a member's neighbours in constant time.
 
-use super::table::Table;
-use crate::{OutOfMemory, Source};
+use super::words::Words;
 
-/// Enough for 2^32 bits.
-const LEVELS: usize = 6;
+/// Enough for 2^32 bits in words of 32.
+const LEVELS: usize = 7;
 
-/// Each bit of a level says whether a word of the level below has any bit set.
-pub(super) struct Bitmap {
-    pub(super) words: Table<u64>,
-    /// Where each level starts in `words`.
-    levels: [u32; LEVELS],
+/// Where each level starts among the words.
+pub(crate) type Levels = [u32; LEVELS];
+
+/// Each bit of a level says whether a word of the level below has any bit set. The first number
+/// and the last are always members, so that every search finds one.
+pub(crate) struct Bitmap<W> {
+    pub(crate) words: W,
+    pub(crate) levels: Levels,
 }
 
-impl Bitmap {
-    pub(super) const EMPTY: Self = Self { words: Table::EMPTY, levels: [0; LEVELS] };
-
-    /// Makes room for the numbers up to `last`, and adds 0 and `last`. Those two stay, so that
-    /// every search ends.
-    pub(super) fn init(&mut self, source: &dyn Source, last: u32) -> Result<(), OutOfMemory> {
-        let (mut total, mut highest) = (0, last);
-        for start in &mut self.levels {
-            highest /= 64;
+impl<W: Words> Bitmap<W> {
+    /// The levels for the numbers up to `last`, and how many words they take.
+    pub(crate) fn shape(last: u32) -> (Levels, u32) {
+        let (mut levels, mut total, mut highest) = ([0; LEVELS], 0, last);
+        for start in &mut levels {
+            highest /= W::BITS;
             (*start, total) = (total, total + highest + 1);
         }
-        self.words.reserve(source, total as usize, 0)?;
-        self.insert(0);
-        self.insert(last);
-        Ok(())
+        (levels, total)
     }
 
     #[inline]
     fn word(&self, level: usize, bit: u32) -> u64 {
-        self.words[(self.levels[level] + bit / 64) as usize]
+        self.words.word(self.levels[level] + bit / W::BITS)
     }
 
     #[inline]
-    pub(super) fn contains(&self, bit: u32) -> bool {
-        self.word(0, bit) >> (bit % 64) & 1 == 1
+    pub(crate) fn contains(&self, bit: u32) -> bool {
+        self.word(0, bit) >> (bit % W::BITS) & 1 == 1
     }
 
     #[inline]
-    pub(super) fn insert(&mut self, mut bit: u32) {
+    pub(crate) fn insert(&mut self, mut bit: u32) {
         for start in self.levels {
-            let word = &mut self.words[(start + bit / 64) as usize];
-            if core::mem::replace(word, *word | 1 << (bit % 64)) != 0 {
+            let old = self.words.word(start + bit / W::BITS);
+            self.words.set_word(start + bit / W::BITS, old | 1 << (bit % W::BITS));
+            if old != 0 {
                 return;
             }
-            bit /= 64;
+            bit /= W::BITS;
         }
     }
 
     #[inline]
-    pub(super) fn remove(&mut self, mut bit: u32) {
+    pub(crate) fn remove(&mut self, mut bit: u32) {
         for start in self.levels {
-            let word = &mut self.words[(start + bit / 64) as usize];
-            *word &= !(1 << (bit % 64));
-            if *word != 0 {
+            let new = self.words.word(start + bit / W::BITS) & !(1 << (bit % W::BITS));
+            self.words.set_word(start + bit / W::BITS, new);
+            if new != 0 {
                 return;
             }
-            bit /= 64;
+            bit /= W::BITS;
         }
     }
 
-    /// The lowest member above `bit`, which is below the last.
+    /// The lowest member above `bit`.
     #[inline]
-    pub(super) fn after(&self, bit: u32) -> u32 {
-        self.search(bit, |place| !1 << place, u64::trailing_zeros)
+    pub(crate) fn after(&self, bit: u32) -> Option<u32> {
+        self.search(bit, |place| !1 << place, |word| (word != 0).then(|| word.trailing_zeros()))
     }
 
-    /// The highest member below `bit`, which is above 0.
+    /// The highest member below `bit`.
     #[inline]
-    pub(super) fn before(&self, bit: u32) -> u32 {
-        self.search(bit, |place| !(!0 << place), |word| 63 - word.leading_zeros())
+    pub(crate) fn before(&self, bit: u32) -> Option<u32> {
+        self.search(bit, |place| !(!0 << place), u64::checked_ilog2)
     }
 
     /// Climbs until a word has a bit on the wanted side, and descends along the nearest bits.
     #[inline(always)]
-    fn search(&self, mut bit: u32, side: impl Fn(u32) -> u64, nearest: impl Fn(u64) -> u32) -> u32 {
-        let mut level = 0;
-        while self.word(level, bit) & side(bit % 64) == 0 {
-            (level, bit) = (level + 1, bit / 64);
+    fn search(
+        &self,
+        mut bit: u32,
+        side: impl Fn(u32) -> u64,
+        nearest: impl Fn(u64) -> Option<u32>,
+    ) -> Option<u32> {
+        for top in 0..LEVELS {
+            if let Some(place) = nearest(self.word(top, bit) & side(bit % W::BITS)) {
+                return (0..top).rev().try_fold(bit - bit % W::BITS + place, |bit, level| {
+                    let first = bit.checked_mul(W::BITS)?;
+                    Some(first + nearest(self.word(level, first))?)
+                });
+            }
+            bit /= W::BITS;
         }
-        bit = bit & !63 | nearest(self.word(level, bit) & side(bit % 64));
-        for level in (0..level).rev() {
-            bit = bit * 64 + nearest(self.word(level, bit * 64));
-        }
-        bit
+        None
     }
 }

@@ -7,7 +7,8 @@
 use core::alloc::Layout;
 use core::ptr::NonNull;
 
-use super::lists::{Lists, list_of};
+use super::extents::{Extent, Extents};
+use super::lists::{LIST_WORDS, Lists, list_of};
 use super::segment::{CELL, Segment};
 use super::table::Table;
 use super::{Block, Error, Offset, SEGMENT_ALIGN, Statistics};
@@ -15,20 +16,6 @@ use crate::conformance::{Violation, require};
 use crate::storage::Zeroable;
 use crate::tree::{IntervalTree, Node};
 use crate::{Source, Span};
-
-/// A block, in granules.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Extent {
-    pub(super) segment: u32,
-    pub(super) start: u32,
-    pub(super) len: u32,
-}
-
-impl Extent {
-    pub(super) fn end(self) -> u32 {
-        self.start + self.len
-    }
-}
 
 /// A free block. Links are indices of records, and 0 is none.
 #[derive(Clone, Copy)]
@@ -57,7 +44,7 @@ pub(super) struct Blocks {
     spare_record: u32,
     /// Blocks of both kinds. Any may become free, so there is room for a record of each.
     count: usize,
-    lists: Lists,
+    lists: Lists<[u32; LIST_WORDS]>,
     by_address: IntervalTree<Table<Node>>,
 }
 
@@ -73,7 +60,7 @@ impl Blocks {
             last_record: 0,
             spare_record: 0,
             count: 0,
-            lists: Lists::EMPTY,
+            lists: Lists([0; _]),
             by_address: IntervalTree::new(Table::EMPTY),
         }
     }
@@ -169,18 +156,6 @@ impl Blocks {
         None
     }
 
-    /// The free block that starts at `start`.
-    #[inline]
-    pub(super) fn free_at(&self, segment: u32, start: u32) -> Option<Extent> {
-        self.record_at(segment, start).map(|id| self.records[id as usize].extent)
-    }
-
-    /// Where the block before `extent` starts.
-    #[inline]
-    pub(super) fn start_before(&self, extent: Extent) -> Option<u32> {
-        (extent.start != 0).then(|| self.segment(extent.segment).starts.before(extent.start))
-    }
-
     /// The allocated block that starts exactly at `offset`.
     #[inline]
     pub(super) fn taken_at(&self, offset: Offset) -> Option<Extent> {
@@ -193,59 +168,15 @@ impl Blocks {
         let starts =
             &self.segments.get(offset.segment()).filter(|it| offset.within() < it.usable)?.starts;
         let (segment, granule) = (offset.segment() as u32, (offset.within() >> self.shift) as u32);
-        let start = if starts.contains(granule) { granule } else { starts.before(granule) };
+        let start = if starts.contains(granule) { granule } else { starts.before(granule)? };
         Some((
-            Extent { segment, start, len: starts.after(start) - start },
+            Extent { segment, start, len: starts.after(start)? - start },
             self.record_at(segment, start).is_none(),
         ))
     }
 
     pub(super) fn piece_at(&self, offset: Offset) -> Option<(Block, bool)> {
         self.extent_at(offset).map(|(extent, is_taken)| (self.block(extent), is_taken))
-    }
-
-    /// Cuts an allocated block into two that are, the first of `len` granules.
-    #[inline]
-    pub(super) fn split(&mut self, extent: Extent, len: u32) -> [Extent; 2] {
-        let segment = &mut self.segments[extent.segment as usize];
-        segment.starts.insert(extent.start + len);
-        (segment.taken, self.count) = (segment.taken + 1, self.count + 1);
-        [
-            Extent { len, ..extent },
-            Extent { start: extent.start + len, len: extent.len - len, ..extent },
-        ]
-    }
-
-    /// Makes one of two allocated blocks, of which `low` ends where `high` starts.
-    #[inline]
-    pub(super) fn join(&mut self, low: Extent, high: Extent) -> Extent {
-        let segment = &mut self.segments[low.segment as usize];
-        segment.starts.remove(high.start);
-        (segment.taken, self.count) = (segment.taken - 1, self.count - 1);
-        Extent { len: low.len + high.len, ..low }
-    }
-
-    /// Marks an allocated block free, and merges nothing.
-    #[inline]
-    pub(super) fn vacate(&mut self, extent: Extent) {
-        let id = match self.spare_record {
-            0 => self.last_record + 1,
-            spare => spare,
-        };
-        if id == self.spare_record {
-            self.spare_record = self.records[id as usize].next;
-        }
-        self.last_record = self.last_record.max(id);
-
-        let (list, segment) = (list_of(extent.len), &mut self.segments[extent.segment as usize]);
-        segment.taken -= 1;
-        let next_in_cell =
-            core::mem::replace(&mut segment.chains[(extent.start / CELL) as usize], id);
-        let next = self.lists.head(list);
-        self.records[id as usize] = Record { extent, previous: 0, next, next_in_cell };
-        // Record 0 takes the writes that are meant for none.
-        self.records[next as usize].previous = id;
-        self.lists.set_head(list, id);
     }
 
     /// Marks a free block allocated.
@@ -268,42 +199,6 @@ impl Blocks {
         }
         *link = next_in_cell;
         extent
-    }
-
-    /// Claims the free block that starts at `start`, if there is one and `accept` wants it.
-    #[inline]
-    pub(super) fn claim_at(
-        &mut self,
-        segment: u32,
-        start: u32,
-        accept: impl Fn(Extent) -> bool,
-    ) -> Option<Extent> {
-        let id = self
-            .record_at(segment, start)
-            .filter(|&id| accept(self.records[id as usize].extent))?;
-        Some(self.claim(id))
-    }
-
-    /// Claims a free block that holds `len` granules aligned to `align` bytes, and says how far in.
-    ///
-    /// It looks only at the heads of lists, smallest first. Without padding the second fits, and
-    /// with it one of a fixed number does. Only an alignment that some segments lack needs more.
-    #[inline]
-    pub(super) fn claim_fitting(&mut self, len: u32, align: usize) -> Option<(Extent, u32)> {
-        let padding_in = |id: u32| {
-            let extent = self.records[id as usize].extent;
-            let mask = u32::try_from((align - 1) >> self.shift).unwrap_or(u32::MAX);
-            let padding = extent.start.wrapping_neg() & mask;
-            let fits = extent.len.checked_sub(len).is_some_and(|room| padding <= room);
-            (fits && (align <= SEGMENT_ALIGN || align <= self.segment(extent.segment).align))
-                .then_some((id, padding))
-        };
-        let depth = if align <= SEGMENT_ALIGN { 1 } else { usize::MAX };
-        let mut lists = self.lists.iter_from(list_of(len));
-        let (id, padding) =
-            lists.find_map(|list| self.list(list).take(depth).find_map(padding_in))?;
-        drop(lists);
-        Some((self.claim(id), padding))
     }
 
     #[inline]
@@ -389,5 +284,87 @@ impl Blocks {
             blocks == self.count && blocks == taken + self.free_extents().count(),
             "every free block is on a list",
         )
+    }
+}
+
+impl Extents for Blocks {
+    #[inline]
+    fn free_at(&self, segment: u32, start: u32) -> Option<Extent> {
+        self.record_at(segment, start).map(|id| self.records[id as usize].extent)
+    }
+
+    #[inline]
+    fn start_before(&self, extent: Extent) -> Option<u32> {
+        self.segment(extent.segment).starts.before(extent.start)
+    }
+
+    #[inline]
+    fn split(&mut self, extent: Extent, len: u32) -> [Extent; 2] {
+        let segment = &mut self.segments[extent.segment as usize];
+        segment.starts.insert(extent.start + len);
+        (segment.taken, self.count) = (segment.taken + 1, self.count + 1);
+        extent.cut(len)
+    }
+
+    #[inline]
+    fn join(&mut self, low: Extent, high: Extent) -> Extent {
+        let segment = &mut self.segments[low.segment as usize];
+        segment.starts.remove(high.start);
+        (segment.taken, self.count) = (segment.taken - 1, self.count - 1);
+        Extent { len: low.len + high.len, ..low }
+    }
+
+    #[inline]
+    fn vacate(&mut self, extent: Extent) {
+        let id = match self.spare_record {
+            0 => self.last_record + 1,
+            spare => spare,
+        };
+        if id == self.spare_record {
+            self.spare_record = self.records[id as usize].next;
+        }
+        self.last_record = self.last_record.max(id);
+
+        let (list, segment) = (list_of(extent.len), &mut self.segments[extent.segment as usize]);
+        segment.taken -= 1;
+        let next_in_cell =
+            core::mem::replace(&mut segment.chains[(extent.start / CELL) as usize], id);
+        let next = self.lists.head(list);
+        self.records[id as usize] = Record { extent, previous: 0, next, next_in_cell };
+        // Record 0 takes the writes that are meant for none.
+        self.records[next as usize].previous = id;
+        self.lists.set_head(list, id);
+    }
+
+    #[inline]
+    fn claim_at(
+        &mut self,
+        segment: u32,
+        start: u32,
+        accept: impl Fn(Extent) -> bool,
+    ) -> Option<Extent> {
+        let id = self
+            .record_at(segment, start)
+            .filter(|&id| accept(self.records[id as usize].extent))?;
+        Some(self.claim(id))
+    }
+
+    /// It looks only at the heads of lists, smallest first. Without padding the second fits, and
+    /// with it one of a fixed number does. Only an alignment that some segments lack needs more.
+    #[inline]
+    fn claim_fitting(&mut self, len: u32, align: usize) -> Option<(Extent, u32)> {
+        let padding_in = |id: u32| {
+            let extent = self.records[id as usize].extent;
+            let mask = u32::try_from((align - 1) >> self.shift).unwrap_or(u32::MAX);
+            let padding = extent.padding_for(len, mask)?;
+            (align <= SEGMENT_ALIGN || align <= self.segment(extent.segment).align)
+                .then_some((id, padding))
+        };
+        let depth = if align <= SEGMENT_ALIGN { 1 } else { usize::MAX };
+        let mut lists = self.lists.iter_from(list_of(len));
+        let (id, padding) =
+            lists.find_map(|list| self.list(list).take(depth).find_map(padding_in))?;
+        drop(lists);
+        Some((self.claim(id), padding))
     }
 }

@@ -6,6 +6,7 @@ use core::alloc::Layout;
 use super::allocator::Allocator;
 use super::blocks::Blocks;
 use super::classes::{CLASSES, class_for, size_of_class};
+use super::extents::Extents;
 use super::table::Table;
 use super::tlsf::Tlsf;
 use super::{Block, Error, Offset};

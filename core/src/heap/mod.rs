@@ -8,18 +8,20 @@
 //! ```
 
 mod allocator;
-mod bitmap;
+pub(crate) mod bitmap;
 mod blocks;
 mod bucket;
-mod buddy;
-mod classes;
+pub(crate) mod buddy;
+pub(crate) mod classes;
 mod concurrent;
 mod error;
-mod lists;
+pub(crate) mod extents;
+pub(crate) mod lists;
 mod segment;
 mod stacks;
 mod table;
-mod tlsf;
+pub(crate) mod tlsf;
+pub(crate) mod words;
 
 pub use allocator::Strategy;
 pub use concurrent::Concurrent;

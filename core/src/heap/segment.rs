@@ -78,7 +78,7 @@ pub(super) struct Segment {
     /// Blocks that are allocated.
     pub(super) taken: usize,
     /// The granules at which a block starts, and the end.
-    pub(super) starts: Bitmap,
+    pub(super) starts: Bitmap<Table<u64>>,
     /// For each cell, the first of the free blocks that start in it, or 0.
     pub(super) chains: Table<u32>,
 }
@@ -96,7 +96,7 @@ impl Segment {
         size: 0,
         align: 0,
         taken: 0,
-        starts: Bitmap::EMPTY,
+        starts: Bitmap { words: Table::EMPTY, levels: [0; _] },
         chains: Table::EMPTY,
     };
 
@@ -110,7 +110,11 @@ impl Segment {
     ) -> Result<Self, OutOfMemory> {
         let (mut segment, granules) = (Self::UNUSED, layout.size() / granule);
         let mut fill = || {
-            segment.starts.init(books, granules as u32)?;
+            let (levels, words) = Bitmap::<Table<u64>>::shape(granules as u32);
+            segment.starts.words.reserve(books, words as usize, 0)?;
+            segment.starts.levels = levels;
+            segment.starts.insert(0);
+            segment.starts.insert(granules as u32);
             segment.chains.reserve(books, granules / CELL as usize + 1, 0)?;
             segment.slabs.reserve(books, if has_slabs { granules } else { 0 }, 0)?;
             source.acquire(layout)

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use crate::Row;
-use crate::heaps::{Allocator, Core, Registered, Rlsf, Talc};
+use crate::heaps::{Allocator, Core, Registered, Rlsf, Shared, Talc};
 use crate::measure::{
     Random, Workers, below, median, median_of_two, pin_to, resident_growth, shared, timed,
 };
@@ -32,7 +32,7 @@ pub(crate) fn rows() -> Vec<Row> {
         }
     };
     add(&["pindown-bucket", "pindown-tlsf", "pindown-buddy", "talc", "rlsf"], &fixed);
-    add(&["pindown-pool"], &two);
+    add(&["pindown-pool", "pindown-shared"], &two);
     rows
 }
 
@@ -43,6 +43,9 @@ pub(crate) fn run(peer: &str, workload: &str, parameter: usize) -> f64 {
         "rlsf" => alone(Rlsf::opener(bytes), workload, parameter),
         "pindown-pool" => {
             together(Registered::opener(bytes), Workers::Threads, workload, parameter)
+        }
+        "pindown-shared" => {
+            together(Shared::opener(bytes), Workers::Processes, workload, parameter)
         }
         _ => alone(Core::opener(peer, bytes), workload, parameter),
     }

@@ -3,7 +3,7 @@
 use std::alloc::Layout;
 use std::ptr::NonNull;
 
-use pindown::{Context, Device, Hints, Monitor, Pool, Settings};
+use pindown::{Context, Device, Hints, Monitor, Pool, Settings, SharedPool};
 use pindown_core::heap::{Heap, Offset, Strategy};
 use pindown_core::{OutOfMemory, Source};
 use pindown_hal::{Anonymous, Pages};
@@ -96,6 +96,46 @@ impl Allocator for Registered {
     unsafe fn free(&mut self, block: NonNull<u8>, _: Layout) {
         // SAFETY: the caller's promise.
         unsafe { self.0.free(block.as_ptr()) }.unwrap();
+    }
+}
+
+/// The pool, and the address that offsets count from.
+pub(crate) struct Shared(SharedPool, usize);
+
+impl Shared {
+    pub(crate) fn opener(bytes: usize) -> impl Fn() -> Self + Sync {
+        let mut settings = Settings::default();
+        (settings.job, settings.shared_size) =
+            (Some(format!("rows-{}", std::process::id())), Some(bytes));
+        let maker = SharedPool::create("heap", &settings).unwrap();
+        let capacity = maker.statistics().unwrap().capacity;
+        let first =
+            maker.allocate(capacity).and_then(|first| maker.free(first).map(|()| first)).unwrap();
+        move || {
+            let pool = SharedPool::attach(maker.descriptor(), &settings).unwrap();
+            let data = pool.address(first, capacity).unwrap();
+            // SAFETY: it is inside the pool, and nothing reads the contents of a block.
+            (0..capacity)
+                .step_by(4096)
+                .for_each(|offset| unsafe { data.add(offset).write_volatile(0) });
+            Self(pool, data.addr().get() - first as usize)
+        }
+    }
+}
+
+impl Allocator for Shared {
+    #[inline(always)]
+    fn allocate(&mut self, size: usize) -> Option<NonNull<u8>> {
+        self.0.address(self.0.allocate_aligned(size, 16).ok()?, size).ok()
+    }
+
+    #[inline(always)]
+    unsafe fn free(&mut self, block: NonNull<u8>, _: Layout) {
+        self.0.free(self.0.offset_of(block.as_ptr()).unwrap()).unwrap();
+    }
+
+    fn base(&self) -> usize {
+        self.1
     }
 }
 

@@ -3,6 +3,7 @@
 #![deny(unsafe_code)]
 
 mod device;
+mod segments;
 mod size;
 mod table;
 mod transfer;
@@ -21,12 +22,15 @@ enum Command {
     Transfer(transfer::Options),
     /// Replace pinned pages in every known way, and check that no monitor hands out a stale key.
     Verify(verify::Options),
+    /// List this user's shared segments, and remove those that killed jobs left behind.
+    Segments(segments::Options),
 }
 
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Transfer(options) => transfer::run(&options),
         Command::Verify(options) => verify::run(&options),
+        Command::Segments(options) => segments::run(&options, pindown::Settings::default()),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     // A reader that has seen enough is no failure.

@@ -15,6 +15,17 @@ pub(crate) fn format(bytes: usize) -> String {
     format!("{} {unit}", bytes >> shift)
 }
 
+/// The largest unit that `bytes` fill, with one decimal.
+pub(crate) fn roughly(bytes: u64) -> String {
+    let unit = bytes.max(1).ilog2().min(40) / 10;
+    let number = format!("{:.1}", bytes as f64 / (1_u64 << (10 * unit)) as f64);
+    format!(
+        "{} {}",
+        number.trim_end_matches(".0"),
+        ["B", "KiB", "MiB", "GiB", "TiB"][unit as usize]
+    )
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -4,12 +4,12 @@
 use std::collections::BTreeMap;
 use std::sync::{Mutex, Once};
 
-use pindown_core::journal::Event;
 use pindown_core::{PageSize, Registrar, Span, Switch};
 use pindown_hal::{PageKind, Window, host};
 
 use super::hints::Kind;
 use crate::engine::Engine;
+use crate::registration::announce_release;
 use crate::sync::locked;
 use crate::{CacheError, Error, ErrorKind, Keys};
 
@@ -182,10 +182,7 @@ impl Chunks {
     ) -> Result<Growth<'_>, Error> {
         let span = self.claim(size, align, pages)?;
         let made = self.fill(engine, span, pages).and_then(|is_on_node| {
-            let register = |cache: &crate::engine::Cache| {
-                cache.pin_owned(span, self.kind.access).map(|lease| lease.key())
-            };
-            let keys = engine.unchecked_caches().map(register).collect::<Result<_, _>>()?;
+            let keys = engine.pin_owned(span, self.kind.access)?;
             Ok(Chunk { span, state: State::InUse, keys, pages, is_on_node })
         });
         match made {
@@ -307,7 +304,7 @@ impl Chunks {
 
     /// Ends this context's keys for `span`, and has every other context drop its own.
     pub(super) fn revoke(&self, engine: &Engine, span: Span) -> Result<(), CacheError> {
-        engine.surroundings.services.process.journal().record(Event::Released(span));
+        announce_release(span);
         engine.on_every_rail(|cache| cache.revoke_owned(span))
     }
 }

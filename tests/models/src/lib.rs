@@ -5,8 +5,10 @@
 #![deny(unsafe_code)]
 
 pub mod cache;
+pub mod descriptors;
 pub mod heap;
 pub mod rig;
+pub mod shared;
 pub mod tree;
 
 /// Bytes, read as choices. It gives zeros once they run out.

@@ -42,3 +42,18 @@ fn the_tlsf_allocator_matches_the_shadow_heap() {
 fn the_buddy_allocator_matches_the_shadow_heap() {
     for_random_scripts(600, |script| heap::check(Strategy::Buddy, script));
 }
+
+#[test]
+fn the_shared_heap_matches_its_shadow_whenever_a_process_dies() {
+    for_random_scripts(1200, pindown_models::shared::check);
+}
+
+#[test]
+fn an_overwritten_shared_heap_stays_in_bounds() {
+    for_random_scripts(1500, pindown_models::shared::check_overwritten);
+}
+
+#[test]
+fn descriptors_come_back_whole_or_not_at_all() {
+    for_random_scripts(700, pindown_models::descriptors::check);
+}

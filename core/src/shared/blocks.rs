@@ -1,0 +1,335 @@
+//! Allocating and freeing: each takes effect with one store to the block's mark.
+
+use super::books::Books;
+use super::hints::{DEPTH, Hints};
+use super::layout::{DEPOT_DEPTH, GRANULE};
+use super::{Attachment, Error, Heap};
+use crate::cache::Reader;
+use crate::heap::classes::{CLASSES, class_for, size_of_class};
+use crate::heap::extents::Extent;
+use crate::heap::{self, Strategy};
+use crate::sync::{Acquire, Relaxed, Release};
+
+// What a mark says of the block that starts at its granule. From 1 to `CLASSES`: allocated, of the
+// class below that number.
+/// No block, a free one, or one that the holder of the lock is working on.
+const UNMARKED: u8 = 0;
+const UNCLASSED: u8 = 127;
+/// Added to a class's mark: the block belongs to whoever changes the mark first.
+const SPARE: u8 = 128;
+
+const fn mark_of(class: usize) -> u8 {
+    class as u8 + 1
+}
+
+pub(super) fn is_allocated(mark: u8) -> bool {
+    (UNMARKED + 1..SPARE).contains(&mark)
+}
+
+fn granules_of(class: usize) -> u32 {
+    (size_of_class(class) / GRANULE) as u32
+}
+
+impl<A: Attachment> Heap<'_, A> {
+    /// `tlsf` keeps spares only where classes round no more than it does.
+    #[inline(always)]
+    fn class(&self, size: usize, align: usize) -> Option<usize> {
+        let size = match self.layout.strategy {
+            Strategy::Bucket => size,
+            Strategy::Tlsf => Some(size).filter(|&size| size <= 16 * GRANULE)?,
+            Strategy::Buddy => size.checked_next_power_of_two()?,
+        };
+        class_for(size, GRANULE).filter(|_| align.is_power_of_two() && align <= GRANULE)
+    }
+
+    /// How many hints a thread keeps.
+    fn depth(&self, class: usize) -> usize {
+        (self.layout.granules / 128 / granules_of(class).max(1)).min(DEPTH as u32) as usize
+    }
+
+    pub(super) fn mark(&self, granule: u32) -> u8 {
+        // Relaxed: it is only acted on through `change_mark`, or by the block's owner.
+        self.marks.get(granule as usize).map_or(UNMARKED, |mark| mark.load(Relaxed))
+    }
+
+    #[inline(always)]
+    fn set_mark(&self, granule: u32, mark: u8) {
+        self.attachment.before_store();
+        // Release: the last owner's use of the block comes before the next one's.
+        self.marks.get(granule as usize).inspect(|place| place.store(mark, Release));
+    }
+
+    #[inline(always)]
+    fn change_mark(&self, granule: u32, old: u8, new: u8) -> bool {
+        self.attachment.before_store();
+        // Acquire: pairs with `set_mark`.
+        self.marks
+            .get(granule as usize)
+            .is_some_and(|it| it.compare_exchange(old, new, Acquire, Relaxed).is_ok())
+    }
+
+    #[inline(always)]
+    fn take_spare(&self, granule: u32, class: usize) -> Option<u64> {
+        // An overwritten mark could claim a block that runs past the end.
+        let is_inside = self.layout.granules.saturating_sub(granule) >= granules_of(class);
+        (is_inside && self.change_mark(granule, SPARE + mark_of(class), mark_of(class)))
+            .then(|| self.offset_at(granule))
+    }
+
+    /// The lock-free start of [`allocate`](Self::allocate).
+    #[inline(always)]
+    pub fn try_allocate(&self, reader: Reader, size: usize, align: usize) -> Option<u64> {
+        let class = self.class(size, align)?;
+        self.take_spare(self.hints.get(reader.number())?.get(class)?.pop()?, class)
+    }
+
+    /// The lock-free start of [`free`](Self::free). Returns whether it did the job.
+    #[inline(always)]
+    pub fn try_free(&self, reader: Reader, offset: u64) -> bool {
+        // The rotation moves an offset that is inside a granule past the end.
+        let granule =
+            offset.wrapping_sub(self.layout.data_offset as u64).rotate_right(GRANULE.ilog2());
+        let Ok(granule) = u32::try_from(granule) else { return false };
+        let mark = self.mark(granule);
+        let hints = self
+            .hints
+            .get(reader.number())
+            .and_then(|it| it.get(usize::from(mark).wrapping_sub(1)));
+        let is_kept = hints.is_some_and(|hints| hints.push(granule));
+        if is_kept {
+            self.set_mark(granule, SPARE + mark);
+        }
+        is_kept
+    }
+
+    fn open_hints(&self, reader: Reader, class: usize) -> Option<&Hints> {
+        let hints = self.hints.get(reader.number())?.get(class)?;
+        // Relaxed: it is read only when the heap is dropped.
+        if self.readers.load(Relaxed) <= reader.number() {
+            self.readers.fetch_max(reader.number() + 1, Relaxed);
+        }
+        hints.open(self.depth(class));
+        Some(hints)
+    }
+
+    /// The offset of a block of at least `size` bytes, which may be 0.
+    pub fn allocate(&self, reader: Reader, size: usize, align: usize) -> Result<u64, Error> {
+        let len = self.checked_len(size, align)?;
+        let Some(class) = self.class(size.max(1), align) else {
+            return self.locked(|books| self.take_marked(books, len, align, UNCLASSED));
+        };
+        let hints = self.open_hints(reader, class);
+        let spare = || {
+            core::iter::from_fn(|| hints?.pop()).find_map(|granule| self.take_spare(granule, class))
+        };
+        if let Some(offset) = spare() {
+            return Ok(offset);
+        }
+        self.locked(|books| {
+            if let Some(hints) = hints {
+                self.withdraw(books, class, hints);
+                if let Some(offset) = spare() {
+                    return Ok(offset);
+                }
+                self.carve_spares(books, class, hints)?;
+            }
+            spare().map_or_else(
+                || self.take_marked(books, granules_of(class), GRANULE, mark_of(class)),
+                Ok,
+            )
+        })
+    }
+
+    fn checked_len(&self, size: usize, align: usize) -> Result<u32, Error> {
+        if !align.is_power_of_two() {
+            return Err(heap::Error::Alignment { align }.into());
+        }
+        if align > self.layout.align {
+            return Err(Error::Alignment(self.layout.align));
+        }
+        match u32::try_from(size.max(1).div_ceil(GRANULE)) {
+            Ok(len) if len <= self.layout.granules => Ok(len),
+            _ if size > isize::MAX as usize / 2 => Err(heap::Error::TooLarge { size }.into()),
+            _ => Err(heap::Error::OutOfMemory { size }.into()),
+        }
+    }
+
+    fn take_marked(
+        &self,
+        books: &Books<'_>,
+        len: u32,
+        align: usize,
+        mark: u8,
+    ) -> Result<u64, Error> {
+        let extent = match books.take(len, align)? {
+            None => self.sweep(books).and_then(|()| books.take(len, align))?,
+            extent => extent,
+        };
+        let extent = extent.ok_or(heap::Error::OutOfMemory { size: len as usize * GRANULE })?;
+        self.set_mark(extent.start, mark);
+        Ok(self.offset_at(extent.start))
+    }
+
+    /// Cuts a run of spare blocks, if there is room for one.
+    fn carve_spares(&self, books: &Books<'_>, class: usize, hints: &Hints) -> Result<(), Error> {
+        let (len, Some(shift)) = (granules_of(class), (self.depth(class) / 2).checked_ilog2())
+        else {
+            return Ok(());
+        };
+        let mut rest = books.take(len << shift, GRANULE)?;
+        while let Some(run) = rest {
+            rest = if run.len > len { Some(books.cut(run, len)?[1]) } else { None };
+            self.set_mark(run.start, SPARE + mark_of(class));
+            hints.push(run.start);
+        }
+        Ok(())
+    }
+
+    /// Frees the block at `offset`, whichever process allocated it.
+    pub fn free(&self, reader: Reader, offset: u64) -> Result<(), Error> {
+        let class = usize::from(self.granule_of(offset).map_or(UNMARKED, |it| self.mark(it)))
+            .wrapping_sub(1);
+        let hints = self.open_hints(reader, class);
+        if self.try_free(reader, offset) {
+            return Ok(());
+        }
+        self.locked(|books| {
+            if let Some(hints) = hints {
+                self.unload(books, class, hints, self.depth(class).div_ceil(2))?;
+                if self.try_free(reader, offset) {
+                    return Ok(());
+                }
+            }
+            let extent = self.allocated_at(books, offset)?;
+            self.set_mark(extent.start, UNMARKED);
+            books.give_back(extent)
+        })
+    }
+
+    /// Moves hints from the class's depot to a thread. Depots need no repair, being only hints.
+    fn withdraw(&self, books: &Books<'_>, class: usize, hints: &Hints) {
+        let depot = &self.header.depots[class];
+        // Relaxed: the lock is held.
+        let len = (depot.len.load(Relaxed) as usize).min(DEPOT_DEPTH);
+        let left = len.saturating_sub(self.depth(class).div_ceil(2));
+        depot.granules[left..len].iter().for_each(|granule| _ = hints.push(granule.load(Relaxed)));
+        books.store(&depot.len, left as u32);
+    }
+
+    /// Moves up to `count` of a thread's hints to the depot, and frees the blocks of the others.
+    fn unload(
+        &self,
+        books: &Books<'_>,
+        class: usize,
+        hints: &Hints,
+        count: usize,
+    ) -> Result<(), Error> {
+        let depot = &self.header.depots[class];
+        let room = if self.layout.strategy == Strategy::Bucket { 2 * self.depth(class) } else { 0 };
+        // Relaxed: the lock is held.
+        let mut len = depot.len.load(Relaxed);
+        for granule in core::iter::from_fn(|| hints.pop()).take(count) {
+            if let Some(place) = depot.granules.get(len as usize).filter(|_| (len as usize) < room)
+            {
+                books.store(place, granule);
+                len += 1;
+            } else if self.change_mark(granule, SPARE + mark_of(class), UNMARKED) {
+                books.give_back(books.extent_at(granule).ok_or(Error::Corrupt)?)?;
+            }
+        }
+        books.store(&depot.len, len);
+        Ok(())
+    }
+
+    /// Passes the reader's spare blocks on, as when its thread ends.
+    pub fn drain(&self, reader: Reader) -> Result<(), Error> {
+        self.hints.get(reader.number()).map_or(Ok(()), |hints| self.drain_hints(hints))
+    }
+
+    pub(super) fn drain_hints(&self, hints: &[Hints; CLASSES]) -> Result<(), Error> {
+        self.locked(|books| {
+            hints
+                .iter()
+                .enumerate()
+                .try_for_each(|(class, it)| self.unload(books, class, it, DEPTH))
+        })
+    }
+
+    /// Frees every spare block, whoever has a hint at it, and every block that a dead process
+    /// had taken but not marked. O(blocks).
+    pub(super) fn sweep(&self, books: &Books<'_>) -> Result<(), Error> {
+        let mut granule = 0;
+        while granule < self.layout.granules {
+            // Merging may have moved the start of the block that is here.
+            let extent = books.sane(books.extent_holding(granule).filter(|it| it.end() > granule));
+            let extent = extent.ok_or(Error::Corrupt)?;
+            let mark = self.mark(extent.start);
+            let is_unowned =
+                mark == UNMARKED || mark >= SPARE && self.change_mark(extent.start, mark, UNMARKED);
+            if is_unowned && !books.is_free(extent.start) {
+                books.give_back(extent)?;
+            }
+            granule = extent.end();
+        }
+        Ok(())
+    }
+
+    pub(super) fn allocated_at(&self, books: &Books<'_>, offset: u64) -> Result<Extent, Error> {
+        let granule = self.granule_of(offset).ok_or(heap::Error::Foreign)?;
+        let extent = books.extent_holding(granule).ok_or(Error::Corrupt)?;
+        match offset - self.offset_at(extent.start) {
+            _ if !is_allocated(self.mark(extent.start)) => Err(heap::Error::NotAllocated.into()),
+            0 => Ok(extent),
+            into => Err(heap::Error::Interior { into: into as usize }.into()),
+        }
+    }
+
+    /// The size of the block at `offset`, all of which its owner may use.
+    pub fn usable_size(&self, offset: u64) -> Result<usize, Error> {
+        self.locked(|books| Ok(self.allocated_at(books, offset)?.len as usize * GRANULE))
+    }
+
+    /// Changes a block's size, in place if it can, and otherwise moves it with its contents.
+    pub fn reallocate(
+        &self,
+        reader: Reader,
+        offset: u64,
+        size: usize,
+        align: usize,
+    ) -> Result<u64, Error> {
+        let len = self.checked_len(size, align)?;
+        let must_move = self.locked(|books| {
+            let extent = self.allocated_at(books, offset)?;
+            if offset.is_multiple_of(align as u64) {
+                if len == extent.len {
+                    return Ok(None);
+                }
+                // First, so that the mark never claims a size that the block does not have.
+                self.set_mark(extent.start, UNCLASSED);
+                if books.stretch(extent, len)?.is_some() {
+                    return Ok(None);
+                }
+            }
+            Ok(Some(extent.len as usize * GRANULE))
+        })?;
+        let Some(old_size) = must_move else { return Ok(offset) };
+        let new = self.allocate(reader, size, align)?;
+        self.copy(offset, new, old_size.min(size));
+        self.free(reader, offset).map(|()| new).inspect_err(|_| _ = self.free(reader, new))
+    }
+
+    /// Whether each mark fits the block that it is on.
+    pub(super) fn marks_fit(&self, books: &Books<'_>) -> bool {
+        books.extents().all(|extent| {
+            let fits = match self.mark(extent.start) & !SPARE {
+                mark if books.is_free(extent.start) => mark == UNMARKED,
+                UNCLASSED => true,
+                mark => {
+                    (1..=CLASSES).contains(&mark.into())
+                        && granules_of(usize::from(mark) - 1) == extent.len
+                }
+            };
+            fits && (extent.start + 1..extent.end()).all(|inside| self.mark(inside) == UNMARKED)
+        })
+    }
+}

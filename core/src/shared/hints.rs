@@ -1,0 +1,48 @@
+//! One thread's guesses at where spare blocks are, in its process's own memory.
+#![allow(unsafe_code, reason = "hints start as zeros")]
+
+use crate::heap::classes::CLASSES;
+use crate::storage::Zeroable;
+use crate::sync::{AtomicU32, Relaxed};
+
+pub(super) const DEPTH: usize = 126;
+
+/// Relaxed throughout: one thread uses it.
+#[repr(C, align(128))]
+pub(super) struct Hints {
+    len: AtomicU32,
+    /// 0 until the thread's first slow call, and in a forked child if the host wipes it.
+    depth: AtomicU32,
+    granules: [AtomicU32; DEPTH],
+}
+
+// SAFETY: only atomic integers.
+unsafe impl Zeroable for [Hints; CLASSES] {}
+
+impl Hints {
+    pub(super) fn open(&self, depth: usize) {
+        self.depth.store(depth as u32, Relaxed);
+    }
+
+    #[inline(always)]
+    pub(super) fn pop(&self) -> Option<u32> {
+        let top = self.len.load(Relaxed).wrapping_sub(1);
+        let granule = self.granules.get(top as usize)?.load(Relaxed);
+        self.len.store(top, Relaxed);
+        Some(granule)
+    }
+
+    /// Returns whether there was room.
+    #[inline(always)]
+    pub(super) fn push(&self, granule: u32) -> bool {
+        let len = self.len.load(Relaxed);
+        let Some(place) =
+            self.granules.get(len as usize).filter(|_| len < self.depth.load(Relaxed))
+        else {
+            return false;
+        };
+        place.store(granule, Relaxed);
+        self.len.store(len + 1, Relaxed);
+        true
+    }
+}

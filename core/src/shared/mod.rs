@@ -1,0 +1,290 @@
+//! A heap in memory that several processes map, any of which may die at any instruction.
+//!
+//! ```text
+//! hints    per thread, private    where spare blocks may be       never trusted, never repaired
+//! marks    a byte per granule     allocated, spare or neither     one store is one whole change
+//! books    under the lock         where blocks start, free lists  every store is logged first
+//! ```
+//!
+//! The fast path changes one mark. Whoever takes the lock from a dead process rolls its step back,
+//! and frees the blocks that have no owner's mark. A spare block belongs to no process, so none can
+//! take its spares to the grave, or keep them from a process that has run out.
+#![allow(unsafe_code, reason = "works in shared memory")]
+
+mod blocks;
+mod books;
+mod descriptor;
+mod error;
+mod hints;
+mod layout;
+mod lock;
+mod policy;
+mod roots;
+
+pub use descriptor::{Backing, SegmentDescriptor};
+pub use error::Error;
+pub use policy::{Bound, PoolSize, SizePolicy};
+
+use core::fmt;
+use core::ptr::NonNull;
+
+use crate::conformance::{Violation, require};
+use crate::heap::Strategy;
+use crate::heap::classes::CLASSES;
+use crate::sync::{AtomicU8, AtomicU32, AtomicUsize, Relaxed};
+use crate::{PageSize, Storage};
+use books::Books;
+use hints::Hints;
+use layout::{GRANULE, Header, Layout, MAGIC, TAKEN_AT, VERSION};
+
+/// How many attachments one segment can have at a time.
+pub const SLOTS: u32 = 1024;
+
+/// One process's mapping of a shared segment, and its slot there.
+///
+/// [`conformance::attachment`](crate::conformance::attachment) checks an implementation.
+///
+/// # Safety
+/// `memory` is always the same initialised bytes, which stay mapped for reading and writing while
+/// the value lives, wherever it is moved. No reference that is not to atomics points into them.
+pub unsafe trait Attachment {
+    /// All of the segment.
+    fn memory(&self) -> NonNull<[u8]>;
+
+    /// A power of two that the address of every attachment's memory is a multiple of.
+    fn alignment(&self) -> usize;
+
+    /// Below [`SLOTS`]. No other attachment has it until this one is dropped or its process dies.
+    fn slot(&self) -> u32;
+
+    /// Whether an attachment has `slot`. It says no only if the last one can store nothing more.
+    fn is_held(&self, slot: u32) -> bool;
+
+    /// Lets other processes run, or returns `false` to give up. `round` counts the calls of one wait.
+    fn wait(&self, round: u32) -> bool;
+
+    /// For tests of sudden death: whether `before_store` does anything.
+    #[inline(always)]
+    fn observes_stores(&self) -> bool {
+        false
+    }
+
+    /// Is called before each store that a heap makes to the segment.
+    #[inline(always)]
+    fn before_store(&self) {}
+}
+
+/// What a shared [`Heap`] holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Statistics {
+    /// The bytes that blocks can take.
+    pub capacity: usize,
+    /// Blocks that are allocated.
+    pub blocks: usize,
+    /// Their usable size.
+    pub block_bytes: usize,
+    /// Bytes in free blocks that are kept ready for their size class.
+    pub spare_bytes: usize,
+}
+
+/// One process's handle of a heap in a shared segment.
+///
+/// Offsets count from the start of the segment, so none is 0. Blocks are multiples of 64 bytes, and
+/// any thread of any process may free any. When a process dies, each of its threads loses at most
+/// the one block that it was being given. Overwritten books give errors or wrong blocks, but
+/// never a block outside the data.
+pub struct Heap<'s, A: Attachment> {
+    /// This and the other views borrow from `attachment`, and are never lent for longer than `self`.
+    marks: &'s [AtomicU8],
+    hints: &'s [[Hints; CLASSES]],
+    layout: Layout,
+    header: &'s Header,
+    words: &'s [AtomicU32],
+    token: u32,
+    /// One more than the highest reader that has hints.
+    readers: AtomicUsize,
+    attachment: A,
+}
+
+/// Makes the zeroed memory of `attachment` an empty heap, whose data has pages of its own.
+pub fn format(
+    attachment: &impl Attachment,
+    strategy: Strategy,
+    page_size: PageSize,
+) -> Result<(), Error> {
+    let memory = attachment.memory();
+    let layout =
+        Layout::fitting(strategy, memory.len(), page_size.bytes(), attachment.alignment())?;
+    // SAFETY: the attachment's promise, and the layout is for this memory.
+    let (header, (words, _)) = unsafe { (layout::header(memory)?, layout.arrays(memory)) };
+    if Layout::read(header, memory.len()).err() != Some(Error::NotReady) {
+        return Err(Error::Limit("that memory is in use; format only a new segment"));
+    }
+    let observer = attachment.observes_stores().then_some(attachment as _);
+    let books = Books { header, words, layout: &layout, observer, is_corrupt: false.into() };
+    books.format()?;
+    let fields = header.geometry.iter().chain(&header.magic).chain([&header.version]);
+    let values = layout.geometry().into_iter().chain(MAGIC).chain([VERSION]);
+    fields.zip(values).for_each(|(field, value)| books.store(field, value));
+    Ok(())
+}
+
+/// The bytes in allocated and spare blocks of the heap in `memory`, without joining it.
+///
+/// # Safety
+/// `memory` is initialised and mapped during the call, and no reference points into it.
+pub unsafe fn bytes_in_use(memory: NonNull<[u8]>) -> Result<u64, Error> {
+    // SAFETY: the caller's promise, and the layout is for this memory.
+    let (words, _) = unsafe { Layout::read(layout::header(memory)?, memory.len())?.arrays(memory) };
+    // Relaxed: only a figure.
+    Ok(u64::from(words[TAKEN_AT as usize].load(Relaxed)) * GRANULE as u64)
+}
+
+impl<'s, A: Attachment> Heap<'s, A> {
+    /// The private storage for `readers` numbered readers.
+    pub const fn storage_bytes(readers: usize) -> usize {
+        Storage::bytes_for::<[Hints; CLASSES]>(readers)
+    }
+
+    /// Joins the heap in `attachment`, and waits for it if it is not ready yet.
+    pub fn attach(attachment: A, readers: usize, mut storage: Storage<'s>) -> Result<Self, Error> {
+        let memory = attachment.memory();
+        // SAFETY: the attachment's promise, and the heap keeps it for as long as the header.
+        let header = unsafe { layout::header(memory)? };
+        let mut round = 0;
+        let layout = loop {
+            match Layout::read(header, memory.len()) {
+                Err(Error::NotReady) if attachment.wait(round) => round = round.wrapping_add(1),
+                layout => break layout?,
+            }
+        };
+        if !memory.addr().get().is_multiple_of(layout.align) {
+            return Err(Error::Limit("the shared pool is mapped at a misaligned address"));
+        }
+        // SAFETY: as above, and the layout is for this memory.
+        let (words, marks) = unsafe { layout.arrays(memory) };
+        let hints = storage
+            .take(readers)
+            .ok_or(Error::Limit("the storage is too small for the readers"))?;
+        let state = header
+            .slots
+            .get(attachment.slot() as usize)
+            .ok_or(Error::Limit("there is no such slot"))?;
+        attachment.before_store();
+        let (token, follows_a_death) = lock::enter(attachment.slot(), state);
+        let heap =
+            Self { marks, hints, layout, header, words, token, readers: 0.into(), attachment };
+        if follows_a_death {
+            heap.reclaim()?;
+        }
+        Ok(heap)
+    }
+
+    /// What it was attached through.
+    pub fn attachment(&self) -> &A {
+        &self.attachment
+    }
+
+    /// What its maker chose.
+    pub fn strategy(&self) -> Strategy {
+        self.layout.strategy
+    }
+
+    /// The whole pages that blocks lie in. No books do.
+    pub fn data(&self) -> NonNull<[u8]> {
+        // SAFETY: the layout fits the memory.
+        let start = unsafe { self.attachment.memory().cast::<u8>().add(self.layout.data_offset) };
+        NonNull::slice_from_raw_parts(start, self.marks.len() * GRANULE)
+    }
+
+    /// Where the `len` bytes at `offset` are in this process, if they are all in the data.
+    #[inline(always)]
+    pub fn address(&self, offset: u64, len: usize) -> Option<NonNull<u8>> {
+        let (data, within) = (
+            self.data(),
+            usize::try_from(offset.wrapping_sub(self.layout.data_offset as u64)).ok()?,
+        );
+        // SAFETY: it is inside the data.
+        (within < data.len() && len <= data.len() - within)
+            .then(|| unsafe { data.cast::<u8>().add(within) })
+    }
+
+    /// The offset of `address`, if it is in the data.
+    #[inline(always)]
+    pub fn offset_of(&self, address: usize) -> Option<u64> {
+        let within = address.wrapping_sub(self.data().addr().get());
+        (within < self.data().len()).then(|| (within + self.layout.data_offset) as u64)
+    }
+
+    #[inline(always)]
+    fn offset_at(&self, granule: u32) -> u64 {
+        self.layout.data_offset as u64 + u64::from(granule) * GRANULE as u64
+    }
+
+    fn granule_of(&self, offset: u64) -> Option<u32> {
+        let granule = offset.checked_sub(self.layout.data_offset as u64)? / GRANULE as u64;
+        u32::try_from(granule).ok().filter(|&granule| granule < self.layout.granules)
+    }
+
+    fn copy(&self, from: u64, to: u64, len: usize) {
+        if let (Some(from), Some(to)) = (self.address(from, len), self.address(to, len)) {
+            // SAFETY: both ranges are in the data, to which nothing holds a reference.
+            unsafe { to.copy_from(from, len) };
+        }
+    }
+
+    /// Merges every spare block into the free memory. It happens by itself after a death, and
+    /// before an allocation fails. O(blocks).
+    pub fn reclaim(&self) -> Result<(), Error> {
+        self.locked(|books| self.sweep(books))
+    }
+
+    /// What it holds. O(blocks).
+    pub fn statistics(&self) -> Result<Statistics, Error> {
+        self.locked(|books| {
+            let mut statistics =
+                Statistics { capacity: self.data().len(), ..Statistics::default() };
+            for extent in books.extents().filter(|extent| !books.is_free(extent.start)) {
+                let is_allocated = blocks::is_allocated(self.mark(extent.start));
+                let bytes = if is_allocated {
+                    &mut statistics.block_bytes
+                } else {
+                    &mut statistics.spare_bytes
+                };
+                *bytes += extent.len as usize * GRANULE;
+                statistics.blocks += usize::from(is_allocated);
+            }
+            Ok(statistics)
+        })
+    }
+
+    /// Checks the books and the marks against each other. O(capacity).
+    pub fn audit(&self) -> Result<(), Violation> {
+        let audit = |books: &Books<'_>| {
+            books.audit().and_then(|()| require(self.marks_fit(books), "marks fit their blocks"))
+        };
+        self.locked(|books| Ok(audit(books))).unwrap_or(require(false, "the books can be read"))
+    }
+}
+
+/// Blocks stay allocated.
+impl<A: Attachment> Drop for Heap<'_, A> {
+    fn drop(&mut self) {
+        // Relaxed: every thread has finished with it. After a failure it counts as dead.
+        let used = &self.hints[..self.readers.load(Relaxed)];
+        if used.iter().try_for_each(|hints| self.drain_hints(hints)).is_ok() {
+            self.attachment.before_store();
+            self.header
+                .slots
+                .get(self.attachment.slot() as usize)
+                .inspect(|state| lock::leave(state));
+        }
+    }
+}
+
+impl<A: Attachment> fmt::Debug for Heap<'_, A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Heap").field("layout", &self.layout).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,72 @@
+//! The envelope of everything that processes send each other.
+//!
+//! Four bytes name the kind, two give the version, the fields follow, and the last four are the
+//! FNV-1a hash of the rest. Numbers are little-endian.
+
+/// Why some bytes are not a descriptor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum DescriptorError {
+    /// They are something else, or were cut short or changed.
+    #[error("the descriptor is damaged, or of another kind; send all of its bytes unchanged")]
+    Malformed,
+    /// They have this version of the format, which this build does not know.
+    #[error("the descriptor has format version {0}; use the same pindown in every process")]
+    Version(u16),
+}
+
+pub(crate) fn checksum(bytes: impl IntoIterator<Item = u8>) -> u32 {
+    bytes
+        .into_iter()
+        .fold(0x811C_9DC5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
+}
+
+/// What the envelope adds to the fields.
+pub(crate) const ENVELOPE: usize = 10;
+
+/// `N` is enough for the largest value of its kind.
+pub(crate) fn encode<const N: usize>(
+    kind: [u8; 4],
+    version: u16,
+    fields: &[&[u8]],
+) -> heapless::Vec<u8, N> {
+    let mut bytes = heapless::Vec::new();
+    for field in [&kind[..], &version.to_le_bytes()].iter().chain(fields) {
+        let _ = bytes.extend_from_slice(field);
+    }
+    let _ = bytes.extend_from_slice(&checksum(bytes.iter().copied()).to_le_bytes());
+    bytes
+}
+
+pub(crate) struct Fields<'b>(pub(crate) &'b [u8]);
+
+impl<'b> Fields<'b> {
+    pub(crate) fn open(
+        bytes: &'b [u8],
+        kind: [u8; 4],
+        version: u16,
+    ) -> Result<Self, DescriptorError> {
+        let (body, sum) = bytes.split_last_chunk().ok_or(DescriptorError::Malformed)?;
+        let mut fields = Self(body);
+        if fields.take()? != kind {
+            return Err(DescriptorError::Malformed);
+        }
+        match u16::from_le_bytes(fields.take()?) {
+            found if found != version => Err(DescriptorError::Version(found)),
+            _ if checksum(body.iter().copied()) != u32::from_le_bytes(*sum) => {
+                Err(DescriptorError::Malformed)
+            }
+            _ => Ok(fields),
+        }
+    }
+
+    pub(crate) fn take<const N: usize>(&mut self) -> Result<[u8; N], DescriptorError> {
+        let (field, rest) = self.0.split_first_chunk().ok_or(DescriptorError::Malformed)?;
+        self.0 = rest;
+        Ok(*field)
+    }
+
+    pub(crate) fn number(&mut self) -> Result<u64, DescriptorError> {
+        self.take().map(u64::from_le_bytes)
+    }
+}

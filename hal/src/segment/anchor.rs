@@ -1,0 +1,119 @@
+//! Who is alive, as the kernel knows it: locks on single bytes of a segment's file.
+//!
+//! A lock belongs to an open file description, which is kept only by a mapping that no child
+//! inherits. So it lasts exactly as long as the memory of the process that took it, whatever the
+//! process ids are, and whatever descriptors the program closes.
+#![allow(unsafe_code, reason = "takes locks with `fcntl`")]
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use pindown_core::shared::SLOTS;
+
+use super::Location;
+use super::space::FileSystem;
+use crate::error::checked;
+use crate::process::HeldForks;
+use crate::{Error, ErrorKind, Pages, Process, host};
+
+/// The byte after the slots'. Its holder alone may join, make, leave or remove the segment.
+const GATE: u32 = SLOTS;
+
+/// A lock, until it is dropped.
+#[derive(Debug)]
+pub(super) struct Hold {
+    pub(super) byte: u32,
+    _mapping: Pages,
+}
+
+#[derive(Debug)]
+pub(super) struct Anchor {
+    pub(super) location: Location,
+    /// It holds no lock itself, so it sees them all.
+    pub(super) file: File,
+    pub(super) identity: [u64; 2],
+}
+
+fn identity(file: &File) -> io::Result<[u64; 2]> {
+    let status = file.metadata()?;
+    let born = status.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    Ok([status.ino(), born.unwrap_or_default().as_nanos() as u64])
+}
+
+/// Returns the type of lock that the call leaves in its argument.
+fn lock_call(file: &File, command: i32, bytes: Range<u32>) -> io::Result<i32> {
+    // SAFETY: zeros are a valid `flock`, which is all that the call reads and writes.
+    unsafe {
+        let mut lock: libc::flock = std::mem::zeroed();
+        (lock.l_type, lock.l_start, lock.l_len) =
+            (libc::F_WRLCK as _, bytes.start as _, bytes.len() as _);
+        checked(libc::fcntl(file.as_raw_fd(), command, &mut lock)).map(|_| lock.l_type.into())
+    }
+}
+
+impl Anchor {
+    pub(super) fn open(location: &Location, creates: bool) -> io::Result<Self> {
+        let file = location.open(creates)?;
+        Ok(Self { location: location.clone(), identity: identity(&file)?, file })
+    }
+
+    /// Whether any of these slots is held. In doubt, it is.
+    pub(super) fn is_held(&self, slots: Range<u32>) -> bool {
+        !slots.is_empty()
+            && lock_call(&self.file, libc::F_OFD_GETLK, slots).ok() != Some(libc::F_UNLCK)
+    }
+
+    /// Locks the first of `bytes` that is free. `NotFound` if the name is no longer this file's.
+    pub(super) fn try_hold(&self, bytes: Range<u32>) -> io::Result<Option<Hold>> {
+        Process::current().map_err(io::Error::other)?;
+        // A child must not get the descriptor. It is closed before forks go on.
+        let _forks = HeldForks::new();
+        let file = self.location.open(false)?;
+        if identity(&file)? != self.identity {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        for byte in bytes {
+            match lock_call(&file, libc::F_OFD_SETLK, byte..byte + 1) {
+                Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => {
+                    continue;
+                }
+                result => result?,
+            };
+            // The last holder of the gate may have removed the name since it was opened.
+            if file.metadata()?.nlink() == 0 {
+                return Err(io::ErrorKind::NotFound.into());
+            }
+            let mapping =
+                Pages::keeping_open(&file, FileSystem::of_file(&file)?.page_size.bytes())?;
+            return Ok(Some(Hold { byte, _mapping: mapping }));
+        }
+        Ok(None)
+    }
+
+    pub(super) fn gate(&self, timeout: Duration) -> Result<Hold, Error> {
+        let (start, mut round) = (Instant::now(), 0_u32);
+        loop {
+            if let Some(hold) = self
+                .try_hold(GATE..GATE + 1)
+                .map_err(|cause| self.location.failure("lock", cause))?
+            {
+                return Ok(hold);
+            }
+            if start.elapsed() >= timeout {
+                return Err(Error::new(
+                    ErrorKind::TimedOut,
+                    format_args!(
+                        "{} is not ready after {timeout:?}; see whether a process is stopped, or raise timeout",
+                        self.location
+                    ),
+                ));
+            }
+            host::nap(round);
+            round = round.saturating_add(1);
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! What a segment is called on this host, and opening that name safely.
+#![allow(unsafe_code, reason = "opens files relative to a directory, and by `shm_open`")]
+
+use std::ffi::{CString, OsStr};
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::{fmt, io};
+
+use pindown_core::shared::{Backing, SegmentDescriptor};
+
+use crate::error::checked;
+use crate::{Error, ErrorKind, host};
+
+/// Where Linux keeps the objects of `shm_open`.
+const POSIX_DIRECTORY: &str = "/dev/shm";
+const SYSV_MARK: &str = "+sysv";
+const LONGEST_NAME: usize = 80;
+
+/// The name of a segment: a file for `mmap`, an object for `posix`, and for `sysv` a small file
+/// that holds its id.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Location {
+    path: PathBuf,
+    backing: Backing,
+}
+
+fn user() -> u32 {
+    // SAFETY: it only reads.
+    unsafe { libc::geteuid() }
+}
+
+fn prefix() -> String {
+    format!("pindown.{}.", user())
+}
+
+/// Every byte that could mean something in a path becomes `%XX`.
+fn escaped(text: &str, also_plain: &[u8]) -> String {
+    let escape = |byte: u8| match byte.is_ascii_alphanumeric()
+        || b"_-".contains(&byte)
+        || also_plain.contains(&byte)
+    {
+        true => char::from(byte).to_string(),
+        false => format!("%{byte:02X}"),
+    };
+    text.bytes().map(escape).collect()
+}
+
+fn refusal(reason: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::PermissionDenied, reason)
+}
+
+impl Location {
+    /// `DIRECTORY/pindown.UID.JOB/NAME.HOST`, or for `posix` the object `/pindown.UID.JOB.NAME.HOST`.
+    pub fn new(backing: Backing, directory: &Path, job: &str, name: &str) -> Result<Self, Error> {
+        let invalid = |message: String| Error::new(ErrorKind::InvalidInput, message);
+        let [job, name] = [("job", job), ("name", name)].map(|(what, text)| match escaped(text, b"") {
+            plain if (1..=LONGEST_NAME).contains(&plain.len()) => Ok(plain),
+            _ => Err(invalid(format!(
+                "the {what} {text:?} must have 1 to {LONGEST_NAME} bytes, where all but letters, digits, - and _ count three times"
+            ))),
+        });
+        let (job, name, node) = (prefix() + &job?, name?, escaped(&host::name(), b"."));
+        let directory = std::path::absolute(directory).map_err(|cause| {
+            invalid(format!("{directory:?} is no directory: {cause}; change shm_directory"))
+        })?;
+        let path = match backing {
+            Backing::Posix => format!("/{job}.{name}.{node}").into(),
+            Backing::Sysv => directory.join(job).join(format!("{name}{SYSV_MARK}.{node}")),
+            _ => directory.join(job).join(format!("{name}.{node}")),
+        };
+        let location = Self { path, backing };
+        location.descriptor(0, [0; 2]).map(|_| location)
+    }
+
+    pub(super) fn of(descriptor: &SegmentDescriptor) -> Self {
+        Self { path: OsStr::from_bytes(descriptor.path()).into(), backing: descriptor.backing() }
+    }
+
+    pub(super) fn descriptor(
+        &self,
+        size: usize,
+        identity: [u64; 2],
+    ) -> Result<SegmentDescriptor, Error> {
+        SegmentDescriptor::new(
+            self.backing,
+            size as u64,
+            identity,
+            self.path.as_os_str().as_bytes(),
+        )
+        .ok_or_else(|| {
+            Error::new(
+                ErrorKind::InvalidInput,
+                format_args!("{self} is too long a path; choose a shorter shm_directory"),
+            )
+        })
+    }
+
+    /// Those of this user's segments on this host that are POSIX objects or lie under `directories`.
+    pub fn list(directories: &[PathBuf]) -> Vec<Self> {
+        let entries = |directory: &Path| fs::read_dir(directory).into_iter().flatten().flatten();
+        let (prefix, node) = (prefix(), format!(".{}", escaped(&host::name(), b".")));
+        let ours = |directory| {
+            entries(directory).filter(|it| it.file_name().as_bytes().starts_with(prefix.as_bytes()))
+        };
+        let is_file = |entry: &fs::DirEntry| entry.file_type().is_ok_and(|it| it.is_file());
+        let objects = ours(Path::new(POSIX_DIRECTORY)).filter(is_file);
+        let objects = objects
+            .map(|it| Self { path: Path::new("/").join(it.file_name()), backing: Backing::Posix });
+        let files = directories.iter().flat_map(|it| ours(it)).flat_map(|job| entries(&job.path()));
+        // In a directory that hosts share, another host's locks may not show.
+        let files = files.filter(is_file).filter_map(|file| {
+            let is_sysv = file.file_name().to_str()?.strip_suffix(&node)?.ends_with(SYSV_MARK);
+            Some(Self {
+                path: file.path(),
+                backing: if is_sysv { Backing::Sysv } else { Backing::Mmap },
+            })
+        });
+        let mut all: Vec<_> = objects.chain(files).collect();
+        all.sort();
+        all.dedup();
+        all
+    }
+
+    /// What the segment is made of.
+    pub fn backing(&self) -> Backing {
+        self.backing
+    }
+
+    /// The file, or the object's name.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The directory whose file system holds the name.
+    pub fn file_system(&self) -> &Path {
+        let above_job =
+            self.path.parent().and_then(Path::parent).filter(|_| self.backing != Backing::Posix);
+        above_job.unwrap_or(Path::new(POSIX_DIRECTORY))
+    }
+
+    /// The job's directory, if nobody else can change it.
+    fn directory(&self, creates: bool) -> io::Result<(File, CString)> {
+        let (path, name) =
+            self.path.parent().zip(self.path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
+        match creates.then(|| DirBuilder::new().mode(0o700).create(path)) {
+            Some(Err(error)) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
+            _ => {}
+        }
+        let directory = OpenOptions::new()
+            .read(true)
+            .custom_flags(libc::O_DIRECTORY | libc::O_NOFOLLOW)
+            .open(path)?;
+        let status = directory.metadata()?;
+        if status.uid() != user() || status.mode() & 0o022 != 0 {
+            return Err(refusal(
+                "its directory belongs to another user, or others may write there",
+            ));
+        }
+        Ok((directory, CString::new(name.as_bytes())?))
+    }
+
+    /// With `creates`, the file has to be new.
+    pub(super) fn open(&self, creates: bool) -> io::Result<File> {
+        let creation = if creates { libc::O_CREAT | libc::O_EXCL } else { 0 };
+        let flags = creation
+            | libc::O_RDWR
+            | libc::O_NOFOLLOW
+            | libc::O_CLOEXEC
+            | libc::O_NONBLOCK
+            | libc::O_NOCTTY;
+        // SAFETY: the names end in a zero, and the descriptor is new.
+        let file = unsafe {
+            File::from_raw_fd(if self.backing == Backing::Posix {
+                checked(libc::shm_open(
+                    CString::new(self.path.as_os_str().as_bytes())?.as_ptr(),
+                    flags,
+                    0o600,
+                ))?
+            } else {
+                let (directory, name) = self.directory(creates)?;
+                checked(libc::openat(directory.as_raw_fd(), name.as_ptr(), flags, 0o600))?
+            })
+        };
+        let status = file.metadata()?;
+        if !status.is_file()
+            || status.uid() != user()
+            || status.nlink() > 1
+            || status.mode() & 0o077 != 0
+        {
+            return Err(refusal(
+                "it belongs to another user, is open to others, or is no plain file",
+            ));
+        }
+        Ok(file)
+    }
+
+    /// Removes the name, and the job's directory if that leaves it empty.
+    pub(super) fn unlink(&self) -> io::Result<()> {
+        if self.backing == Backing::Posix {
+            let name = CString::new(self.path.as_os_str().as_bytes())?;
+            // SAFETY: the name ends in a zero.
+            return checked(unsafe { libc::shm_unlink(name.as_ptr()) }).map(drop);
+        }
+        let (directory, name) = self.directory(false)?;
+        // SAFETY: as above, and the directory is open.
+        checked(unsafe { libc::unlinkat(directory.as_raw_fd(), name.as_ptr(), 0) })?;
+        self.path.parent().map(fs::remove_dir);
+        Ok(())
+    }
+
+    pub(super) fn failure(&self, action: &str, cause: io::Error) -> Error {
+        match cause.kind() {
+            io::ErrorKind::NotFound => Error::new(
+                ErrorKind::NotFound,
+                format_args!(
+                    "cannot {action} {self}: it is gone, or on another host; attach while its maker has it open"
+                ),
+            ),
+            _ => Error::system(
+                format_args!("{action} {self}"),
+                cause,
+                "remove what is in the way, or choose another job, shm_directory or shm_backend",
+            ),
+        }
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", self.path)
+    }
+}

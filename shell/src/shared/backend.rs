@@ -1,0 +1,148 @@
+//! Choosing what a shared segment is made of.
+
+use std::path::{Path, PathBuf};
+
+use pindown_core::Switch;
+use pindown_core::shared::Backing;
+use pindown_hal::{Blueprint, FileSystem, Location, Pages, Segment, host};
+
+use crate::settings::ShmBackend;
+use crate::statistics::Fallbacks;
+use crate::{Error, ErrorKind, Settings, launcher};
+
+const DEFAULT_DIRECTORY: &str = "/dev/shm";
+/// For the small file that goes with a SysV segment, where the other is missing.
+const SPARE_DIRECTORY: &str = "/tmp";
+
+/// Every directory that segments may lie under.
+pub(super) fn directories(settings: &Settings) -> Vec<PathBuf> {
+    let defaults = [DEFAULT_DIRECTORY, SPARE_DIRECTORY].map(PathBuf::from);
+    settings.shm_directory.iter().cloned().chain(defaults).collect()
+}
+
+/// Where `name` would be, if `backing` works here. It asks nothing that changes as segments come
+/// and go, so that all the processes of a job come to the same answer.
+pub(crate) fn probe(backing: Backing, name: &str, settings: &Settings) -> Result<Location, Error> {
+    let unavailable = |message: String| Error::new(ErrorKind::Unavailable, message);
+    let mut directories = directories(settings);
+    directories
+        .retain(|directory| backing != Backing::Sysv || host::can_create_in(directory).is_ok());
+    let directory = directories.first().map_or(Path::new(DEFAULT_DIRECTORY), PathBuf::as_path);
+    let location = Location::new(
+        backing,
+        directory,
+        &settings.job.clone().unwrap_or_else(launcher::job),
+        name,
+    )?;
+    let directory = location.file_system();
+    let file_system = host::can_create_in(directory)
+        .and_then(|()| FileSystem::of(directory))
+        .map_err(|cause| {
+            unavailable(format!("cannot create files in {directory:?}: {cause}; set shm_directory"))
+        })?;
+    match (backing, settings.use_hugepages, file_system.page_size > host::page_size()) {
+        (Backing::Sysv, _, true) => {
+            Err(unavailable(format!("{directory:?} takes no small file; change shm_directory")))
+        }
+        (Backing::Sysv, ..) => Ok(location),
+        (_, Switch::On, false) => Err(unavailable(format!(
+            "use_hugepages is on, and {directory:?} is no hugetlbfs; set shm_directory to one, or use sysv"
+        ))),
+        (_, Switch::Off, true) => Err(unavailable(format!(
+            "use_hugepages is off, and {directory:?} is a hugetlbfs; change one"
+        ))),
+        _ => Ok(location),
+    }
+}
+
+/// The first of `candidates` for which `attempt` succeeds. If none does, the error has every reason.
+pub(crate) fn first_that_works<C: Copy + std::fmt::Display, T>(
+    candidates: &[C],
+    fallbacks: &Fallbacks,
+    mut attempt: impl FnMut(C) -> Result<T, Error>,
+) -> Result<T, Error> {
+    let mut reasons = Vec::new();
+    for &candidate in candidates {
+        match attempt(candidate) {
+            Ok(result) => {
+                reasons
+                    .iter()
+                    .for_each(|reason| fallbacks.report(format_args!("not using {reason}")));
+                return Ok(result);
+            }
+            Err(error)
+                if candidates.len() == 1
+                    || matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::TimedOut) =>
+            {
+                return Err(error);
+            }
+            Err(error) => reasons.push(format!("{candidate}: {error}")),
+        }
+    }
+    Err(Error::new(
+        ErrorKind::Unavailable,
+        format_args!("no back end works here. {}", reasons.join(". ")),
+    ))
+}
+
+pub(crate) fn choose(
+    name: &str,
+    settings: &Settings,
+    fallbacks: &Fallbacks,
+) -> Result<Location, Error> {
+    let candidates: &[_] = match settings.shm_backend {
+        ShmBackend::Auto => &[Backing::Mmap, Backing::Posix, Backing::Sysv],
+        ShmBackend::Mmap => &[Backing::Mmap],
+        ShmBackend::Posix => &[Backing::Posix],
+        ShmBackend::Sysv => &[Backing::Sysv],
+    };
+    first_that_works(candidates, fallbacks, |backing| probe(backing, name, settings))
+}
+
+/// Opens the segment, with huge pages as far as `use_hugepages` asks and the host allows.
+/// `place` gives the addresses for each attempt.
+pub(crate) fn open(
+    location: &Location,
+    (len, is_exclusive): (usize, bool),
+    settings: &Settings,
+    fallbacks: &Fallbacks,
+    mut place: impl FnMut() -> Result<Option<Pages>, Error>,
+    initialise: impl Fn(&Segment) -> Result<(), Error>,
+) -> Result<Segment, Error> {
+    let directory = location.file_system();
+    if FileSystem::of(directory).is_ok_and(|it| it.is_networked) {
+        fallbacks.report(format_args!("{directory:?} is on a network file system, which is slow; set shm_directory to a local one"));
+    }
+    let mut open = |is_huge| {
+        Segment::open(
+            location,
+            Blueprint { len, is_huge, is_exclusive },
+            place()?,
+            settings.timeout,
+            &initialise,
+        )
+    };
+    let mut why_not_huge = format!("{directory:?} is no hugetlbfs");
+    let segment = match (location.backing(), settings.use_hugepages) {
+        (Backing::Sysv, Switch::Auto) => open(true).or_else(|error| match error.kind() {
+            ErrorKind::TimedOut => Err(error),
+            _ => {
+                why_not_huge = error.to_string();
+                open(false)
+            }
+        })?,
+        (_, wish) => open(wish == Switch::On)?,
+    };
+    match settings.use_hugepages {
+        _ if segment.page_size() > host::page_size() => {}
+        Switch::Auto => fallbacks.report(format_args!("not using huge pages: {why_not_huge}")),
+        Switch::On => {
+            let message = format_args!(
+                "use_hugepages is on, and {location} was made without them; use the same settings everywhere"
+            );
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        Switch::Off => {}
+    }
+    Ok(segment)
+}

@@ -1,0 +1,333 @@
+//! A pool that the processes of one node share.
+#![allow(
+    unsafe_code,
+    reason = "the heap borrows its storage, and blocks are freed by their offset"
+)]
+
+pub(crate) mod backend;
+
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex};
+
+use pindown_core::Storage;
+use pindown_core::shared::{self, PoolSize, SizePolicy};
+use pindown_hal::{Location, Pages, Segment};
+
+use crate::readers::{self, KeepsBlocks, MAX_READERS};
+use crate::registration::{Registration, announce_release};
+use crate::settings::invalid;
+use crate::statistics::Fallbacks;
+use crate::sync::locked;
+use crate::{
+    Access, Context, Error, ErrorKind, Keys, PageSize, SegmentDescriptor, SegmentStatus, Settings,
+    SharedStatistics, Span, launcher,
+};
+
+type Heap = shared::Heap<'static, Segment>;
+
+/// Memory that any process of a job allocates, hands to another as an offset, and that one frees.
+///
+/// A process may be killed at any moment: the others go on, and each of its threads loses at most
+/// the block that it was being given. The last handle to be dropped removes the pool. In a forked
+/// child, an inherited handle allocates and frees nothing: open the pool again.
+///
+/// ```
+/// # let mut settings = pindown::Settings::default();
+/// # (settings.shared_size, settings.job) = (Some(1 << 20), Some(format!("doc{}", std::process::id())));
+/// use pindown::SharedPool;
+///
+/// let pool = SharedPool::open(SharedPool::DEFAULT_NAME, &settings)?;
+/// let offset = pool.publish_root("greeting", pool.allocate(1)?)?;
+/// // SAFETY: no other process knows what to do with the block yet.
+/// unsafe { pool.address(offset, 1)?.write(42) };
+///
+/// // In another process:
+/// let pool = SharedPool::attach(&pool.descriptor().to_string().parse()?, &settings)?;
+/// assert_eq!(pool.root("greeting")?, Some(offset));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct SharedPool(Arc<Joined>);
+
+#[derive(Debug)]
+struct Joined {
+    registrations: Mutex<Vec<Registration>>,
+    heap: std::mem::ManuallyDrop<Heap>,
+    fallbacks: Fallbacks,
+    _storage: Pages,
+}
+
+impl Settings {
+    /// The size that a new shared pool gets unless `shared_size` is set.
+    pub fn shared_pool_size(&self) -> Result<PoolSize, Error> {
+        let processes = match self.local_processes {
+            Some(count) => count,
+            None => launcher::local_processes()?.map_or(1, |(count, _)| count),
+        };
+        let [per_peer_size, min_size, max_size] =
+            [self.per_peer_size, self.min_size, self.max_size].map(|it| it as u64);
+        Ok(SizePolicy { per_peer_size, min_size, max_size }.size_for(processes as u64))
+    }
+}
+
+impl SharedPool {
+    /// The name for a job's only pool.
+    pub const DEFAULT_NAME: &str = "shared_mem_pool";
+
+    /// Joins the job's pool called `name`, and makes it if no live process has it. The maker's
+    /// settings decide its size and its allocator. Up to 1,024 handles can be opened on one pool.
+    pub fn open(name: &str, settings: &Settings) -> Result<Self, Error> {
+        Self::open_or_create(name, settings, false)
+    }
+
+    /// The same, but it fails if a live process has the pool.
+    pub fn create(name: &str, settings: &Settings) -> Result<Self, Error> {
+        Self::open_or_create(name, settings, true)
+    }
+
+    fn open_or_create(name: &str, settings: &Settings, is_exclusive: bool) -> Result<Self, Error> {
+        let fallbacks = Fallbacks::default();
+        let len = match settings.shared_size {
+            Some(len) => len,
+            None => {
+                let size = settings.shared_pool_size()?;
+                if size.max_was_raised {
+                    fallbacks.report(format_args!(
+                        "max_size is below min_size, so it was raised to {}",
+                        size.bytes
+                    ));
+                }
+                size.bytes as usize
+            }
+        };
+        let (strategy, location) =
+            (settings.strategy(&fallbacks), backend::choose(name, settings, &fallbacks)?);
+        let format =
+            |segment: &Segment| Ok(shared::format(segment, strategy, segment.page_size())?);
+        let segment = backend::open(
+            &location,
+            (len, is_exclusive),
+            settings,
+            &fallbacks,
+            || Ok(None),
+            format,
+        )?;
+        Self::join(segment, fallbacks)
+    }
+
+    /// Joins the pool that [`descriptor`](Self::descriptor) named in another process. Of the
+    /// settings, only `timeout` counts.
+    pub fn attach(descriptor: &SegmentDescriptor, settings: &Settings) -> Result<Self, Error> {
+        Self::join(Segment::attach(descriptor, settings.timeout)?, Fallbacks::default())
+    }
+
+    fn join(segment: Segment, fallbacks: Fallbacks) -> Result<Self, Error> {
+        let bytes = Heap::storage_bytes(MAX_READERS);
+        // A child finds no hints, and so comes to the check for being inherited.
+        let pages = Pages::wiped_on_fork(bytes)?;
+        // SAFETY: the pages are fresh, do not move, and are dropped after the heap.
+        let heap = Heap::attach(segment, MAX_READERS, unsafe {
+            Storage::from_zeroed(pages.start(), bytes)
+        })?;
+        heap.attachment().accept();
+        let heap = std::mem::ManuallyDrop::new(heap);
+        Ok(Self(Arc::new(Joined {
+            registrations: Mutex::default(),
+            heap,
+            fallbacks,
+            _storage: pages,
+        })))
+    }
+
+    /// The state of each of this user's segments on this host, or why it cannot be seen. With
+    /// `cleans`, those that killed jobs left behind are removed.
+    pub fn segments(settings: &Settings, cleans: bool) -> Vec<Result<SegmentStatus, Error>> {
+        let statuses = Location::list(&backend::directories(settings))
+            .into_iter()
+            .map(|it| it.inspect(cleans));
+        statuses
+            .filter(|status| !status.as_ref().is_err_and(|it| it.kind() == ErrorKind::NotFound))
+            .collect()
+    }
+
+    /// The offset of a block of at least `size` bytes, aligned to 64. It is never 0.
+    #[inline(always)]
+    pub fn allocate(&self, size: usize) -> Result<u64, Error> {
+        self.allocate_aligned(size, 1)
+    }
+
+    /// The same, aligned to a power of two: up to 2 MiB, or a 128th of a pool below 256 MiB.
+    #[inline(always)]
+    pub fn allocate_aligned(&self, size: usize, align: usize) -> Result<u64, Error> {
+        match self.0.heap.try_allocate(readers::current(), size, align) {
+            Some(offset) => Ok(offset),
+            None => self.allocate_slowly(size, align),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn allocate_slowly(&self, size: usize, align: usize) -> Result<u64, Error> {
+        Ok(self.0.heap()?.allocate(readers::assigned_for(&self.0), size, align)?)
+    }
+
+    /// Frees a block, whichever process allocated it. 0 is accepted.
+    ///
+    /// It is safe, since the pool lends no references. Whoever reads or writes a block has to know
+    /// that no process has freed it.
+    #[inline(always)]
+    pub fn free(&self, offset: u64) -> Result<(), Error> {
+        if self.0.heap.try_free(readers::current(), offset) {
+            Ok(())
+        } else {
+            self.free_slowly(offset)
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn free_slowly(&self, offset: u64) -> Result<(), Error> {
+        if offset == 0 {
+            return Ok(());
+        }
+        Ok(self.0.heap()?.free(readers::assigned_for(&self.0), offset)?)
+    }
+
+    /// Changes a block's size, in place if it can. A failure leaves the block as it was, and 0
+    /// allocates. If the process dies in here, the contents may be left in either block.
+    ///
+    /// # Safety
+    /// Nothing else uses the block meanwhile.
+    #[doc(alias = "realloc")]
+    pub unsafe fn reallocate(&self, offset: u64, size: usize, align: usize) -> Result<u64, Error> {
+        if offset == 0 {
+            return self.allocate_aligned(size, align);
+        }
+        Ok(self.0.heap()?.reallocate(readers::assigned_for(&self.0), offset, size, align)?)
+    }
+
+    /// The size of the block at `offset`, all of which its owner may use.
+    pub fn usable_size(&self, offset: u64) -> Result<usize, Error> {
+        Ok(self.0.heap()?.usable_size(offset)?)
+    }
+
+    /// Where the `len` bytes at `offset` are in this process. It checks that they are in the
+    /// pool, but not that they are allocated.
+    #[inline(always)]
+    pub fn address(&self, offset: u64, len: usize) -> Result<NonNull<u8>, Error> {
+        self.0.heap.address(offset, len).ok_or_else(|| outside(offset))
+    }
+
+    /// The offset of `address`.
+    #[inline(always)]
+    pub fn offset_of(&self, address: *const u8) -> Result<u64, Error> {
+        self.0.heap.offset_of(address.addr()).ok_or_else(|| outside(address.addr() as u64))
+    }
+
+    /// The offset of the root called `name`.
+    pub fn root(&self, name: &str) -> Result<Option<u64>, Error> {
+        Ok(self.0.heap()?.root(name)?)
+    }
+
+    /// Makes the block at `offset` the root called `name`, unless there is one. Returns the offset
+    /// that the root has now. There are 16 roots, and a name has up to 32 bytes.
+    pub fn publish_root(&self, name: &str, offset: u64) -> Result<u64, Error> {
+        Ok(self.0.heap()?.publish_root(name, offset)?)
+    }
+
+    /// Forgets the root called `name`, and returns its offset. The block stays allocated.
+    pub fn remove_root(&self, name: &str) -> Result<Option<u64>, Error> {
+        Ok(self.0.heap()?.remove_root(name)?)
+    }
+
+    /// Registers all of the blocks, and none of the books, with every rail of `context`, and
+    /// returns the keys. They work until the last clone of this handle is dropped.
+    pub fn register(&self, context: &Context, access: Access) -> Result<Vec<Keys>, Error> {
+        let data = self.0.heap()?.data();
+        if locked(&self.0.registrations).iter().any(|it| it.is_with(context)) {
+            return Err(invalid(
+                "the shared pool is registered with that context already; pin a block for its keys",
+            ));
+        }
+        let span = Span::new(data.cast::<u8>().as_ptr().expose_provenance(), data.len())
+            .unwrap_or(Span::ALL);
+        let registration = Registration::new(context, span, access)?;
+        let keys = registration.keys.clone();
+        locked(&self.0.registrations).push(registration);
+        Ok(keys)
+    }
+
+    /// What another process needs in order to [`attach`](Self::attach).
+    pub fn descriptor(&self) -> &SegmentDescriptor {
+        self.0.heap.attachment().descriptor()
+    }
+
+    /// Removes the pool's name, so that nobody else can join. Those who have go on.
+    pub fn remove(&self) -> Result<(), Error> {
+        self.0.heap()?.attachment().remove()
+    }
+
+    /// The size of the pages that it really has.
+    pub fn page_size(&self) -> PageSize {
+        self.0.heap.attachment().page_size()
+    }
+
+    /// Each thing that was tried and could not be had, with the reason. They are logged too.
+    pub fn fallbacks(&self) -> Vec<String> {
+        self.0.fallbacks.all()
+    }
+
+    /// What it holds, for all processes together. It takes time in proportion to the blocks.
+    pub fn statistics(&self) -> Result<SharedStatistics, Error> {
+        Ok(self.0.heap()?.statistics()?)
+    }
+
+    /// Checks the pool's books against each other, in time proportional to its size.
+    pub fn audit(&self) -> Result<(), Error> {
+        let broken = |rule| {
+            Error::new(
+                ErrorKind::Corrupt,
+                format_args!("the shared pool was overwritten: {rule}; make a new one"),
+            )
+        };
+        self.0.heap()?.audit().map_err(broken)
+    }
+}
+
+#[cold]
+fn outside(place: u64) -> Error {
+    invalid(format_args!(
+        "the range at {place:#x} is not in the shared pool; check where it came from"
+    ))
+}
+
+impl Joined {
+    fn heap(&self) -> Result<&Heap, Error> {
+        if self.heap.attachment().is_inherited() {
+            return Err(Error::new(
+                ErrorKind::Inherited,
+                "this shared pool was inherited through fork; open it again in the child",
+            ));
+        }
+        Ok(&self.heap)
+    }
+}
+
+impl KeepsBlocks for Joined {
+    fn take_back(&self) {
+        // After a failure, the next process that runs short finds them.
+        let _ = self.heap().map(|heap| heap.drain(readers::current()));
+    }
+}
+
+impl Drop for Joined {
+    fn drop(&mut self) {
+        // A forked child would use its parent's slot.
+        if self.heap().is_ok() {
+            locked(&self.registrations).clear();
+            announce_release(self.heap.attachment().span());
+            // SAFETY: it is not used again.
+            unsafe { std::mem::ManuallyDrop::drop(&mut self.heap) };
+        }
+    }
+}
