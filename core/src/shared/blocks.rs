@@ -176,11 +176,11 @@ impl<A: Attachment> Heap<'_, A> {
         else {
             return Ok(());
         };
-        let mut rest = books.take(len << shift, GRANULE)?;
-        while let Some(run) = rest {
-            rest = if run.len > len { Some(books.cut(run, len)?[1]) } else { None };
-            self.set_mark(run.start, SPARE + mark_of(class));
-            hints.push(run.start);
+        let Some(run) = books.take(len << shift, GRANULE)? else { return Ok(()) };
+        books.slice(run, len)?;
+        for start in (run.start..run.end()).step_by(len as usize).rev() {
+            self.set_mark(start, SPARE + mark_of(class));
+            hints.push(start);
         }
         Ok(())
     }

@@ -193,9 +193,12 @@ impl<'h> Books<'h> {
         self.commit().map(|()| new)
     }
 
-    pub(super) fn cut(mut self: &Self, extent: Extent, len: u32) -> Result<[Extent; 2], Error> {
-        let halves = Extents::split(&mut self, extent, len);
-        self.commit().map(|()| halves)
+    /// Cuts `run` into blocks of `len`, in one step, since what is left halfway is no buddy.
+    pub(super) fn slice(mut self: &Self, mut run: Extent, len: u32) -> Result<(), Error> {
+        while run.len > len {
+            run = Extents::split(&mut self, run, len)[1];
+        }
+        self.commit()
     }
 
     pub(super) fn audit(&self) -> Result<(), Violation> {
