@@ -4,6 +4,7 @@
 use std::ffi::c_void;
 use std::fmt;
 
+use pindown_core::rails::Link;
 use pindown_core::{Access, DeviceError, DeviceLimits, Registrar, Span};
 
 use crate::{FixedBuffers, Mlock};
@@ -66,6 +67,15 @@ impl Device {
             Self::IoUring(_) => "io_uring",
             Self::Mlock(_) => "mlock",
             Self::Custom(_) => "custom",
+        }
+    }
+
+    /// What it can carry, as far as that is known.
+    pub fn link(&self) -> Link {
+        match self {
+            #[cfg(feature = "verbs")]
+            Self::Verbs(verbs) => verbs.link(),
+            _ => Link::UNKNOWN,
         }
     }
 

@@ -3,7 +3,9 @@
 use std::fmt::Display;
 use std::io;
 
-use pindown_core::{DescriptorError, DeviceError, OutOfMemory, cache, heap, shared};
+use pindown_core::{
+    DescriptorError, DeviceError, OutOfMemory, cache, heap, rails, shared, symmetric,
+};
 
 /// Why something could not be done. The message names the cause and the remedy.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -33,6 +35,8 @@ pub enum ErrorKind {
     Corrupt,
     /// Shared memory or a descriptor has a format that this build does not know.
     Version,
+    /// Another PE failed or died. The message has its reason.
+    Peer,
     /// The handle belongs to the parent of this forked process.
     Inherited,
     /// A system call failed, with this `errno` value.
@@ -101,6 +105,30 @@ impl From<shared::Error> for Error {
             _ => ErrorKind::InvalidInput,
         };
         Self::new(kind, error)
+    }
+}
+
+impl From<symmetric::Error> for Error {
+    fn from(error: symmetric::Error) -> Self {
+        let lacks_key = matches!(error, symmetric::Error::NoKey(_));
+        Self::new(if lacks_key { ErrorKind::Unavailable } else { ErrorKind::InvalidInput }, error)
+    }
+}
+
+impl From<symmetric::BoardError> for Error {
+    fn from(error: symmetric::BoardError) -> Self {
+        let kind = match error {
+            symmetric::BoardError::Gone(_) => ErrorKind::Peer,
+            symmetric::BoardError::Late(_) => ErrorKind::TimedOut,
+            _ => ErrorKind::InvalidInput,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl From<rails::Stopped> for Error {
+    fn from(stopped: rails::Stopped) -> Self {
+        Self::new(Self::from(stopped.cause).kind, stopped)
     }
 }
 

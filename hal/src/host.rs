@@ -79,6 +79,15 @@ pub fn name() -> String {
     uname(|names| &names.nodename)
 }
 
+/// What tells this host from every other, and is the same in all its containers.
+pub fn identity() -> [u8; 16] {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let from_name = |_| {
+        name().bytes().fold(0, |hash: u128, byte| hash.wrapping_mul(257).wrapping_add(byte.into()))
+    };
+    u128::from_str_radix(&boot.trim().replace('-', ""), 16).unwrap_or_else(from_name).to_le_bytes()
+}
+
 /// Whether a fork leaves pinned pages with the parent, as it does for all mappings from Linux 5.12.
 pub fn copies_pinned_pages_on_fork() -> bool {
     let release = uname(|names| &names.release);

@@ -18,6 +18,8 @@ mod loopback;
 mod mappings;
 mod memory;
 mod mlock;
+#[cfg(feature = "pmix")]
+mod pmix;
 mod process;
 mod segment;
 mod signals;
@@ -37,9 +39,11 @@ pub use loopback::{Endpoint, Loopback};
 pub use mappings::{Mapping, Mappings};
 pub use memory::{Anonymous, Pages};
 pub use mlock::Mlock;
+#[cfg(feature = "pmix")]
+pub use pmix::Pmix;
 pub use process::Process;
 pub use segment::{Blueprint, FileSystem, Location, Segment, SegmentStatus};
 pub use userfaultfd::Userfaultfd;
 #[cfg(feature = "verbs")]
-pub use verbs::{ForkSafety, Verbs};
+pub use verbs::{ForkSafety, Port, QueuePair, Verbs};
 pub use window::{PageKind, Window};

@@ -26,7 +26,8 @@ pub struct Endpoint {
 
 enum Path<'d> {
     #[cfg(feature = "verbs")]
-    Rdma(crate::verbs::Connection<'d>),
+    /// The sender and the receiver, unless a failure has ended them.
+    Rdma(&'d crate::Verbs, Option<Box<[crate::QueuePair<'d>; 2]>>),
     Ring(&'d Mutex<IoUring>, Pipe),
     Processor,
 }
@@ -45,7 +46,7 @@ impl<'d> Loopback<'d> {
         let foreign = || Error::unavailable("a loopback needs a device that pindown opened");
         let path = match device {
             #[cfg(feature = "verbs")]
-            Device::Verbs(verbs) => Path::Rdma(crate::verbs::Connection::new(verbs)?),
+            Device::Verbs(verbs) => Path::Rdma(verbs, Some(connected(verbs)?)),
             Device::IoUring(buffers) => Path::Ring(
                 buffers.own_ring().ok_or_else(foreign)?,
                 Pipe::new()
@@ -73,8 +74,15 @@ impl<'d> Loopback<'d> {
             let len = piece.min(len - offset) as u32;
             match &mut self.path {
                 #[cfg(feature = "verbs")]
-                // SAFETY: the caller's promise.
-                Path::Rdma(connection) => unsafe { connection.write(from, to, len)? },
+                Path::Rdma(verbs, kept) => {
+                    let mut pairs = kept
+                        .take()
+                        .map_or_else(|| connected(verbs), Ok)
+                        .map_err(io::Error::other)?;
+                    // SAFETY: the caller's promise.
+                    unsafe { pairs[0].write(from, to, len)? };
+                    *kept = Some(pairs);
+                }
                 // SAFETY: the caller's promise.
                 Path::Ring(ring, pipe) => unsafe { pipe.pass(&mut locked(ring), from, to, len)? },
                 // SAFETY: the caller's promise.
@@ -85,6 +93,17 @@ impl<'d> Loopback<'d> {
         }
         Ok(())
     }
+}
+
+#[cfg(feature = "verbs")]
+fn connected(verbs: &crate::Verbs) -> Result<Box<[crate::QueuePair<'_>; 2]>, Error> {
+    let [mut sender, mut receiver] = [crate::QueuePair::new(verbs)?, crate::QueuePair::new(verbs)?];
+    let outcome =
+        sender.connect(receiver.address()).and_then(|()| receiver.connect(sender.address()));
+    outcome.map_err(|cause| {
+        Error::system("connect two queue pairs", cause, "check the port with ibv_devinfo")
+    })?;
+    Ok(Box::new([sender, receiver]))
 }
 
 /// Unlike a file in memory, a pipe is served without a trip to a kernel worker.

@@ -74,9 +74,13 @@ impl Pages {
 
     /// The same at `span`, which is whole pages. It fails if anything is mapped there.
     pub fn reserve_at(span: Span) -> io::Result<Self> {
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-        // SAFETY: without `MAP_FIXED` the address is a wish, and nothing is replaced.
-        let pages = unsafe { Self::raw(pointer_to(span), span.len(), libc::PROT_NONE, flags, -1) }?;
+        Self::map_at(span, libc::PROT_NONE, libc::MAP_NORESERVE)
+    }
+
+    pub(crate) fn map_at(span: Span, protection: i32, flags: i32) -> io::Result<Self> {
+        let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
+        // SAFETY: nothing is replaced. Kernels that lack the flag take the address as a wish.
+        let pages = unsafe { Self::raw(pointer_to(span), span.len(), protection, flags, -1) }?;
         if pages.span() == span {
             Ok(pages)
         } else {
@@ -117,6 +121,18 @@ impl Pages {
             Self::raw(self.start.as_ptr().cast(), self.len, protection, flags, file.as_raw_fd())
         }
         .map(std::mem::forget)
+    }
+
+    /// Turns the first `len` bytes of a reservation, which are whole pages, into zeroed memory.
+    pub fn into_writable(self, len: usize) -> io::Result<Self> {
+        let is_whole = len != 0 && len.is_multiple_of(host::page_size().bytes());
+        let pages =
+            is_whole.then(|| self.shortened(len)).flatten().ok_or(io::ErrorKind::InvalidInput)?;
+        // SAFETY: the mapping is ours, and only gains rights.
+        checked(unsafe {
+            libc::mprotect(pages.start.as_ptr().cast(), len, libc::PROT_READ | libc::PROT_WRITE)
+        })?;
+        Ok(pages)
     }
 
     /// Its first `len` bytes, which are whole pages.

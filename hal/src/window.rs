@@ -3,17 +3,16 @@
 
 use std::io;
 use std::mem::ManuallyDrop;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Mutex;
 
 use pindown_core::{PageSize, Span};
 
 use crate::error::checked;
+use crate::lock::locked;
 use crate::memory::pointer_to;
 use crate::{Pages, host};
 
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
-const FIXED: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
 
 /// A kind of page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,16 +57,15 @@ impl std::fmt::Display for PageKind {
 #[derive(Debug)]
 pub struct Window {
     reserved: ManuallyDrop<Pages>,
-    /// A failed `MAP_FIXED` may leave a hole, which something else may have moved into since.
-    /// Relaxed: it guards no memory.
-    may_have_hole: AtomicBool,
+    /// Parts that something else may have moved into, which are never touched again.
+    lost: Mutex<Vec<Span>>,
 }
 
 impl Window {
     /// Reserves `len` bytes.
     pub fn reserve(len: usize) -> io::Result<Self> {
         let reserved = ManuallyDrop::new(Pages::reserve(len, 1)?);
-        Ok(Self { reserved, may_have_hole: false.into() })
+        Ok(Self { reserved, lost: Mutex::default() })
     }
 
     /// Its addresses.
@@ -90,17 +88,10 @@ impl Window {
     unsafe fn try_fill(&self, part: Span, kind: PageKind, node: Option<u32>) -> io::Result<bool> {
         const MADV_COLLAPSE: i32 = 25;
         let (start, len) = (pointer_to(part), part.len());
-        if self.may_have_hole.load(Relaxed) {
-            return Err(io::Error::from_raw_os_error(libc::ENOMEM));
-        }
         // SAFETY: the caller's promise.
         unsafe {
             if let PageKind::Hugetlb(size) = kind {
-                let huge =
-                    libc::MAP_HUGETLB | (size.bytes().ilog2() as i32) << libc::MAP_HUGE_SHIFT;
-                // A trial elsewhere, where failing does no harm.
-                drop(Pages::map(len, 1, huge)?);
-                self.replace(part, READ_WRITE, huge)?;
+                self.put_huge_pages(part, size)?;
             } else {
                 checked(libc::mprotect(start, len, READ_WRITE))?;
                 let is_huge = matches!(kind, PageKind::Transparent(_));
@@ -120,8 +111,10 @@ impl Window {
                 result => drop(result?),
             }
             if let PageKind::Transparent(_) = kind {
-                // It succeeds only if all of the range ends up in huge pages.
-                checked(libc::madvise(start, len, MADV_COLLAPSE))?;
+                // It succeeds only if all of the range ends up in huge pages. Linux 6.1 added it.
+                checked(libc::madvise(start, len, MADV_COLLAPSE)).or_else(|error| {
+                    if is_all_huge(part) == Some(true) { Ok(0) } else { Err(error) }
+                })?;
             }
             Ok(node.is_some_and(|node| {
                 is_on_node(part, kind.size(), node).unwrap_or(node == 0 && has_one_node())
@@ -144,33 +137,66 @@ impl Window {
     /// # Safety
     /// `part` is inside the window, and nothing uses it.
     pub unsafe fn clear(&self, part: Span) {
-        if !self.may_have_hole.load(Relaxed) {
-            // SAFETY: the caller's promise.
-            let _ = unsafe { self.replace(part, libc::PROT_NONE, libc::MAP_NORESERVE) };
+        if self.is_lost(part) {
+            return;
+        }
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED;
+        // SAFETY: the caller's promise.
+        if unsafe { libc::mmap(pointer_to(part), part.len(), libc::PROT_NONE, flags, -1, 0) }
+            == libc::MAP_FAILED
+        {
+            locked(&self.lost).push(part);
         }
     }
 
+    /// Whether a failure has taken these addresses from the window. They cannot be filled again.
+    pub fn is_lost(&self, part: Span) -> bool {
+        locked(&self.lost).iter().any(|lost| lost.overlaps(part))
+    }
+
+    /// It unmaps first, since after a failed `MAP_FIXED` nobody can tell whose the addresses are.
+    ///
     /// # Safety
-    /// As for `clear`.
-    unsafe fn replace(&self, part: Span, protection: i32, flags: i32) -> io::Result<()> {
+    /// As for `fill`.
+    unsafe fn put_huge_pages(&self, part: Span, size: PageSize) -> io::Result<()> {
+        let huge = libc::MAP_HUGETLB | (size.bytes().ilog2() as i32) << libc::MAP_HUGE_SHIFT;
+        // A trial elsewhere, where failing does no harm.
+        drop(Pages::map(part.len(), 1, huge)?);
         // SAFETY: the caller's promise.
-        if unsafe { libc::mmap(pointer_to(part), part.len(), protection, FIXED | flags, -1, 0) }
-            == libc::MAP_FAILED
-        {
-            self.may_have_hole.store(true, Relaxed);
-            return Err(io::Error::last_os_error());
-        }
-        Ok(())
+        checked(unsafe { libc::munmap(pointer_to(part), part.len()) })?;
+        Pages::map_at(part, READ_WRITE, huge).map(std::mem::forget).inspect_err(|_| {
+            if Pages::reserve_at(part).map(std::mem::forget).is_err() {
+                locked(&self.lost).push(part);
+            }
+        })
     }
 }
 
 impl Drop for Window {
     fn drop(&mut self) {
-        if !*self.may_have_hole.get_mut() {
-            // SAFETY: it is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.reserved) };
+        let mut lost = locked(&self.lost);
+        lost.sort_by_key(|part| part.start());
+        let lows = [self.span().start()].into_iter().chain(lost.iter().map(|part| part.end()));
+        let highs = lost.iter().map(|part| part.start()).chain([self.span().end()]);
+        for part in lows.zip(highs).filter_map(|(low, high)| Span::between(low, high)) {
+            // SAFETY: the addresses are the window's, and are not used again.
+            unsafe { libc::munmap(pointer_to(part), part.len()) };
         }
     }
+}
+
+/// Whether all of the mapping that holds `part` is in transparent huge pages.
+fn is_all_huge(part: Span) -> Option<bool> {
+    let text = String::from_utf8_lossy(&std::fs::read("/proc/self/smaps").ok()?).into_owned();
+    let end_of = |line: &str| {
+        usize::from_str_radix(line.split(['-', ' ']).nth(1)?, 16)
+            .ok()
+            .filter(|_| !line.contains(": "))
+    };
+    let fields =
+        || text.lines().skip_while(|line| end_of(line).is_none_or(|end| end <= part.start()));
+    let field = |name| fields().find_map(|line| line.strip_prefix(name)).map(str::trim);
+    Some(field("Size:")? == field("AnonHugePages:")?)
 }
 
 /// Only a preference: under a binding, a full node would wake the out-of-memory killer.

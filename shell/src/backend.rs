@@ -1,13 +1,23 @@
 //! Choosing the device.
 
+use pindown_core::rails::MAX_RAILS;
 use pindown_hal::{Device, Error, ErrorKind, FixedBuffers, Mlock};
 
 use crate::settings::{Backend, Settings, invalid};
 use crate::statistics::Fallbacks;
 
-pub(crate) fn open(settings: &Settings, fallbacks: &Fallbacks) -> Result<Device, Error> {
-    let io_uring = || FixedBuffers::open().map(Device::IoUring);
-    let mlock = || Mlock::open().map(Device::Mlock);
+pub(crate) fn open(settings: &Settings, fallbacks: &Fallbacks) -> Result<Vec<Device>, Error> {
+    let named = settings.device.as_ref().map(|names| names.split(',').count());
+    let count = settings.rails.or(named).unwrap_or(1);
+    if !(1..=MAX_RAILS).contains(&count) || named.is_some_and(|named| named != count) {
+        return Err(invalid(format_args!(
+            "rails cannot be {count}; give 1 to {MAX_RAILS}, and as many as device names"
+        )));
+    }
+    let io_uring =
+        || (0..count).map(|_| FixedBuffers::open().map(Device::IoUring)).collect::<Result<_, _>>();
+    let mlock = || (0..count).map(|_| Mlock::open().map(Device::Mlock)).collect();
+    let verbs = |settings| verbs(settings, count);
     match (settings.backend, &settings.device) {
         (Backend::Verbs, _) | (Backend::Auto, Some(_)) => verbs(settings),
         (backend, Some(device)) => Err(invalid(format_args!(
@@ -32,12 +42,34 @@ pub(crate) fn open(settings: &Settings, fallbacks: &Fallbacks) -> Result<Device,
 }
 
 #[cfg(feature = "verbs")]
-fn verbs(settings: &Settings) -> Result<Device, Error> {
-    pindown_hal::Verbs::open(settings.device.as_deref(), settings.fork_support).map(Device::Verbs)
+fn verbs(settings: &Settings, count: usize) -> Result<Vec<Device>, Error> {
+    let open = |name: Option<&str>| {
+        pindown_hal::Verbs::open(name, settings.fork_support).map(Device::Verbs)
+    };
+    if let Some(names) = &settings.device {
+        return names.split(',').map(|name| open(Some(name.trim()))).collect();
+    }
+    // First, since fork protection has to come before any other verbs call.
+    let first = open(None)?;
+    if count == 1 {
+        return Ok(vec![first]);
+    }
+    let active: Vec<_> =
+        pindown_hal::Port::all()?.into_iter().flatten().filter(|port| port.is_active).collect();
+    let ports = active.get(..count).ok_or_else(|| {
+        Error::new(
+            ErrorKind::Unavailable,
+            format_args!(
+                "rails is {count}, and only {} RDMA ports are active; lower it",
+                active.len()
+            ),
+        )
+    })?;
+    ports.iter().map(|port| open(Some(&format!("{}:{}", port.device, port.number)))).collect()
 }
 
 #[cfg(not(feature = "verbs"))]
-fn verbs(settings: &Settings) -> Result<Device, Error> {
+fn verbs(settings: &Settings, _: usize) -> Result<Vec<Device>, Error> {
     let device =
         settings.device.as_ref().map(|name| format!("cannot open {name:?}: ")).unwrap_or_default();
     let message =

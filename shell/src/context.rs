@@ -1,14 +1,16 @@
 //! The handle that a program holds.
+#![allow(unsafe_code, reason = "keeps a short cut to the first cache")]
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use pindown_core::{Access, Span};
-use pindown_hal::{Device, Error};
+use pindown_hal::{Canary, Device, Error};
 
 use crate::engine::{Cache, Engine};
 use crate::lease::{CoreLease, Lease};
 use crate::statistics::{Fallbacks, Statistics};
-use crate::{CacheError, Monitor, Request, Settings, backend, readers};
+use crate::{CacheError, Rail, Request, Settings, backend, readers};
 
 /// A device, its registration cache and its pools of registered memory, for any number of threads.
 ///
@@ -21,14 +23,32 @@ use crate::{CacheError, Monitor, Request, Settings, backend, readers};
 #[derive(Debug)]
 pub struct Context {
     pub(crate) engine: Arc<Engine>,
+    /// Both are the engine's. Here a hit reaches them with one load less.
+    first: NonNull<Cache>,
+    canary: Canary,
 }
+
+// SAFETY: `first` stands for a reference into the engine, which threads may share.
+unsafe impl Send for Context {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Context {}
 
 impl Context {
     /// Opens the back end that `settings` ask for.
     pub fn open(settings: &Settings) -> Result<Self, Error> {
         let fallbacks = Fallbacks::default();
-        let device = backend::open(settings, &fallbacks)?;
-        Ok(Self { engine: Engine::new(vec![device], settings, fallbacks)? })
+        let rails = backend::open(settings, &fallbacks)?.into_iter().map(Rail::from).collect();
+        Engine::new(rails, settings, fallbacks).map(Self::of)
+    }
+
+    fn of(engine: Arc<Engine>) -> Self {
+        Self { first: engine.cache().into(), canary: engine.canary, engine }
+    }
+
+    #[inline(always)]
+    fn first(&self) -> &Cache {
+        // SAFETY: the engine is alive, and its caches never move.
+        unsafe { self.first.as_ref() }
     }
 
     /// Caches for `device`: an adopted protection domain or ring, or the program's own registrar.
@@ -37,15 +57,14 @@ impl Context {
         Self::with_rails([device], settings)
     }
 
-    /// The same for one to eight devices. Each has its own cache, and they share the monitor and
-    /// the limit on pinned bytes.
+    /// The same for one to eight rails. Each device has its own cache, and they share the monitor
+    /// and the limit on pinned bytes. Rails that need no key come last.
     pub fn with_rails(
-        rails: impl IntoIterator<Item = Device>,
+        rails: impl IntoIterator<Item = impl Into<Rail>>,
         settings: &Settings,
     ) -> Result<Self, Error> {
-        Ok(Self {
-            engine: Engine::new(rails.into_iter().collect(), settings, Fallbacks::default())?,
-        })
+        Engine::new(rails.into_iter().map(Into::into).collect(), settings, Fallbacks::default())
+            .map(Self::of)
     }
 
     /// The device of each rail.
@@ -55,7 +74,7 @@ impl Context {
 
     /// The device that the keys are for.
     pub fn device(&self) -> &Device {
-        self.engine.unchecked_cache().registrar()
+        self.first().registrar()
     }
 
     /// Leases a region that covers the `len` bytes at `address`, registering one if need be.
@@ -66,9 +85,9 @@ impl Context {
         len: usize,
         access: Access,
     ) -> Result<Lease<'_>, CacheError> {
-        let hit = match self.engine.cache_for_hit() {
-            Some(cache) => cache.try_hit(readers::current(), address.addr(), len, access),
-            None => None,
+        let hit = match self.canary.is_intact() {
+            true => self.first().try_hit(readers::current(), address.addr(), len, access),
+            false => None,
         };
         Ok(match hit {
             Some(lease) => Lease::untracked(lease, &self.engine, address.addr(), len),
@@ -79,18 +98,6 @@ impl Context {
                 len,
             ),
         })
-    }
-
-    /// The same on rail number `rail`.
-    #[inline]
-    pub fn pin_on(
-        &self,
-        rail: usize,
-        address: *const u8,
-        len: usize,
-        access: Access,
-    ) -> Result<Lease<'_>, CacheError> {
-        self.engine.pin_on(rail, address, len, access)
     }
 
     #[cold]
@@ -194,7 +201,8 @@ impl Context {
                 .map(Cache::statistics)
                 .collect::<Result<_, _>>()?,
             monitor,
-            leave_pinned: surroundings.leave_pinned && monitor != Monitor::None,
+            leave_pinned: self.engine.network().policy().leave_pinned,
+            leave_pinned_pipeline: self.engine.network().policy().leave_pinned_pipeline,
             fallbacks: surroundings.fallbacks.all(),
         })
     }

@@ -5,6 +5,7 @@ use std::mem::ManuallyDrop;
 use std::sync::{Arc, OnceLock};
 
 use pindown_core::cache::{self, Budget, Environment};
+use pindown_core::rails::Network;
 use pindown_core::{Access, PageSize, Span, Storage, Switch};
 use pindown_hal::{Canary, Device, Error, ErrorKind, FutexLock, Keys, Pages, Process};
 
@@ -13,11 +14,9 @@ use crate::pool::{LeasedRanges, Pools};
 use crate::services::Services;
 use crate::settings::{Settings, invalid};
 use crate::statistics::Fallbacks;
-use crate::{CacheError, Lease, Limit, backend, limits, readers};
+use crate::{CacheError, Limit, Monitor, Rail, backend, limits};
 
 pub(crate) type Cache = cache::Cache<'static, Device, FutexLock>;
-
-pub(crate) const MAX_RAILS: usize = 8;
 
 /// What the caches borrow.
 #[derive(Debug)]
@@ -26,15 +25,16 @@ pub(crate) struct Surroundings {
     pub(crate) services: Services,
     pub(crate) budget: Budget,
     pub(crate) fallbacks: Arc<Fallbacks>,
-    pub(crate) leave_pinned: bool,
 }
 
 #[derive(Debug)]
 pub(crate) struct Engine {
-    /// Apart from the others, so that a hit follows one pointer less.
-    first: ManuallyDrop<Cache>,
-    canary: Canary,
-    others: ManuallyDrop<Vec<Cache>>,
+    /// One for each rail that has a device. There is at least one.
+    caches: ManuallyDrop<Vec<Cache>>,
+    /// What the shortest hit checks in place of `check_monitors`.
+    pub(crate) canary: Canary,
+    /// With a monitor, and once it has been lost.
+    networks: [Network; 2],
     pub(crate) pools: Pools,
     /// Present under `check_leases`.
     pub(crate) leased: Option<LeasedRanges>,
@@ -47,21 +47,26 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn new(
-        devices: Vec<Device>,
+        rails: Vec<Rail>,
         settings: &Settings,
         fallbacks: Fallbacks,
     ) -> Result<Arc<Self>, Error> {
-        let bad_count =
-            invalid(format_args!("a context has 1 to {MAX_RAILS} rails, not {}", devices.len()));
+        let links: Vec<_> = rails.iter().map(|rail| rail.link).collect();
+        let unmonitored = Network::new(&links, limits::policy(settings))?;
+        let is_in_order = rails.is_sorted_by_key(|rail| rail.device.is_none());
+        let devices: Vec<_> = rails.into_iter().filter_map(|rail| rail.device).collect();
         let configs = devices.iter().map(|device| limits::config(settings, device));
         let configs = configs.collect::<Result<Vec<_>, _>>()?;
-        let Some(&common) = configs.first().filter(|_| configs.len() <= MAX_RAILS) else {
-            return Err(bad_count);
+        let Some(&common) = configs.first().filter(|_| is_in_order) else {
+            return Err(invalid("the first rail needs a device, and those without one come last"));
         };
         let process = Process::current()?;
         let fallbacks = Arc::new(fallbacks);
         let monitors = Monitors::start(settings, Arc::clone(&fallbacks))?;
         let canary = if settings.check_leases { Canary::broken() } else { monitors.canary() };
+        let mut policy = *unmonitored.policy();
+        (policy.leave_pinned, policy.leave_pinned_pipeline) = monitors.what_stays(settings);
+        let networks = [Network::new(&links, policy)?, unmonitored];
         let fork_hazard = devices.iter().find_map(backend::fork_hazard);
         if let Some(reason) = &fork_hazard {
             fallbacks.report(format_args!("a fork will invalidate every region: {reason}"));
@@ -72,15 +77,15 @@ impl Engine {
             services: Services { process, engine: OnceLock::new() },
             budget: Budget::new(common.max_bytes),
             fallbacks,
-            leave_pinned: settings.leave_pinned != Switch::Off,
         });
 
+        // Without a monitor the cache keeps nothing anyway, and counts the reason.
+        let leaves_pinned = settings.leave_pinned != Switch::Off && !policy.leave_pinned_pipeline;
         // In this order, so that after a failure the caches go before their storage.
         let mut storage = Vec::new();
         let mut caches = Vec::new();
         for (device, mut config) in devices.into_iter().zip(configs) {
-            (config.leave_pinned, config.fork_invalidates) =
-                (surroundings.leave_pinned, fork_hazard.is_some());
+            (config.leave_pinned, config.fork_invalidates) = (leaves_pinned, fork_hazard.is_some());
             let bytes = config.storage_bytes::<Keys>();
             let pages = Pages::new(bytes).map_err(|error| {
                 let message =
@@ -102,9 +107,9 @@ impl Engine {
         }
 
         let engine = Arc::new(Self {
-            first: ManuallyDrop::new(caches.remove(0)),
+            caches: ManuallyDrop::new(caches),
             canary,
-            others: ManuallyDrop::new(caches),
+            networks,
             pools,
             leased: settings.check_leases.then(LeasedRanges::default),
             page_size: common.page_size,
@@ -116,51 +121,32 @@ impl Engine {
         Ok(engine)
     }
 
+    /// Falls back if the hooks have been overwritten. Call it before a key is handed out.
+    #[inline]
+    pub(crate) fn check_monitors(&self) {
+        if !self.canary.is_intact() {
+            self.surroundings.monitors.check_hooks();
+        }
+    }
+
     /// The first cache, once it is known that the monitors still work.
     #[inline]
     pub(crate) fn cache(&self) -> &Cache {
         self.surroundings.monitors.check_hooks();
-        &self.first
+        &self.caches[0]
     }
 
-    /// The same for any rail.
+    /// Every cache, for a call that hands out no key.
     #[inline]
-    pub(crate) fn cache_of(&self, rail: usize) -> Result<&Cache, CacheError> {
-        if !self.canary.is_intact() {
-            self.surroundings.monitors.check_hooks();
-        }
-        let cache = rail.checked_sub(1).map_or(Some(&*self.first), |other| self.others.get(other));
-        cache.ok_or(CacheError::Config("no rail has that number; they count from 0"))
-    }
-
-    /// The first cache, for a call that hands out no key.
-    #[inline]
-    pub(crate) fn unchecked_cache(&self) -> &Cache {
-        &self.first
-    }
-
-    /// The same for every rail.
-    pub(crate) fn unchecked_caches(&self) -> impl Iterator<Item = &Cache> {
-        [&*self.first].into_iter().chain(self.others.iter())
-    }
-
-    /// The first cache, if a glance says that the monitors still work.
-    #[inline(always)]
-    pub(crate) fn cache_for_hit(&self) -> Option<&Cache> {
-        self.canary.is_intact().then_some(&self.first)
+    pub(crate) fn unchecked_caches(&self) -> std::slice::Iter<'_, Cache> {
+        self.caches.iter()
     }
 
     #[inline]
-    pub(crate) fn pin_on<'e>(
-        self: &'e Arc<Self>,
-        rail: usize,
-        address: *const u8,
-        len: usize,
-        access: Access,
-    ) -> Result<Lease<'e>, CacheError> {
-        let address = address.expose_provenance();
-        let lease = self.cache_of(rail)?.pin(readers::assigned(), address, len, access)?;
-        Ok(Lease::new(lease, self, address, len))
+    pub(crate) fn network(&self) -> &Network {
+        let has_lost_monitor =
+            !self.canary.is_intact() && self.surroundings.monitors.kind() == Monitor::None;
+        &self.networks[usize::from(has_lost_monitor)]
     }
 
     /// Registers memory of pindown's own with every rail. After a failure, revoke it.
@@ -214,9 +200,6 @@ impl Drop for Engine {
         }
         self.pools.close(self);
         // SAFETY: they are not used again.
-        unsafe {
-            ManuallyDrop::drop(&mut self.first);
-            ManuallyDrop::drop(&mut self.others);
-        }
+        unsafe { ManuallyDrop::drop(&mut self.caches) };
     }
 }

@@ -50,6 +50,12 @@ pub(crate) fn local_processes() -> Result<Option<(usize, Option<usize>)>, Error>
     Ok(Some((count, number(rank))))
 }
 
+/// Whether a launcher started this process and gave its job no id, as MPICH's does.
+pub(crate) fn is_anonymous() -> bool {
+    LOCAL.iter().any(|[name, _]| variable(name).is_some())
+        && JOB.iter().all(|name| variable(name).is_none())
+}
+
 /// A name for the job, which is `default` without a launcher.
 pub(crate) fn job() -> String {
     let parts: Vec<_> = JOB.into_iter().filter_map(variable).collect();

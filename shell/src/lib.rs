@@ -6,7 +6,7 @@
 //! ```
 //! use pindown::{Access, Context, Settings};
 //!
-//! let context = Context::open(&Settings::default())?;
+//! let context = Context::open(&Settings::load()?)?;
 //! let buffer = vec![0_u8; 16 << 10];
 //! let lease = context.pin(buffer.as_ptr(), buffer.len(), Access::REMOTE_WRITE)?;
 //! println!("rkey {:#x}", lease.keys().rkey);
@@ -24,12 +24,14 @@ mod lease;
 mod limits;
 mod monitor;
 mod pool;
+mod rails;
 mod readers;
 mod registration;
 mod services;
 mod settings;
 mod shared;
 mod statistics;
+mod symmetric;
 mod sync;
 
 pub use context::Context;
@@ -38,15 +40,23 @@ pub use pindown_core::DescriptorError;
 pub use pindown_core::cache::{
     Error as CacheError, Limit, Misses, Request, Statistics as CacheStatistics,
 };
+pub use pindown_core::rails::{Link, RailKey, Stopped};
 pub use pindown_core::shared::{
     Backing, Bound, PoolSize, SegmentDescriptor, Statistics as SharedStatistics,
 };
+pub use pindown_core::symmetric::{Exchange, Remote, Target};
 pub use pindown_core::{Access, DeviceError, DeviceLimits, PageSize, Registrar, Span, Switch};
+#[cfg(feature = "pmix")]
+pub use pindown_hal::Pmix;
 pub use pindown_hal::{Device, Error, ErrorKind, FixedBuffers, Keys, Mlock, PageKind};
 #[cfg(feature = "verbs")]
 pub use pindown_hal::{ForkSafety, Verbs};
 pub use pindown_hal::{Location, SegmentStatus};
 pub use pool::{Allocation, Block, Buffer, Hints, Pool, PoolAllocator, PoolStatistics};
-pub use settings::{Backend, BlindSpot, Monitor, Settings, ShmBackend};
+pub use rails::{Choice, Piece, Pipeline, Plan, Rail, Route};
+pub use settings::{
+    Backend, BlindSpot, Monitor, Origin, Setting, Settings, ShmBackend, SymmetricBackend,
+};
 pub use shared::SharedPool;
 pub use statistics::Statistics;
+pub use symmetric::{NodeExchange, SymmetricHeap};

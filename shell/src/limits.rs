@@ -2,6 +2,7 @@
 
 use pindown_core::Registrar;
 use pindown_core::cache::Config;
+use pindown_core::rails::Policy;
 use pindown_hal::{Device, Error, host};
 
 use crate::readers::MAX_READERS;
@@ -9,13 +10,26 @@ use crate::settings::{Settings, invalid};
 
 const DEFAULT_MAX_REGIONS: usize = 1 << 20;
 
+/// The policy while nothing stays cached.
+pub(crate) fn policy(settings: &Settings) -> Policy {
+    let mut policy = Policy::DEFAULT;
+    (policy.max_rdma_per_request, policy.leave_pinned) = (settings.max_rdma_per_request, false);
+    (policy.min_pipeline_size, policy.fragment_size) =
+        (settings.min_pipeline_size, settings.fragment_size);
+    policy.pipeline_depth = settings.pipeline_depth;
+    policy
+}
+
 pub(crate) fn config(settings: &Settings, device: &Device) -> Result<Config, Error> {
     let page_size = settings.page_size.unwrap_or_else(host::page_size);
     if page_size < host::page_size() {
         let least = host::page_size().bytes();
         return Err(invalid(format_args!("page_size must be at least this system's, {least}")));
     }
-    let max_regions = settings.max_regions.unwrap_or(DEFAULT_MAX_REGIONS);
+    let max_regions = match settings.max_regions {
+        Some(usize::MAX) => Config::MAX_REGIONS,
+        other => other.unwrap_or(DEFAULT_MAX_REGIONS),
+    };
     let max_bytes = settings.max_bytes.unwrap_or_else(|| {
         host::memlock_limit().unwrap_or(usize::MAX).min(host::physical_bytes() / 4 * 3)
     });

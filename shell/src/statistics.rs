@@ -18,6 +18,8 @@ pub struct Statistics {
     pub monitor: Monitor,
     /// Whether regions stay cached after their last lease.
     pub leave_pinned: bool,
+    /// Whether fragments do.
+    pub leave_pinned_pipeline: bool,
     /// Each thing that was tried and could not be had, with the reason. They are logged too.
     pub fallbacks: Vec<String>,
 }

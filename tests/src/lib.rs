@@ -19,7 +19,7 @@ pub fn isolated<F: FnOnce()>(body: F) {
 
 /// The same, with `variables` in its environment.
 pub fn isolated_with<F: FnOnce()>(variables: &[(&str, &str)], body: F) {
-    const MARK: &str = "PINDOWN_TEST_IS_ISOLATED";
+    const MARK: &str = "TEST_IS_ISOLATED";
     /// It tells a body that ran from a name that matched no test.
     const PASSED: i32 = 42;
     if env::var_os(MARK).is_some() {
@@ -30,7 +30,7 @@ pub fn isolated_with<F: FnOnce()>(variables: &[(&str, &str)], body: F) {
     let name = path.split_once("::").unwrap().1;
     // An emulator, when the tests are built for another processor.
     let mut command =
-        env::var_os("PINDOWN_TEST_RUNNER").into_iter().chain([env::current_exe().unwrap().into()]);
+        env::var_os("TEST_RUNNER").into_iter().chain([env::current_exe().unwrap().into()]);
     let mut child = Command::new(command.next().unwrap());
     child.args(command);
     child.args([name, "--exact", "--include-ignored", "--nocapture", "--quiet"]).env(MARK, "1");

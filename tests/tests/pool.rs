@@ -190,7 +190,9 @@ fn eight_rails_are_registered_together_or_not_at_all() {
 
     ledgers[5].refuse(false);
     let block = context.allocate(1, &Hints::default()).unwrap().as_ptr();
-    let keys = (0..8).map(|rail| context.pin_on(rail, block, 1, Access::empty()).unwrap().keys());
+    let keys = (0..8).map(|rail| {
+        context.pin_on(rail, block, 1, Access::empty()).unwrap().lease().unwrap().keys()
+    });
     assert_eq!(keys.collect::<Vec<_>>(), context.find(block).unwrap().keys);
     assert!(ledgers.iter().all(|ledger| ledger.regions() == 1));
     assert!(context.pin_on(8, block, 1, Access::empty()).is_err());

@@ -339,8 +339,7 @@ fn a_small_file_system_a_strangers_file_and_huge_pages() {
     assert_eq!(page_size(&settings), Some(2 * MIB));
 
     // The guest has this directory of the host over 9p.
-    settings.shm_directory =
-        Some(std::env::var_os("PINDOWN_TEST_NETWORK_DIRECTORY").unwrap().into());
+    settings.shm_directory = Some(std::env::var_os("TEST_NETWORK_DIRECTORY").unwrap().into());
     let pool = SharedPool::open("networked", &settings).unwrap();
     assert!(pool.fallbacks()[0].contains("network file system"));
 }

@@ -113,7 +113,7 @@ fn survive_kills(allocator: &str, kills: usize) {
 
 #[test]
 fn survivors_of_kill_9_keep_their_blocks() {
-    let kills = std::env::var("PINDOWN_TEST_KILLS").map_or(60, |text| text.parse().unwrap());
+    let kills = std::env::var("TEST_KILLS").map_or(60, |text| text.parse().unwrap());
     isolated(|| {
         ["bucket", "tlsf", "buddy"]
             .into_iter()

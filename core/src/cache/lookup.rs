@@ -27,6 +27,11 @@ impl Request {
     pub const fn buffer(&self) -> (usize, usize) {
         (self.address, self.len)
     }
+
+    /// The rights that it asks for.
+    pub const fn access(&self) -> Access {
+        self.access
+    }
 }
 
 const CATCH_UP_ATTEMPTS: usize = 100;
@@ -34,7 +39,7 @@ const CATCH_UP_ATTEMPTS: usize = 100;
 /// What [`Monitor::catch_up`](super::Monitor::catch_up) said, if this call has asked it yet.
 pub(super) type CaughtUp = Option<bool>;
 
-enum Search<'c, 's, K: Copy, L: Lock> {
+pub(super) enum Search<'c, 's, K: Copy, L: Lock> {
     Hit(Lease<'c, K>),
     /// The lock is still held, so that the miss can act on what the search saw.
     Miss(Guard<'c, 's, L>, Miss),
@@ -94,10 +99,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         if let Some(lease) = self.try_hit(reader, address, len, access) {
             return Ok(Some(lease));
         }
-        Ok(match self.search(reader, self.pages(address, len)?, access, &mut None, false)? {
-            Search::Hit(lease) => Some(lease),
-            Search::Miss(..) => None,
-        })
+        self.lookup_for_rail(reader, Request { address, len, access }, &mut None)
     }
 
     /// Registers the buffer for this lease alone, past the cache but within its limits.
@@ -174,7 +176,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     #[inline]
-    fn pages(&self, address: usize, len: usize) -> Result<Span, Error> {
+    pub(super) fn pages(&self, address: usize, len: usize) -> Result<Span, Error> {
         if len == 0 {
             return Err(Error::Empty);
         }
@@ -184,7 +186,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     #[inline(always)]
-    fn search(
+    pub(super) fn search(
         &self,
         reader: Reader,
         pages: Span,
@@ -256,7 +258,10 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                     _ => |misses| &mut misses.absent,
                 };
                 let keep = Keep::IfWatched { has_neighbours: partial || rights };
-                return Ok(Search::Miss(books, Miss { pages, access, keep, reason }));
+                return Ok(Search::Miss(
+                    books,
+                    Miss { pages, access, keep, stays: self.config.leave_pinned, reason },
+                ));
             };
             match *caught_up {
                 None if state & LAGGING != 0 => {
@@ -268,7 +273,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                     let reason: Reason = |misses| &mut misses.unwatchable;
                     return Ok(Search::Miss(
                         books,
-                        Miss { pages, access, keep: Keep::Never, reason },
+                        Miss { pages, access, keep: Keep::Never, stays: false, reason },
                     ));
                 }
                 _ => {}

@@ -22,12 +22,20 @@ pub(super) struct Miss {
     pub(super) pages: Span,
     pub(super) access: Access,
     pub(super) keep: Keep,
+    /// Whether a watched region outlasts its leases.
+    pub(super) stays: bool,
     pub(super) reason: Reason,
 }
 
 impl Miss {
     pub(super) fn requested(pages: Span, access: Access, keep: Keep) -> Self {
-        Self { pages, access: access.with_implied(), keep, reason: |misses| &mut misses.requested }
+        Self {
+            pages,
+            access: access.with_implied(),
+            keep,
+            stays: false,
+            reason: |misses| &mut misses.requested,
+        }
     }
 
     pub(super) fn plain(&self) -> Plan {
@@ -147,7 +155,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let phase = match miss.keep {
             _ if books.phase(id) == Phase::Spoiled => Phase::Held,
             Keep::Never => Phase::Held,
-            Keep::IfWatched { .. } if self.config.leave_pinned => Phase::Cached,
+            Keep::IfWatched { .. } if miss.stays => Phase::Cached,
             Keep::IfWatched { .. } => Phase::Transient,
             Keep::Forever => Phase::Persistent,
             Keep::ForOwner => Phase::Owned,

@@ -18,6 +18,7 @@ mod config;
 mod environment;
 mod error;
 mod evict;
+mod for_rails;
 mod hit;
 mod index;
 mod invalidate;

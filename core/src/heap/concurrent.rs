@@ -196,7 +196,11 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
     /// Returns the reader's stacked blocks to the heap, as when its thread ends.
     pub fn drain(&self, reader: Reader) {
         let heap = &mut self.locked.lock().heap;
-        self.stacks.get(reader.number()).inspect(|stacks| self.empty(heap, stacks));
+        if let Some(stacks) = self.stacks.get(reader.number()) {
+            // The number's next thread starts on the slow path, where its exit is provided for.
+            stacks.set_open(false);
+            self.empty(heap, stacks);
+        }
     }
 
     /// Returns every reader's stacked blocks to the heap, or only `reader`'s if `host` has no barrier.
@@ -204,7 +208,7 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
         let Locked { heap, readers } = &mut *self.locked.lock();
         self.stacks.get(reader.number()).inspect(|stacks| self.empty(heap, stacks));
         let used = &self.stacks[..*readers];
-        used.iter().for_each(|stacks| _ = stacks.set_open(false));
+        used.iter().for_each(|stacks| stacks.set_open(false));
         if !used.is_empty() && host.barrier() {
             for stacks in used {
                 (0..=u32::MAX)

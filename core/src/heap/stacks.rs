@@ -67,13 +67,11 @@ impl Stacks {
         result
     }
 
-    /// Under the lock, which orders it. Returns whether it was open.
-    pub(super) fn set_open(&self, is_open: bool) -> bool {
-        let was_open = self.is_open.load(Relaxed);
-        if was_open != is_open {
+    pub(super) fn set_open(&self, is_open: bool) {
+        // Relaxed: the lock orders it. Looking first leaves unused stacks untouched.
+        if self.is_open.load(Relaxed) != is_open {
             self.is_open.store(is_open, Relaxed);
         }
-        was_open
     }
 
     pub(super) fn is_busy(&self) -> bool {

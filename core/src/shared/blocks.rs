@@ -247,6 +247,8 @@ impl<A: Attachment> Heap<'_, A> {
     }
 
     pub(super) fn drain_hints(&self, hints: &[Hints; CLASSES]) -> Result<(), Error> {
+        // The number's next thread starts on the slow path, where its exit is provided for.
+        hints.iter().for_each(|it| it.open(0));
         self.locked(|books| {
             hints
                 .iter()

@@ -80,20 +80,20 @@ impl<A: Attachment> Heap<'_, A> {
             }
             core::hint::spin_loop();
         }
-        let (mut round, mut last) = (0_u32, 0);
+        let (mut round, mut last, mut has_time) = (0_u32, 0, true);
         loop {
             // Acquire: pairs with `exchange`.
             let holder = self.header.lock.load(Acquire);
             let slot = (holder % (1 << SLOT_BITS)).wrapping_sub(1);
-            let is_time = round % ROUNDS_PER_QUESTION == ROUNDS_PER_QUESTION - 1;
+            let is_time = !has_time || round % ROUNDS_PER_QUESTION == ROUNDS_PER_QUESTION - 1;
             if (holder == 0 || is_time && self.is_dead(slot, holder)) && self.exchange(holder) {
                 return Ok(holder != 0);
             }
             last = if holder == 0 { last } else { slot };
-            if !self.attachment.wait(round) {
+            if !has_time {
                 return Err(Error::TimedOut { slot: last });
             }
-            round = round.wrapping_add(1);
+            (has_time, round) = (self.attachment.wait(round), round.wrapping_add(1));
         }
     }
 

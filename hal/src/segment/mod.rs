@@ -13,6 +13,7 @@ pub use space::FileSystem;
 
 use std::io;
 use std::mem::ManuallyDrop;
+use std::os::unix::fs::MetadataExt;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -43,7 +44,8 @@ pub struct Blueprint {
 pub struct Segment {
     /// Dropped before the slot, so that nothing is stored once the slot looks free.
     memory: ManuallyDrop<Pages>,
-    slot: ManuallyDrop<Hold>,
+    /// Taken last, so that a segment whose maker dies halfway never looks alive.
+    slot: ManuallyDrop<Option<Hold>>,
     page_size: PageSize,
     descriptor: SegmentDescriptor,
     anchor: Anchor,
@@ -130,24 +132,29 @@ impl Segment {
                 );
                 return Err(Error::new(ErrorKind::Busy, message));
             }
-            return Self::join(anchor, place, timeout);
+            return Self::mapped(anchor, place, timeout)?.join();
         }
         let made = Self::make(anchor, blueprint, place, timeout);
-        made.and_then(|segment| initialise(&segment).map(|()| segment))
-            .inspect_err(|_| _ = location.unlink())
+        let made = made.and_then(|segment| initialise(&segment).and_then(|()| segment.join()));
+        made.inspect(Self::accept).inspect_err(|_| _ = location.unlink())
     }
 
     /// Takes the gate of a file that is alive or empty. `None` if it had to remove a dead one.
     fn enter(location: &Location, timeout: Duration) -> Result<Option<(Anchor, Hold)>, Error> {
-        let anchor = match Anchor::open(location, true) {
+        let (anchor, is_new) = match Anchor::open(location, true) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                Anchor::open(location, false)
+                (Anchor::open(location, false), false)
             }
-            result => result,
+            result => (result, true),
         };
         let anchor = anchor.map_err(|cause| location.failure("create", cause))?;
-        let gate = anchor.gate(timeout)?;
-        if anchor.is_held(0..SLOTS) || anchor.file.metadata().is_ok_and(|it| it.len() == 0) {
+        let is_empty = || anchor.file.metadata().is_ok_and(|it| it.len() == 0 && it.nlink() != 0);
+        let gate = anchor.gate(timeout).inspect_err(|error| {
+            if is_new && matches!(error.kind(), ErrorKind::System(_)) && is_empty() {
+                let _ = location.unlink();
+            }
+        })?;
+        if anchor.is_held(0..SLOTS) || is_empty() {
             return Ok(Some((anchor, gate)));
         }
         bury(&anchor).map(|()| None)
@@ -181,11 +188,11 @@ impl Segment {
             })?;
         if location.backing() != Backing::Sysv {
             return space::reserve(&anchor.file, len, &location)
-                .and_then(|()| Self::join(anchor, place, timeout));
+                .and_then(|()| Self::mapped(anchor, place, timeout));
         }
         let record = sysv::Record::create(len, page_size)?;
         let written = record.write(&anchor.file).map_err(|cause| location.failure("write", cause));
-        let segment = written.and_then(|()| Self::join(anchor, place, timeout));
+        let segment = written.and_then(|()| Self::mapped(anchor, place, timeout));
         record.mark_for_removal();
         segment
     }
@@ -199,22 +206,32 @@ impl Segment {
         if anchor.identity != descriptor.identity() || !anchor.is_held(0..SLOTS) {
             return Err(location.failure("attach", io::ErrorKind::NotFound.into()));
         }
-        let segment = Self::join(anchor, None, timeout)?;
+        let segment = Self::mapped(anchor, None, timeout)?.join()?;
         if segment.descriptor == *descriptor { Ok(segment) } else { Err(truncated(&location)) }
     }
 
-    /// The caller holds the gate.
-    fn join(anchor: Anchor, place: Option<Pages>, timeout: Duration) -> Result<Self, Error> {
+    /// Takes a slot. The caller holds the gate.
+    fn join(mut self) -> Result<Self, Error> {
+        let location = &self.anchor.location;
+        *self.slot =
+            self.anchor.try_hold(0..SLOTS).map_err(|cause| location.failure("lock", cause))?;
+        if self.slot.is_none() {
+            let message = format_args!(
+                "{location} has its limit of {SLOTS} attachments; close one, or use a second pool"
+            );
+            return Err(Error::new(ErrorKind::Busy, message));
+        }
+        Ok(self)
+    }
+
+    fn mapped(anchor: Anchor, place: Option<Pages>, timeout: Duration) -> Result<Self, Error> {
         let location = &anchor.location;
-        let slot = anchor.try_hold(0..SLOTS).map_err(|cause| location.failure("lock", cause))?.ok_or_else(|| {
-            Error::new(ErrorKind::Busy, format_args!("{location} has its limit of {SLOTS} attachments; close one, or use a second pool"))
-        })?;
         let (memory, page_size) = map(&anchor, place)?;
         Ok(Self {
             descriptor: location.descriptor(memory.span().len(), anchor.identity)?,
             process: Process::current()?,
             memory: ManuallyDrop::new(memory),
-            slot: ManuallyDrop::new(slot),
+            slot: ManuallyDrop::new(None),
             page_size,
             anchor,
             timeout,
@@ -266,7 +283,7 @@ impl Drop for Segment {
         // Without the gate, what is left counts as dead, and the next open replaces it.
         let gate =
             self.is_accepted.get_mut().then(|| self.anchor.gate(self.timeout).ok()).flatten();
-        let slot = self.slot.byte;
+        let slot = self.slot();
         if gate.is_some() && !self.anchor.is_held(0..slot) && !self.anchor.is_held(slot + 1..SLOTS)
         {
             let _ = bury(&self.anchor);
@@ -291,7 +308,7 @@ unsafe impl Attachment for Segment {
     }
 
     fn slot(&self) -> u32 {
-        self.slot.byte
+        self.slot.as_ref().map_or(SLOTS, |hold| hold.byte)
     }
 
     fn is_held(&self, slot: u32) -> bool {

@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 use std::{env, io};
 
 use ibverbs_sys as sys;
+use pindown_core::rails::Link;
 
 use super::{failure, returned};
 use crate::{Error, ErrorKind};
@@ -29,11 +30,8 @@ impl Card {
     }
 
     pub(super) fn port(&self, number: u8) -> Result<sys::ibv_port_attr, Error> {
-        let mut port = sys::ibv_port_attr::default();
-        // SAFETY: the context is open, and the library fills at most the start of `port`.
-        returned(unsafe { sys::ibv_query_port(self.context(), number, (&raw mut port).cast()) })
-            .map_err(|cause| failure(&format!("query port {number} of {}", self.name), cause))?;
-        Ok(port)
+        port(self.context(), number)
+            .map_err(|cause| failure(&format!("query port {number} of {}", self.name), cause))
     }
 
     fn ports(&self) -> Result<std::ops::RangeInclusive<u8>, Error> {
@@ -51,6 +49,61 @@ impl Drop for Card {
     fn drop(&mut self) {
         // SAFETY: the context is ours, and is not used again.
         unsafe { sys::ibv_close_device(self.context()) };
+    }
+}
+
+fn port(context: *mut sys::ibv_context, number: u8) -> io::Result<sys::ibv_port_attr> {
+    let mut port = sys::ibv_port_attr::default();
+    // SAFETY: callers pass an open context, and the library fills at most the start of `port`.
+    returned(unsafe { sys::ibv_query_port(context, number, (&raw mut port).cast()) }).map(|()| port)
+}
+
+/// One port of an RDMA device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Port {
+    /// The device's name.
+    pub device: String,
+    /// From 1.
+    pub number: u8,
+    /// Whether its link is up.
+    pub is_active: bool,
+    /// Its bandwidth and its largest message.
+    pub link: Link,
+}
+
+impl Port {
+    pub(super) fn query(context: *mut sys::ibv_context, device: &str, number: u8) -> Option<Self> {
+        // By the bit that is set: SDR, DDR, QDR, FDR10, FDR, EDR, HDR and NDR, in Mbit/s for a lane.
+        const SPEEDS: [u32; 8] = [2500, 5000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000];
+        const LANES: [u32; 5] = [1, 4, 8, 12, 2];
+        let (port, mut link) = (port(context, number).ok()?, Link::UNKNOWN);
+        let entry = |table: &[u32], bits: u8| {
+            table.get(bits.trailing_zeros() as usize).copied().unwrap_or(0)
+        };
+        link.bandwidth = entry(&SPEEDS, port.active_speed) * entry(&LANES, port.active_width);
+        link.max_piece = if port.max_msg_sz == 0 { link.max_piece } else { port.max_msg_sz };
+        Some(Self {
+            device: device.into(),
+            number,
+            is_active: port.state == sys::ibv_port_state::IBV_PORT_ACTIVE,
+            link,
+        })
+    }
+
+    /// Every port of every device, or for a device why it cannot be opened.
+    pub fn all() -> Result<Vec<Result<Self, Error>>, Error> {
+        require_sysfs()?;
+        let mut all = Vec::new();
+        for (name, open) in devices()?.iter() {
+            match open().and_then(|card| Ok((card.ports()?, card))) {
+                Ok((numbers, card)) => all.extend(
+                    numbers.filter_map(|it| Self::query(card.context(), &name, it)).map(Ok),
+                ),
+                Err(error) => all.push(Err(error)),
+            }
+        }
+        Ok(all)
     }
 }
 
@@ -113,10 +166,13 @@ impl Drop for List {
     }
 }
 
-pub(super) fn find(wanted: Option<&str>) -> Result<(Card, u8), Error> {
+fn devices() -> Result<List, Error> {
     let list = List::get().filter(|list| list.len != 0);
-    let list =
-        list.ok_or_else(|| Error::unavailable(format_args!("no RDMA device; {NO_DEVICE}")))?;
+    list.ok_or_else(|| Error::unavailable(format_args!("no RDMA device; {NO_DEVICE}")))
+}
+
+pub(super) fn find(wanted: Option<&str>) -> Result<(Card, u8), Error> {
+    let list = devices()?;
     match wanted {
         Some(wanted) => find_named(&list, wanted),
         None => find_active(&list),

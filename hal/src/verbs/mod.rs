@@ -1,12 +1,13 @@
 //! A protection domain of libibverbs, as a registrar.
 #![allow(unsafe_code, reason = "calls libibverbs")]
 
-mod connection;
 mod discovery;
 mod fork;
+mod queue_pair;
 
-pub(crate) use connection::Connection;
+pub use discovery::Port;
 pub use fork::ForkSafety;
+pub use queue_pair::QueuePair;
 
 use std::ffi::c_void;
 use std::io;
@@ -14,6 +15,7 @@ use std::ptr::NonNull;
 use std::sync::OnceLock;
 
 use ibverbs_sys as sys;
+use pindown_core::rails::Link;
 use pindown_core::{Access, DeviceError, DeviceLimits, Registrar, Span, Switch};
 
 use crate::error::{checked, device_error};
@@ -80,6 +82,15 @@ impl Verbs {
     /// The device's name and the port, if pindown opened them.
     pub fn port(&self) -> Option<(&str, u8)> {
         self.own.as_ref().map(|(card, port)| (card.name(), *port))
+    }
+
+    /// What its port can carry. For an adopted domain, that is the first that is active.
+    pub(crate) fn link(&self) -> Link {
+        // SAFETY: the domain is live.
+        let context = unsafe { self.domain.as_ref() }.context;
+        let numbers = self.port().map_or(1..=u8::MAX, |(_, number)| number..=number);
+        let mut ports = numbers.map_while(|number| Port::query(context, "", number));
+        ports.find(|port| port.is_active).map_or(Link::UNKNOWN, |port| port.link)
     }
 
     /// What keeps registered pages with this process when it forks.

@@ -33,6 +33,7 @@ pub(crate) fn rows() -> Vec<Row> {
     };
     add(&["pindown-bucket", "pindown-tlsf", "pindown-buddy", "talc", "rlsf"], &fixed);
     add(&["pindown-pool", "pindown-shared"], &two);
+    add(&["pindown-symmetric"], &[]);
     rows
 }
 
@@ -46,6 +47,9 @@ pub(crate) fn run(peer: &str, workload: &str, parameter: usize) -> f64 {
         }
         "pindown-shared" => {
             together(Shared::opener(bytes), Workers::Processes, workload, parameter)
+        }
+        "pindown-symmetric" => {
+            alone(|| crate::symmetric::open(0, 1, bytes, std::process::id()), workload, parameter)
         }
         _ => alone(Core::opener(peer, bytes), workload, parameter),
     }

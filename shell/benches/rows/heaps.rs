@@ -3,7 +3,7 @@
 use std::alloc::Layout;
 use std::ptr::NonNull;
 
-use pindown::{Context, Device, Hints, Monitor, Pool, Settings, SharedPool};
+use pindown::{Context, Device, Hints, Monitor, Pool, Settings, SharedPool, SymmetricHeap};
 use pindown_core::heap::{Heap, Offset, Strategy};
 use pindown_core::{OutOfMemory, Source};
 use pindown_hal::{Anonymous, Pages};
@@ -136,6 +136,18 @@ impl Allocator for Shared {
 
     fn base(&self) -> usize {
         self.1
+    }
+}
+
+impl Allocator for SymmetricHeap {
+    #[inline(always)]
+    fn allocate(&mut self, size: usize) -> Option<NonNull<u8>> {
+        SymmetricHeap::allocate(self, size, 16).ok()
+    }
+
+    #[inline(always)]
+    unsafe fn free(&mut self, block: NonNull<u8>, _: Layout) {
+        SymmetricHeap::free(self, block.as_ptr()).unwrap();
     }
 }
 

@@ -6,6 +6,8 @@ mod cache;
 mod heap;
 mod heaps;
 mod measure;
+mod rails;
+mod symmetric;
 
 use std::env;
 use std::process::{Command, ExitCode};
@@ -18,7 +20,12 @@ type Row = (&'static str, &'static str, usize);
 /// Some rows, and how to measure one.
 type Family = (fn() -> Vec<Row>, fn(&str, &str, usize) -> f64);
 
-const FAMILIES: &[Family] = &[(cache::rows, cache::run), (heap::rows, heap::run)];
+const FAMILIES: &[Family] = &[
+    (cache::rows, cache::run),
+    (heap::rows, heap::run),
+    (symmetric::rows, symmetric::run),
+    (rails::rows, rails::run),
+];
 
 /// Marks the fresh process that measures one row.
 const ONE_ROW: &str = "--row";

@@ -5,39 +5,42 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
-use pindown::{Backend, Device, Error, ErrorKind, Lease, Monitor, Settings};
+use pindown::{Backend, Context, Device, Error, ErrorKind, Lease, Monitor, Settings};
 use pindown_hal::{Endpoint, Loopback};
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub(crate) struct Options {
     /// What registers memory: auto, verbs, io_uring or mlock.
-    #[arg(long, default_value_t)]
-    pub(crate) backend: Backend,
-    /// The RDMA device, such as mlx5_0 or mlx5_0:1 [default: the first that is active].
     #[arg(long)]
-    pub(crate) device: Option<String>,
+    backend: Option<Backend>,
+    /// The RDMA device, such as mlx5_0 or mlx5_0:1, or several with commas [default: the first that is active].
+    #[arg(long)]
+    device: Option<String>,
     /// What notices released memory: auto, userfaultfd, hooks, both, manual or none.
-    #[arg(long, default_value_t)]
-    pub(crate) monitor: Monitor,
+    #[arg(long)]
+    monitor: Option<Monitor>,
 }
 
 impl Options {
-    pub(crate) fn settings(&self) -> Settings {
-        let mut settings = Settings::default();
-        (settings.backend, settings.monitor) = (self.backend, self.monitor);
-        settings.device.clone_from(&self.device);
-        settings
+    pub(crate) fn apply(&self, settings: &mut Settings) {
+        settings.backend = self.backend.unwrap_or(settings.backend);
+        settings.monitor = self.monitor.unwrap_or(settings.monitor);
+        settings.device = self.device.clone().or(settings.device.take());
     }
 }
 
-/// How data moves on `device`, for people.
-pub(crate) fn describe(device: &Device) -> String {
-    match device {
+/// How data moves in `context`, for people.
+pub(crate) fn describe(context: &Context) -> String {
+    match context.device() {
         #[cfg(feature = "verbs")]
-        Device::Verbs(verbs) => {
-            let (name, port) = verbs.port().unwrap_or_default();
-            format!("verbs on {name}:{port}, RDMA writes between two queue pairs")
+        Device::Verbs(_) => {
+            let port = |device: &Device| match device {
+                Device::Verbs(verbs) => verbs.port().map(|(name, port)| format!("{name}:{port}")),
+                _ => None,
+            };
+            let ports: Vec<_> = context.devices().filter_map(port).collect();
+            format!("verbs on {}, RDMA writes between two queue pairs", ports.join(" and "))
         }
         Device::IoUring(_) => "io_uring, fixed writes and reads".into(),
         other => format!("{}, copies by the processor", other.backend()),

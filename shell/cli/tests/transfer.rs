@@ -40,6 +40,55 @@ fn data_moves_on_verbs() {
     caching_registers_once("verbs");
 }
 
+/// The one row of a message that only the pipeline can move.
+fn pipeline_row(backend: &str, size: &str, more: &[&str]) -> Value {
+    let mut command = Command::new("sh");
+    // As an ordinary user, since root has no memlock limit.
+    let is_root = Command::new("id").arg("-u").output().unwrap().stdout == b"0\n";
+    let as_user = if is_root { "setpriv --bounding-set -ipc_lock" } else { "" };
+    command.args([
+        "-c",
+        &format!("ulimit -l 8192; exec {as_user} \"$@\""),
+        "-",
+        env!("CARGO_BIN_EXE_pindown"),
+    ]);
+    let output = command
+        .args(["transfer", "--json", "--backend", backend, "--sizes", size])
+        .args(more)
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(report["verified"], true);
+    report["rows"].as_array().unwrap().last().unwrap().clone()
+}
+
+fn the_pipeline_works_under_8_mib(backend: &str) {
+    let row = pipeline_row(backend, "64m", &["--rails", "2"]);
+    let half = row["transfers"].as_u64().unwrap() * (32 << 20);
+    assert_eq!((&row["mode"], &row["bytes_by_rail"]), (&"pipeline".into(), &[half, half].into()));
+
+    let row = pipeline_row(backend, "1m", &["--set", "leave_pinned_pipeline=on,fragment_size=64k"]);
+    assert!(
+        row["transfers"].as_u64().unwrap() >= 3 && row["registrations"].as_u64().unwrap() <= 2 * 17,
+        "{row}"
+    );
+}
+
+#[test]
+fn the_pipeline_works_under_8_mib_on_mlock() {
+    the_pipeline_works_under_8_mib("mlock");
+}
+
+#[test]
+#[cfg(feature = "verbs")]
+#[ignore = "needs two RDMA devices: run it under tests/softroce-run"]
+fn the_pipeline_works_under_8_mib_on_verbs_and_io_uring() {
+    the_pipeline_works_under_8_mib("verbs");
+    // Here no other process of this user takes from io_uring's limit.
+    the_pipeline_works_under_8_mib("io_uring");
+}
+
 #[test]
 fn the_table_and_the_plot_name_each_size() {
     let path = std::env::temp_dir().join(format!("pindown <plot> {}.svg", std::process::id()));
@@ -55,7 +104,8 @@ fn the_table_and_the_plot_name_each_size() {
 fn bad_arguments_are_named() {
     let cases = [
         (["--sizes", "0"], "not a size"),
-        (["--sizes", "1000t"], "ulimit -l"),
+        (["--sizes", "1000t"], "lower --sizes"),
+        (["--rails", "9"], "1 to 8"),
         (["--backend", "pigeon"], "io_uring"),
         (["--device", "no_such_0"], "RDMA"),
     ];

@@ -55,10 +55,17 @@ pub(super) fn choose(settings: &Settings, fallbacks: &Fallbacks) -> Result<Choic
         choice.hooks = obtain(hooks, "hooks", fallbacks, Hooks::install)?;
     }
     let is_unwatched = choice.hooks.is_none() && choice.userfaultfd.is_none();
-    if is_unwatched && settings.leave_pinned == Switch::On && settings.monitor != Monitor::Manual {
+    let wishes = [
+        ("leave_pinned", settings.leave_pinned),
+        ("leave_pinned_pipeline", settings.leave_pinned_pipeline),
+    ];
+    if let Some((name, _)) = wishes.into_iter().find(|&(_, wish)| wish == Switch::On)
+        && is_unwatched
+        && settings.monitor != Monitor::Manual
+    {
         let reasons = fallbacks.all().pop().unwrap_or_else(|| "monitor is none".into());
         let message = format_args!(
-            "leave_pinned=on needs a working monitor ({reasons}); try monitor=hooks, or leave_pinned=auto"
+            "{name}=on needs a working monitor ({reasons}); try monitor=hooks, or {name}=auto"
         );
         return Err(Error::new(ErrorKind::Unavailable, message));
     }

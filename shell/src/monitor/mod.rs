@@ -69,6 +69,24 @@ impl Monitors {
         }
     }
 
+    /// Whether whole buffers stay cached, and whether fragments do instead.
+    pub(crate) fn what_stays(&self, settings: &Settings) -> (bool, bool) {
+        let (works, fragments) = (self.kind() != Monitor::None, settings.leave_pinned_pipeline);
+        if settings.leave_pinned == Switch::On && fragments == Switch::On {
+            self.fallbacks.report(
+                "not using leave_pinned_pipeline: leave_pinned is on too, and wins; switch one off",
+            );
+        }
+        let keeps_fragments = fragments != Switch::Off && settings.leave_pinned != Switch::On;
+        if keeps_fragments && !works {
+            self.fallbacks.report("not using leave_pinned_pipeline: no monitor works");
+        }
+        (
+            works && settings.leave_pinned != Switch::Off && !keeps_fragments,
+            works && keeps_fragments,
+        )
+    }
+
     /// What the shortest hit checks in place of [`check_hooks`](Self::check_hooks).
     pub(crate) fn canary(&self) -> Canary {
         self.hooks.map_or_else(Canary::constant, Hooks::canary)

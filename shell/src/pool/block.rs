@@ -76,7 +76,14 @@ impl Block {
 
     /// Its keys on the first rail, with the pool's rights. An empty block has none.
     pub fn lease(&self) -> Result<Lease<'_>, CacheError> {
-        self.pool.engine.pin_on(0, self.as_ptr(), self.len, self.pool.access())
+        let (engine, address) = (&self.pool.engine, self.start.addr().get());
+        let lease = engine.cache().pin(
+            crate::readers::assigned(),
+            address,
+            self.len,
+            self.pool.access(),
+        )?;
+        Ok(Lease::new(lease, engine, address, self.len))
     }
 
     /// The same, as a lease that frees the block when it and its slices are dropped.

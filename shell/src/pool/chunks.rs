@@ -13,6 +13,8 @@ use crate::registration::announce_release;
 use crate::sync::locked;
 use crate::{CacheError, Error, ErrorKind, Keys};
 
+/// Pauses that add up to a few seconds.
+const PATIENCE: u32 = 30_000;
 const SMALLEST: usize = 64 << 10;
 const FIRST: usize = 2 << 20;
 const LARGEST: usize = 256 << 20;
@@ -24,6 +26,8 @@ enum State {
     InUse,
     /// It holds no block, but a lease or the device keeps it registered.
     Unwanted,
+    /// The window no longer has these addresses.
+    Lost,
 }
 
 #[derive(Clone, Debug)]
@@ -99,16 +103,22 @@ impl Chunks {
     /// How many chunks there are, and their size.
     pub(super) fn totals(&self) -> (usize, usize) {
         let books = locked(&self.books);
-        (books.by_start.len(), books.bytes)
+        (books.by_start.values().filter(|it| it.state != State::Lost).count(), books.bytes)
     }
 
     pub(super) fn changes(&self) -> usize {
         locked(&self.books).changes
     }
 
-    pub(super) fn is_changing_since(&self, changes: usize) -> bool {
-        let books = locked(&self.books);
-        books.at_work != 0 || books.changes != changes
+    /// Waits for the threads that are at work on chunks, and returns whether one added any.
+    pub(super) fn has_grown_since(&self, changes: usize) -> bool {
+        let is_pending = || {
+            let books = locked(&self.books);
+            books.at_work != 0 && books.changes == changes
+        };
+        // Bounded, since a registrar that allocates would wait for itself.
+        (0..PATIENCE).take_while(|_| is_pending()).for_each(host::pause);
+        self.changes() != changes
     }
 
     /// The kinds of page to try, best first.
@@ -293,11 +303,11 @@ impl Chunks {
         let outcome = self.revoke(engine, span).inspect(|()| unsafe { self.window.clear(span) });
         let mut books = locked(&self.books);
         books.at_work -= 1;
-        if outcome.is_ok() {
+        books.bytes -= if outcome.is_ok() { span.len() } else { 0 };
+        if outcome.is_ok() && !self.window.is_lost(span) {
             books.by_start.remove(&span.start());
-            books.bytes -= span.len();
         } else if let Some(chunk) = books.by_start.get_mut(&span.start()) {
-            chunk.state = State::Unwanted;
+            chunk.state = if outcome.is_ok() { State::Lost } else { State::Unwanted };
         }
         outcome
     }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use pindown_core::heap::{self, Concurrent, Heap, Strategy};
 use pindown_core::{OutOfMemory, Source, Span, Storage};
-use pindown_hal::{Anonymous, FutexLock, Pages, Process, host};
+use pindown_hal::{Anonymous, FutexLock, Pages, Process};
 
 use super::PoolStatistics;
 use super::chunks::{Chunk, Chunks};
@@ -20,7 +20,7 @@ use crate::engine::Engine;
 use crate::readers::{self, KeepsBlocks, MAX_READERS};
 use crate::{CacheError, Error, ErrorKind};
 
-/// How often one allocation grows the pool or waits, while other threads take what it adds.
+/// How often one allocation grows the pool, while other threads take what it adds.
 const ATTEMPTS: u32 = 10_000;
 
 /// Passes chunks to and from the heap, under its lock.
@@ -127,7 +127,7 @@ impl Store {
             match self.grow(engine, needed, align) {
                 Ok(()) => {}
                 // What another thread is adding, or has just added, may do for this one too.
-                Err(_) if self.chunks.is_changing_since(changes) => host::pause(round),
+                Err(_) if self.chunks.has_grown_since(changes) => {}
                 // Blocks that threads keep, or chunks that are too small, may be in the way.
                 Err(_) if !std::mem::replace(&mut is_last_chance, true) => _ = self.trim(engine),
                 Err(error) => return Err(error),

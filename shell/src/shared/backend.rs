@@ -20,13 +20,19 @@ pub(super) fn directories(settings: &Settings) -> Vec<PathBuf> {
     settings.shm_directory.iter().cloned().chain(defaults).collect()
 }
 
+pub(crate) fn has_huge_pages(directory: &Path) -> bool {
+    FileSystem::of(directory).is_ok_and(|it| it.page_size > host::page_size())
+}
+
 /// Where `name` would be, if `backing` works here. It asks nothing that changes as segments come
 /// and go, so that all the processes of a job come to the same answer.
 pub(crate) fn probe(backing: Backing, name: &str, settings: &Settings) -> Result<Location, Error> {
     let unavailable = |message: String| Error::new(ErrorKind::Unavailable, message);
     let mut directories = directories(settings);
-    directories
-        .retain(|directory| backing != Backing::Sysv || host::can_create_in(directory).is_ok());
+    directories.retain(|directory| {
+        backing != Backing::Sysv
+            || host::can_create_in(directory).is_ok() && !has_huge_pages(directory)
+    });
     let directory = directories.first().map_or(Path::new(DEFAULT_DIRECTORY), PathBuf::as_path);
     let location = Location::new(
         backing,
@@ -35,15 +41,10 @@ pub(crate) fn probe(backing: Backing, name: &str, settings: &Settings) -> Result
         name,
     )?;
     let directory = location.file_system();
-    let file_system = host::can_create_in(directory)
-        .and_then(|()| FileSystem::of(directory))
-        .map_err(|cause| {
-            unavailable(format!("cannot create files in {directory:?}: {cause}; set shm_directory"))
-        })?;
-    match (backing, settings.use_hugepages, file_system.page_size > host::page_size()) {
-        (Backing::Sysv, _, true) => {
-            Err(unavailable(format!("{directory:?} takes no small file; change shm_directory")))
-        }
+    host::can_create_in(directory).map_err(|cause| {
+        unavailable(format!("cannot create files in {directory:?}: {cause}; set shm_directory"))
+    })?;
+    match (backing, settings.use_hugepages, has_huge_pages(directory)) {
         (Backing::Sysv, ..) => Ok(location),
         (_, Switch::On, false) => Err(unavailable(format!(
             "use_hugepages is on, and {directory:?} is no hugetlbfs; set shm_directory to one, or use sysv"
@@ -90,6 +91,11 @@ pub(crate) fn choose(
     settings: &Settings,
     fallbacks: &Fallbacks,
 ) -> Result<Location, Error> {
+    if settings.job.is_none() && launcher::is_anonymous() {
+        fallbacks.report(
+            "the launcher names no job, so this user's jobs on a node share their pools; set job",
+        );
+    }
     let candidates: &[_] = match settings.shm_backend {
         ShmBackend::Auto => &[Backing::Mmap, Backing::Posix, Backing::Sysv],
         ShmBackend::Mmap => &[Backing::Mmap],

@@ -1,6 +1,8 @@
 //! Descriptors: what is sent comes back, and what was damaged is refused.
 
+use pindown_core::Span;
 use pindown_core::shared::{Backing, SegmentDescriptor};
+use pindown_core::symmetric::{HeapDescriptor, Peer, Translation};
 
 use crate::Script;
 
@@ -37,4 +39,22 @@ pub fn check(bytes: &[u8]) {
     assert_eq!(SegmentDescriptor::from_bytes(&segment.to_bytes()).as_ref(), Ok(&segment));
     assert_eq!(format!("{segment}\r\n").parse().as_ref(), Ok(&segment));
     assert!(SegmentDescriptor::from_bytes(&script.damaged(&segment.to_bytes())).is_err());
+
+    let _ = HeapDescriptor::from_bytes(bytes);
+    let rkeys: Vec<_> = (0..script.below(10)).map(|_| script.number()).collect();
+    let (base, size, segment) =
+        (script.number(), script.number(), script.flag().then_some(segment));
+    let Some(heap) = HeapDescriptor::new(base, size, [script.byte(); 16], &rkeys, segment) else {
+        return;
+    };
+    assert_eq!(HeapDescriptor::from_bytes(&heap.to_bytes()).as_ref(), Ok(&heap));
+    assert!(HeapDescriptor::from_bytes(&script.damaged(&heap.to_bytes())).is_err());
+    assert!(SegmentDescriptor::from_bytes(&heap.to_bytes()).is_err());
+
+    let (own, peers) = (Span::new(4096, 1 << 20).unwrap(), [Peer::new(&heap, None).unwrap()]);
+    let (offset, len) = (script.number() as usize, script.number() as usize);
+    let is_inside = offset.checked_add(len).is_some_and(|end| end as u64 <= size.min(1 << 20));
+    let found = Translation::new(own, &peers).remote(offset.wrapping_add(4096), len, 0).ok();
+    let expected = (is_inside && !rkeys.is_empty()).then(|| (base + offset as u64, &rkeys[..]));
+    assert_eq!(found.map(|remote| (remote.address, remote.rkeys)), expected);
 }

@@ -57,3 +57,8 @@ fn an_overwritten_shared_heap_stays_in_bounds() {
 fn descriptors_come_back_whole_or_not_at_all() {
     for_random_scripts(700, pindown_models::descriptors::check);
 }
+
+#[test]
+fn plans_and_pipelines_tile_their_messages_and_leak_nothing() {
+    for_random_scripts(1500, pindown_models::rails::check);
+}

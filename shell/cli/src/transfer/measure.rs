@@ -5,10 +5,11 @@ use std::slice;
 use std::time::{Duration, Instant};
 
 use pindown::{Access, Block, Context, Hints};
-use pindown_hal::{Loopback, Pages};
+use pindown_hal::Pages;
 
 use super::report::{Mode, Row};
-use crate::device::{copy, patiently};
+use super::send::Sender;
+use crate::device::patiently;
 
 const FEWEST_TRANSFERS: u64 = 3;
 
@@ -38,45 +39,49 @@ impl Memory {
 
 /// Only pinning, copying and releasing are timed. Filling and checking are not.
 pub(super) fn row(
-    context: &Context,
-    loopback: &mut Loopback<'_>,
+    sender: &mut Sender<'_>,
     mode: Mode,
     size: usize,
     duration: Duration,
 ) -> anyhow::Result<Row> {
-    let misses_before = context.statistics()?.cache.misses.total();
+    let context = sender.context;
+    let misses = || {
+        context.statistics().map(|it| it.rails.iter().map(|rail| rail.misses.total()).sum::<u64>())
+    };
+    let misses_before = misses()?;
     let memory = [Memory::new(context, mode, size)?, Memory::new(context, mode, size)?];
     let [source, target] = memory.each_ref().map(Memory::start);
-    let pin = |address: *mut u8, access| {
-        patiently(|| match mode {
-            Mode::Uncached => context.pin_uncached(address, size, access),
-            Mode::Cached | Mode::Pool => context.pin(address, size, access),
-        })
-    };
+    sender.bytes_by_rail.fill(0);
 
     let (mut transfers, mut verified, mut busy) = (0, true, Duration::ZERO);
     let deadline = Instant::now() + duration;
     while transfers < FEWEST_TRANSFERS || Instant::now() < deadline {
         transfers += 1;
-        // SAFETY: the buffers are ours, and the device uses them only during `copy`.
+        // SAFETY: the buffers are ours, and the device uses them only during `send`.
         fill(unsafe { slice::from_raw_parts_mut(source, size) }, transfers);
         let start = Instant::now();
-        let leases = (pin(source, Access::empty())?, pin(target, Access::REMOTE_WRITE)?);
         // SAFETY: as above.
-        unsafe { copy(loopback, &leases.0, &leases.1)? };
-        drop(leases);
+        unsafe { sender.send(mode, [source, target], size)? };
         busy += start.elapsed();
         // SAFETY: as above.
         verified &=
             unsafe { slice::from_raw_parts(source, size) == slice::from_raw_parts(target, size) };
     }
-    let registrations = context.statistics()?.cache.misses.total() - misses_before;
+    let registrations = misses()? - misses_before;
     drop(memory);
     context.flush()?;
     context.trim()?;
 
     let bytes_per_second = size as f64 * transfers as f64 / busy.as_secs_f64();
-    Ok(Row { mode, size, bytes_per_second, transfers, registrations, verified })
+    Ok(Row {
+        mode,
+        size,
+        bytes_per_second,
+        transfers,
+        registrations,
+        bytes_by_rail: sender.bytes_by_rail.clone(),
+        verified,
+    })
 }
 
 /// Every byte differs from the last message's, so a write that goes astray cannot pass.

@@ -3,6 +3,7 @@
 mod measure;
 mod plot;
 mod report;
+mod send;
 
 use std::io;
 use std::path::PathBuf;
@@ -10,11 +11,12 @@ use std::time::Duration;
 
 use anyhow::{Context as _, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
-use pindown::Context;
-use pindown_hal::Loopback;
+use pindown::{Context, Settings};
+use pindown_hal::host;
 
 use crate::{device, size};
 use report::{Mode, Report};
+use send::Sender;
 
 const DEFAULT_SIZES: [usize; 5] = [4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20];
 const MAX_SIZES: usize = 64;
@@ -23,9 +25,12 @@ const MAX_SIZES: usize = 64;
 pub(crate) struct Options {
     #[command(flatten)]
     device: device::Options,
-    /// Up to 64 message sizes, such as 4k,64k,1m [default: 4k to 1m, as far as they can be pinned].
+    /// Up to 64 message sizes, such as 4k,64k,1m [default: 4k to 1m].
     #[arg(long, value_delimiter = ',', value_parser = size::parse)]
     sizes: Vec<usize>,
+    /// How many devices or rings the pipeline spreads its fragments over.
+    #[arg(long)]
+    rails: Option<usize>,
     /// Draw the result into this SVG file.
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
@@ -34,26 +39,26 @@ pub(crate) struct Options {
     json: bool,
 }
 
-pub(crate) fn run(options: &Options) -> anyhow::Result<()> {
+pub(crate) fn run(options: &Options, mut settings: Settings) -> anyhow::Result<()> {
     ensure!(options.sizes.len() <= MAX_SIZES, "--sizes takes at most {MAX_SIZES} sizes");
-    let context = Context::open(&options.device.settings())?;
-    let mut loopback = Loopback::new(context.device())?;
+    options.device.apply(&mut settings);
+    settings.rails = options.rails.or(settings.rails);
+    let context = Context::open(&settings)?;
+    let mut sender = Sender::new(&context)?;
     let mut notes = Vec::new();
-    let sizes = sizes_that_fit(&options.sizes, context.statistics()?.cache.max_bytes, &mut notes)?;
+    let wanted = rows_that_fit(&options.sizes, &context, &mut notes)?;
 
-    let count = sizes.len() * Mode::ALL.len();
+    let count = wanted.len();
     let duration = Duration::from_millis(300).min(Duration::from_secs(6) / count as u32);
     let style = ProgressStyle::with_template("{bar:40} {pos}/{len} {msg}")?;
     let progress = ProgressBar::new(count as u64)
         .with_style(style)
         .with_finish(indicatif::ProgressFinish::AndClear);
     let mut rows = Vec::new();
-    for size in sizes {
-        for mode in Mode::ALL {
-            progress.set_message(format!("{} {}", size::format(size), mode.name()));
-            rows.push(measure::row(&context, &mut loopback, mode, size, duration)?);
-            progress.inc(1);
-        }
+    for (size, mode) in wanted {
+        progress.set_message(format!("{} {}", size::format(size), mode.name()));
+        rows.push(measure::row(&mut sender, mode, size, duration)?);
+        progress.inc(1);
     }
     drop(progress);
 
@@ -61,7 +66,7 @@ pub(crate) fn run(options: &Options) -> anyhow::Result<()> {
     notes.extend(statistics.fallbacks);
     let report = Report {
         backend: context.device().backend(),
-        path: device::describe(context.device()),
+        path: device::describe(&context),
         monitor: statistics.monitor.to_string(),
         verified: rows.iter().all(|row| row.verified),
         rows,
@@ -77,25 +82,32 @@ pub(crate) fn run(options: &Options) -> anyhow::Result<()> {
     Ok(printed?)
 }
 
-/// A message needs its source and its destination pinned at once.
-fn sizes_that_fit(
+/// Every mode but the pipeline needs a message's source and its destination pinned at once.
+fn rows_that_fit(
     asked: &[usize],
-    max_bytes: usize,
+    context: &Context,
     notes: &mut Vec<String>,
-) -> anyhow::Result<Vec<usize>> {
-    let page = pindown_hal::host::page_size().bytes();
-    let fits = |size: &usize| size.div_ceil(page) <= max_bytes / page / 2;
-    let complaint = |size| {
-        let size = size::format(size);
-        format!(
-            "two buffers of {size} exceed the {max_bytes} bytes that may be pinned; raise ulimit -l, or lower --sizes"
-        )
-    };
-    let sizes = if asked.is_empty() { &DEFAULT_SIZES } else { asked };
-    let (fitting, too_large): (Vec<_>, Vec<_>) = sizes.iter().copied().partition(fits);
-    if let Some(&size) = too_large.first() {
-        ensure!(asked.is_empty() && !fitting.is_empty(), complaint(size));
-        notes.push(format!("stopped early: {}", complaint(size)));
+) -> anyhow::Result<Vec<(usize, Mode)>> {
+    let (page, max_bytes) = (host::page_size().bytes(), context.statistics()?.cache.max_bytes);
+    // A pool pins on every rail, and the device's own queues count against the limit too.
+    let most_pages = max_bytes / page / 8 * 7 / 2 / context.devices().count();
+    let mut rows = Vec::new();
+    for &size in if asked.is_empty() { &DEFAULT_SIZES } else { asked } {
+        let shown = size::format(size);
+        ensure!(
+            size <= host::physical_bytes() / 4,
+            "two buffers of {shown} need over half of this host's memory; lower --sizes"
+        );
+        let fits = size.div_ceil(page) <= most_pages;
+        if !fits {
+            notes.push(format!("only the pipeline moves {shown}, since {max_bytes} bytes may be pinned; see ulimit -l"));
+        }
+        rows.extend(
+            Mode::ALL
+                .into_iter()
+                .filter(|&mode| fits || mode == Mode::Pipeline)
+                .map(|mode| (size, mode)),
+        );
     }
-    Ok(fitting)
+    Ok(rows)
 }

@@ -12,17 +12,19 @@ pub(super) enum Mode {
     Uncached,
     Cached,
     Pool,
+    Pipeline,
 }
 
 impl Mode {
     /// The first is what the others are compared with.
-    pub(super) const ALL: [Self; 3] = [Self::Uncached, Self::Cached, Self::Pool];
+    pub(super) const ALL: [Self; 4] = [Self::Uncached, Self::Cached, Self::Pool, Self::Pipeline];
 
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Uncached => "uncached",
             Self::Cached => "cached",
             Self::Pool => "pool",
+            Self::Pipeline => "pipeline",
         }
     }
 }
@@ -40,6 +42,7 @@ pub(super) struct Row {
     pub(super) bytes_per_second: f64,
     pub(super) transfers: u64,
     pub(super) registrations: u64,
+    pub(super) bytes_by_rail: Vec<u64>,
     #[serde(skip)]
     pub(super) verified: bool,
 }
@@ -65,13 +68,20 @@ impl Report {
                 .map(String::from)
                 .to_vec(),
         ];
-        for rows in self.rows.chunk_by(|_, next| next.mode != Mode::ALL[0]) {
+        for rows in
+            self.rows.chunk_by(|last, next| next.size == last.size && next.mode != Mode::ALL[0])
+        {
             lines.extend(rows.iter().map(|row| {
                 vec![
                     size::format(row.size),
                     row.mode.name().into(),
                     format!("{:.1}", row.bytes_per_second / 1e6),
-                    format!("{:.2}x", row.bytes_per_second / rows[0].bytes_per_second),
+                    match rows[0].mode {
+                        Mode::Uncached => {
+                            format!("{:.2}x", row.bytes_per_second / rows[0].bytes_per_second)
+                        }
+                        _ => "-".into(),
+                    },
                     row.transfers.to_string(),
                     row.registrations.to_string(),
                 ]

@@ -16,7 +16,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context as _, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use pindown::{Context, Monitor};
+use pindown::{Context, Monitor, Settings};
 
 use crate::device;
 use report::{Column, Outcome, Report};
@@ -36,20 +36,29 @@ pub(crate) struct Options {
     withhold_invalidation: bool,
     /// Try only the selected monitor, in this process, and print its column.
     #[arg(long, hide = true)]
-    worker: bool,
+    pub(crate) worker: bool,
 }
 
-pub(crate) fn run(options: &Options) -> anyhow::Result<()> {
-    let mut settings = options.device.settings();
-    if options.withhold_invalidation {
-        settings.monitor = Monitor::Manual;
+impl Options {
+    fn apply(&self, settings: &mut Settings) {
+        self.device.apply(settings);
+        if self.withhold_invalidation {
+            settings.monitor = Monitor::Manual;
+        }
     }
-    if options.worker {
-        calls::end_after(WORKER_SECONDS);
-        let column = cases::run_all(&settings, !options.withhold_invalidation);
-        return Ok(writeln!(io::stdout(), "{}", serde_json::to_string(&column)?)?);
-    }
+}
 
+/// Its flags say all that matters. Other settings could hide a stale key.
+pub(crate) fn work(options: &Options) -> anyhow::Result<()> {
+    let mut settings = Settings::default();
+    options.apply(&mut settings);
+    calls::end_after(WORKER_SECONDS);
+    let column = cases::run_all(&settings, !options.withhold_invalidation);
+    Ok(writeln!(io::stdout(), "{}", serde_json::to_string(&column)?)?)
+}
+
+pub(crate) fn run(options: &Options, mut settings: Settings) -> anyhow::Result<()> {
+    options.apply(&mut settings);
     let context = Context::open(&settings)?;
     let (selected, backend) = (context.statistics()?.monitor, context.device().backend());
     let mut monitors = vec![Monitor::Userfaultfd, Monitor::Hooks, Monitor::Both, Monitor::None];
@@ -60,7 +69,7 @@ pub(crate) fn run(options: &Options) -> anyhow::Result<()> {
         .with_finish(ProgressFinish::AndClear);
     let columns = monitors.iter().map(|&monitor| {
         progress.set_message(monitor.to_string());
-        let column = ask_worker(options, backend, monitor)
+        let column = ask_worker(options, &settings, backend, monitor)
             .unwrap_or_else(|error| Column::Failed(format!("{error:#}")));
         progress.inc(1);
         (monitor, column)
@@ -78,10 +87,15 @@ pub(crate) fn run(options: &Options) -> anyhow::Result<()> {
     Ok(printed?)
 }
 
-fn ask_worker(options: &Options, backend: &str, monitor: Monitor) -> anyhow::Result<Column> {
+fn ask_worker(
+    options: &Options,
+    settings: &Settings,
+    backend: &str,
+    monitor: Monitor,
+) -> anyhow::Result<Column> {
     let mut worker = Command::new(std::env::current_exe()?);
     worker.args(["verify", "--worker", "--backend", backend]);
-    worker.args(options.device.device.iter().map(|device| format!("--device={device}")));
+    worker.args(settings.device.iter().map(|device| format!("--device={device}")));
     match monitor {
         Monitor::Manual if options.withhold_invalidation => worker.arg("--withhold-invalidation"),
         _ => worker.arg(format!("--monitor={monitor}")),

@@ -64,7 +64,7 @@ impl Report {
     ) -> anyhow::Result<Self> {
         let mut report = Self {
             backend: context.device().backend(),
-            path: device::describe(context.device()),
+            path: device::describe(context),
             monitor: selected.to_string(),
             passed: false,
             monitors: columns.iter().map(|(monitor, _)| monitor.to_string()).collect(),

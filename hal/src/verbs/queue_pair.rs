@@ -1,4 +1,4 @@
-//! Two queue pairs of one port, connected to each other.
+//! One reliable queue pair, for self-checks and examples.
 
 use std::ffi::CStr;
 use std::ptr::{self, NonNull};
@@ -13,26 +13,28 @@ use crate::{Endpoint, Error, host};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(crate) struct Connection<'d> {
+/// A queue pair that does RDMA writes, one at a time. Runtimes bring their own.
+pub struct QueuePair<'d> {
     verbs: &'d Verbs,
     port: u8,
     attributes: sys::ibv_port_attr,
     /// The index and value of the port's address, where it needs one.
     gid: Option<(u8, sys::ibv_gid)>,
     queue: NonNull<sys::ibv_cq>,
-    /// The sender and the receiver; null until made.
-    pairs: [*mut sys::ibv_qp; 2],
+    /// Null after a failure.
+    pair: *mut sys::ibv_qp,
 }
 
 // SAFETY: libibverbs objects are not tied to a thread.
-unsafe impl Send for Connection<'_> {}
+unsafe impl Send for QueuePair<'_> {}
 
-impl<'d> Connection<'d> {
-    pub(crate) fn new(verbs: &'d Verbs) -> Result<Self, Error> {
+impl<'d> QueuePair<'d> {
+    /// One on a device that pindown opened.
+    pub fn new(verbs: &'d Verbs) -> Result<Self, Error> {
         let (card, port) = verbs
             .own
             .as_ref()
-            .ok_or_else(|| Error::unavailable("a loopback needs a device that pindown opened"))?;
+            .ok_or_else(|| Error::unavailable("a queue pair needs a device that pindown opened"))?;
         let (port, attributes) = (*port, card.port(*port)?);
         if attributes.state != sys::ibv_port_state::IBV_PORT_ACTIVE {
             let name = card.name();
@@ -48,57 +50,65 @@ impl<'d> Connection<'d> {
             unsafe { sys::ibv_create_cq(card.context(), 4, ptr::null_mut(), ptr::null_mut(), 0) };
         let queue = NonNull::new(queue)
             .ok_or_else(|| failure("create a completion queue", io::Error::last_os_error()))?;
-        let mut connection =
-            Self { verbs, port, attributes, gid, queue, pairs: [ptr::null_mut(); 2] };
-        connection.connect().map_err(|cause| failure("connect two queue pairs", cause))?;
-        Ok(connection)
-    }
-
-    fn connect(&mut self) -> io::Result<()> {
-        for pair in &mut self.pairs {
-            let mut wanted = sys::ibv_qp_init_attr {
-                send_cq: self.queue.as_ptr(),
-                recv_cq: self.queue.as_ptr(),
-                cap: sys::ibv_qp_cap {
-                    max_send_wr: 1,
-                    max_recv_wr: 1,
-                    max_send_sge: 1,
-                    max_recv_sge: 1,
-                    max_inline_data: 0,
-                },
-                qp_type: sys::ibv_qp_type::IBV_QPT_RC,
-                ..Default::default()
-            };
-            // SAFETY: the domain and the queue are live.
-            *pair = unsafe { sys::ibv_create_qp(self.verbs.domain.as_ptr(), &mut wanted) };
-            if pair.is_null() {
-                return Err(io::Error::last_os_error());
-            }
+        let mut wanted = sys::ibv_qp_init_attr {
+            send_cq: queue.as_ptr(),
+            recv_cq: queue.as_ptr(),
+            cap: sys::ibv_qp_cap {
+                max_send_wr: 1,
+                max_recv_wr: 1,
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data: 0,
+            },
+            qp_type: sys::ibv_qp_type::IBV_QPT_RC,
+            ..Default::default()
+        };
+        // SAFETY: the domain and the queue are live.
+        let pair = unsafe { sys::ibv_create_qp(verbs.domain.as_ptr(), &mut wanted) };
+        let made = Self { verbs, port, attributes, gid, queue, pair };
+        if pair.is_null() {
+            Err(failure("create a queue pair", io::Error::last_os_error()))
+        } else {
+            Ok(made)
         }
-        let [sender, receiver] = self.pairs;
-        self.aim(sender, receiver)?;
-        self.aim(receiver, sender)
     }
 
-    /// Takes `pair` through the three states that end with it ready to send to `peer`.
-    fn aim(&self, pair: *mut sys::ibv_qp, peer: *mut sys::ibv_qp) -> io::Result<()> {
+    /// What the other end needs in order to connect: the GID, the pair's number, and the LID.
+    pub fn address(&self) -> [u8; 24] {
+        let mut bytes = [0; 24];
+        // SAFETY: every view of the union is plain bytes, and the pair is null or live.
+        let (gid, number) = unsafe {
+            (self.gid.unwrap_or_default().1.raw, self.pair.as_ref().map_or(0, |it| it.qp_num))
+        };
+        bytes[..16].copy_from_slice(&gid);
+        bytes[16..20].copy_from_slice(&number.to_le_bytes());
+        bytes[20..22].copy_from_slice(&self.attributes.lid.to_le_bytes());
+        bytes
+    }
+
+    /// Takes it through the three states that end with it ready to send to `peer`.
+    pub fn connect(&mut self, peer: [u8; 24]) -> io::Result<()> {
+        let ([gid @ .., a, b, c, d, low, high, _, _], pair) = (peer, self.live()?);
         let mut path = sys::ibv_ah_attr {
-            dlid: self.attributes.lid,
+            dlid: u16::from_le_bytes([low, high]),
             port_num: self.port,
             ..Default::default()
         };
-        if let Some((sgid_index, dgid)) = self.gid {
+        if let Some((sgid_index, _)) = self.gid {
             path.is_global = 1;
-            path.grh =
-                sys::ibv_global_route { dgid, sgid_index, hop_limit: 1, ..Default::default() };
+            path.grh = sys::ibv_global_route {
+                dgid: sys::ibv_gid { raw: gid },
+                sgid_index,
+                hop_limit: 64,
+                ..Default::default()
+            };
         }
         let mut values = sys::ibv_qp_attr {
             port_num: self.port,
             qp_access_flags: sys::ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0,
             ah_attr: path,
             path_mtu: self.attributes.active_mtu,
-            // SAFETY: the peer is live.
-            dest_qp_num: unsafe { (*peer).qp_num },
+            dest_qp_num: u32::from_le_bytes([a, b, c, d]),
             max_dest_rd_atomic: 1,
             max_rd_atomic: 1,
             min_rnr_timer: 12,
@@ -139,24 +149,23 @@ impl<'d> Connection<'d> {
         })
     }
 
-    /// Does one RDMA write and waits for it.
+    fn live(&self) -> io::Result<*mut sys::ibv_qp> {
+        if self.pair.is_null() { Err(io::ErrorKind::NotConnected.into()) } else { Ok(self.pair) }
+    }
+
+    /// Does one RDMA write and waits for it. After a failure, make a new pair.
     ///
     /// # Safety
-    /// As for [`Loopback::copy`](crate::Loopback::copy).
-    pub(crate) unsafe fn write(
-        &mut self,
-        from: Endpoint,
-        to: Endpoint,
-        len: u32,
-    ) -> io::Result<()> {
-        // SAFETY: the caller's promise. After a failure the pairs go, and the work with them.
-        let write = |this: &Self| unsafe { this.post(from, to, len) }.and_then(|()| this.wait());
-        let ready = if self.pairs[0].is_null() { self.connect() } else { Ok(()) };
-        ready.and_then(|()| write(self)).inspect_err(|_| self.disconnect())
+    /// As for [`Loopback::copy`](crate::Loopback::copy), where `to` is in the peer's memory.
+    pub unsafe fn write(&mut self, from: Endpoint, to: Endpoint, len: u32) -> io::Result<()> {
+        // SAFETY: the caller's promise. After a failure the pair goes, and the work with it.
+        unsafe { self.post(from, to, len) }
+            .and_then(|()| self.wait())
+            .inspect_err(|_| self.destroy())
     }
 
     /// # Safety
-    /// As for `write`, until the work completes or the pairs are destroyed.
+    /// As for `write`, until the work completes or the pair is destroyed.
     unsafe fn post(&self, from: Endpoint, to: Endpoint, length: u32) -> io::Result<()> {
         let mut piece = sys::ibv_sge {
             addr: from.address.expose_provenance() as u64,
@@ -174,7 +183,7 @@ impl<'d> Connection<'d> {
         request.wr.rdma.rkey = to.keys.rkey as u32;
         let post = self.operations().post_send.ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the pair is live, and the caller answers for the memory.
-        returned(unsafe { post(self.pairs[0], &mut request, &mut ptr::null_mut()) })
+        returned(unsafe { post(self.live()?, &mut request, &mut ptr::null_mut()) })
     }
 
     fn wait(&self) -> io::Result<()> {
@@ -202,23 +211,26 @@ impl<'d> Connection<'d> {
         unsafe { &(*self.queue.as_ref().context).ops }
     }
 
-    fn disconnect(&mut self) {
-        for pair in mem::replace(&mut self.pairs, [ptr::null_mut(); 2])
-            .into_iter()
-            .filter(|pair| !pair.is_null())
-        {
+    fn destroy(&mut self) {
+        if let Some(pair) = NonNull::new(mem::take(&mut self.pair)) {
             // SAFETY: the pair is ours, and is not used again.
-            unsafe { sys::ibv_destroy_qp(pair) };
+            unsafe { sys::ibv_destroy_qp(pair.as_ptr()) };
         }
     }
 }
 
-impl Drop for Connection<'_> {
+impl std::fmt::Debug for QueuePair<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("QueuePair").field("port", &self.port).finish_non_exhaustive()
+    }
+}
+
+impl Drop for QueuePair<'_> {
     fn drop(&mut self) {
         // A forked child shares the parent's objects.
         if !self.verbs.process.is_inherited() {
-            self.disconnect();
-            // SAFETY: the queue is ours, and its pairs are gone.
+            self.destroy();
+            // SAFETY: the queue is ours, and its pair is gone.
             unsafe { sys::ibv_destroy_cq(self.queue.as_ptr()) };
         }
     }

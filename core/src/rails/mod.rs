@@ -1,0 +1,334 @@
+//! For a large message: over which rails, with which keys, and in which pieces. Nothing allocates.
+//!
+//! ```text
+//! route ─ regions cover it, or leave_pinned and it fits ─▶ Plan       shares by bandwidth
+//!           │ no
+//!           ├─ it is small ─▶ registered now, on one rail ─▶ Plan
+//!           └─▶ Pipeline                                              a few fragments at a time
+//! ```
+
+mod pipeline;
+mod plan;
+
+pub use pipeline::{Pipeline, Stopped};
+pub use plan::{Piece, Plan};
+
+use crate::cache::{Cache, Error, Lease, Reader, Request};
+use crate::{Lock, Registrar, SpinLock};
+
+/// How many rails there can be.
+pub const MAX_RAILS: usize = 8;
+/// How many of them one message can use.
+pub const MAX_PER_REQUEST: usize = 4;
+/// How many fragments of one message can be registered at a time.
+pub const MAX_DEPTH: usize = 16;
+
+/// What a rail can carry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Link {
+    /// In Mbit/s. If any rail's is 0, for unknown, all count as equal.
+    pub bandwidth: u32,
+    /// A remainder below this is not split further.
+    pub min_piece: u32,
+    /// The largest piece, which is above 0.
+    #[doc(alias = "max_msg_sz")]
+    pub max_piece: u32,
+}
+
+impl Link {
+    /// Unknown bandwidth, and pieces from 8 KiB to 1 GiB.
+    pub const UNKNOWN: Self = Self { bandwidth: 0, min_piece: 8 << 10, max_piece: 1 << 30 };
+}
+
+/// When to register what.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Policy {
+    /// Rails for one message, from 1 to [`MAX_PER_REQUEST`].
+    pub max_rdma_per_request: usize,
+    /// Whether to register whole messages and keep them.
+    pub leave_pinned: bool,
+    /// Whether to keep fragments.
+    pub leave_pinned_pipeline: bool,
+    /// A larger message that is not registered goes as fragments.
+    pub min_pipeline_size: usize,
+    /// The size of a fragment. It is rounded down to pages, and to what the rails and limits allow.
+    pub fragment_size: usize,
+    /// Fragments at a time, from 1 to [`MAX_DEPTH`].
+    pub pipeline_depth: usize,
+}
+
+impl Policy {
+    /// Four rails, `leave_pinned`, and above 256 KiB four fragments of 1 MiB.
+    pub const DEFAULT: Self = Self {
+        max_rdma_per_request: MAX_PER_REQUEST,
+        leave_pinned: true,
+        leave_pinned_pipeline: false,
+        min_pipeline_size: 256 << 10,
+        fragment_size: 1 << 20,
+        pipeline_depth: 4,
+    };
+}
+
+/// A checked [`Policy`] and the [`Link`] of each rail.
+#[derive(Clone, Debug)]
+pub struct Network {
+    /// Their bandwidths are never 0.
+    links: heapless::Vec<Link, MAX_RAILS>,
+    bandwidth: u64,
+    policy: Policy,
+}
+
+impl Network {
+    /// Refuses values that are out of range.
+    pub fn new(links: &[Link], policy: Policy) -> Result<Self, Error> {
+        let require = |holds: bool, rule| if holds { Ok(()) } else { Err(Error::Config(rule)) };
+        require((1..=MAX_RAILS).contains(&links.len()), "there must be 1 to 8 rails")?;
+        require(
+            links.iter().all(|link| link.max_piece != 0),
+            "a rail's max_piece must be above 0",
+        )?;
+        require(
+            (1..=MAX_PER_REQUEST).contains(&policy.max_rdma_per_request),
+            "max_rdma_per_request must be from 1 to 4",
+        )?;
+        require(
+            (1..=MAX_DEPTH).contains(&policy.pipeline_depth),
+            "pipeline_depth must be from 1 to 16",
+        )?;
+        require(policy.fragment_size != 0, "fragment_size must be above 0")?;
+        let is_known = links.iter().all(|link| link.bandwidth != 0);
+        let links: heapless::Vec<_, _> = links
+            .iter()
+            .map(|&link| if is_known { link } else { Link { bandwidth: 1, ..link } })
+            .collect();
+        Ok(Self {
+            bandwidth: links.iter().map(|link| u64::from(link.bandwidth)).sum(),
+            links,
+            policy,
+        })
+    }
+
+    /// What it was made with.
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+}
+
+/// What a rail has for a buffer.
+#[derive(Debug)]
+pub enum RailKey<L> {
+    /// The rail needs no key.
+    NotNeeded,
+    /// A region covers the buffer.
+    Leased(L),
+    /// No region does, and `leave_pinned` is off.
+    Unregistered,
+}
+
+impl<L> RailKey<L> {
+    /// The lease, if there is one.
+    pub fn lease(self) -> Option<L> {
+        if let Self::Leased(lease) = self { Some(lease) } else { None }
+    }
+
+    /// The same answer, with the lease wrapped.
+    pub fn map<M>(self, wrap: impl FnOnce(L) -> M) -> RailKey<M> {
+        match self {
+            Self::NotNeeded => RailKey::NotNeeded,
+            Self::Leased(lease) => RailKey::Leased(wrap(lease)),
+            Self::Unregistered => RailKey::Unregistered,
+        }
+    }
+}
+
+/// Whether a message can go at once, without a pipeline.
+#[derive(Debug)]
+pub enum Choice<P> {
+    /// It can, by this plan.
+    Rails(P),
+    /// No rail has it registered, and none may register it whole. Pipeline it, or copy it.
+    Unregistered,
+    /// Those that have carry less than half of the bandwidth. Pipeline it, or copy it.
+    TooLittleBandwidth,
+}
+
+/// How a message goes.
+#[derive(Debug)]
+pub enum Route<P, Q> {
+    /// All at once.
+    Direct(P),
+    /// As fragments.
+    Pipelined(Q),
+}
+
+/// A [`Network`] with its caches, which share one monitor and one budget.
+///
+/// Rail `n` has cache `n`. The rails past the last cache need no key. Calls that take a `turn` start
+/// from that rail, modulo their number: count it up, and the load spreads.
+#[derive(Debug)]
+pub struct Rails<'c, 's, R: Registrar, L: Lock = SpinLock> {
+    network: &'c Network,
+    caches: &'c [Cache<'s, R, L>],
+}
+
+type Routed<'c, 's, R, L> = Route<Plan<'c, <R as Registrar>::Key>, Pipeline<'c, 's, R, L>>;
+
+impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
+    /// Pairs the two.
+    #[inline]
+    pub fn new(network: &'c Network, caches: &'c [Cache<'s, R, L>]) -> Self {
+        Self { network, caches: &caches[..caches.len().min(network.links.len())] }
+    }
+
+    fn cache(&self, rail: usize) -> Result<Option<&'c Cache<'s, R, L>>, Error> {
+        self.network
+            .links
+            .get(rail)
+            .map(|_| self.caches.get(rail))
+            .ok_or(Error::Config("no rail has that number; they count from 0"))
+    }
+
+    /// The smallest region of one rail that covers the buffer, or under `leave_pinned` a new one.
+    pub fn tightest(
+        &self,
+        reader: Reader,
+        rail: usize,
+        request: Request,
+    ) -> Result<RailKey<Lease<'c, R::Key>>, Error> {
+        let Some(cache) = self.cache(rail)? else { return Ok(RailKey::NotNeeded) };
+        match cache.lookup_tightest(request)? {
+            None if self.network.policy.leave_pinned => self.register(reader, rail, request),
+            lease => Ok(lease.map_or(RailKey::Unregistered, RailKey::Leased)),
+        }
+    }
+
+    /// A key on one rail, registered now if need be, whatever `leave_pinned` says.
+    pub fn register(
+        &self,
+        reader: Reader,
+        rail: usize,
+        request: Request,
+    ) -> Result<RailKey<Lease<'c, R::Key>>, Error> {
+        let Some(cache) = self.cache(rail)? else { return Ok(RailKey::NotNeeded) };
+        cache.pin_for_rail(reader, request, &mut None, false).map(RailKey::Leased)
+    }
+
+    /// A key for one fragment on one rail, as the receiver of a pipeline needs. It stays cached
+    /// only under `leave_pinned_pipeline`.
+    pub fn fragment(
+        &self,
+        reader: Reader,
+        rail: usize,
+        request: Request,
+    ) -> Result<RailKey<Lease<'c, R::Key>>, Error> {
+        let Some(cache) = self.cache(rail)? else { return Ok(RailKey::NotNeeded) };
+        let (address, len) = request.buffer();
+        let lease = match self.network.policy.leave_pinned_pipeline {
+            true => Some(cache.pin_for_rail(reader, request, &mut None, true)?),
+            false => cache.lookup_for_rail(reader, request, &mut None)?,
+        };
+        lease
+            .map_or_else(|| cache.pin_uncached(address, len, request.access()), Ok)
+            .map(RailKey::Leased)
+    }
+
+    /// Takes the rails that have the message registered, need no key, or under `leave_pinned` can
+    /// register it. One that fails is skipped, and that is an error only if none is left.
+    #[inline]
+    pub fn choose(
+        &self,
+        reader: Reader,
+        turn: usize,
+        request: Request,
+    ) -> Result<Choice<Plan<'c, R::Key>>, Error> {
+        let Network { links, policy, bandwidth } = self.network;
+        let (mut plan, mut failure, mut caught_up) = (Plan::new(request)?, None, None);
+        let first = turn as u32 as usize % links.len();
+        for rail in (first..links.len()).chain(0..first) {
+            let lease = match self.caches.get(rail) {
+                None => None,
+                Some(cache) => match cache.try_hit(
+                    reader,
+                    request.buffer().0,
+                    request.buffer().1,
+                    request.access(),
+                ) {
+                    Some(lease) => Some(lease),
+                    None => match self.lease_slowly(reader, rail, request, &mut caught_up) {
+                        Ok(Some(lease)) => Some(lease),
+                        outcome => {
+                            failure = failure.or(outcome.err());
+                            continue;
+                        }
+                    },
+                },
+            };
+            if plan.add(rail, links[rail], lease) == policy.max_rdma_per_request {
+                break;
+            }
+        }
+        match plan.bandwidth() {
+            0 => failure.map_or(Ok(Choice::Unregistered), Err),
+            chosen if !policy.leave_pinned && 2 * chosen < *bandwidth => {
+                Ok(Choice::TooLittleBandwidth)
+            }
+            _ => {
+                plan.share_out();
+                Ok(Choice::Rails(plan))
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn lease_slowly(
+        &self,
+        reader: Reader,
+        rail: usize,
+        request: Request,
+        caught_up: &mut Option<bool>,
+    ) -> Result<Option<Lease<'c, R::Key>>, Error> {
+        let cache = &self.caches[rail];
+        // Where the budget holds only some copies, the same rails always get them. Otherwise each
+        // turn would evict what the last one registered.
+        if self.network.policy.leave_pinned && rail < cache.copies_that_fit(request) {
+            return cache.pin_for_rail(reader, request, caught_up, false).map(Some);
+        }
+        cache.lookup_for_rail(reader, request, caught_up)
+    }
+
+    /// The best way to send the message.
+    #[inline]
+    pub fn route(
+        &self,
+        reader: Reader,
+        turn: usize,
+        request: Request,
+    ) -> Result<Routed<'c, 's, R, L>, Error> {
+        match self.choose(reader, turn, request) {
+            Ok(Choice::Rails(plan)) => return Ok(Route::Direct(plan)),
+            Err(error) if !error.is_retryable() => return Err(error),
+            _ => {}
+        }
+        let (rail, policy) = (turn % self.network.links.len(), &self.network.policy);
+        if request.buffer().1 <= policy.min_pipeline_size {
+            let mut plan = Plan::new(request)?;
+            let pin = |cache: &'c Cache<'s, R, L>| {
+                cache.pin_for_rail(reader, request, &mut None, policy.leave_pinned_pipeline)
+            };
+            // Otherwise it may still go in smaller fragments, or fail there with its reason.
+            if let Ok(lease) = self.caches.get(rail).map(pin).transpose() {
+                plan.add(rail, self.network.links[rail], lease);
+                plan.share_out();
+                return Ok(Route::Direct(plan));
+            }
+        }
+        self.pipeline(turn, request).map(Route::Pipelined)
+    }
+
+    /// The message as fragments, whatever is registered.
+    pub fn pipeline(&self, turn: usize, request: Request) -> Result<Pipeline<'c, 's, R, L>, Error> {
+        Pipeline::new(Self { ..*self }, turn, request)
+    }
+}

@@ -1,0 +1,116 @@
+//! From a range of this PE's heap to the same range of another's.
+
+use super::HeapDescriptor;
+use crate::Span;
+use crate::rails::MAX_RAILS;
+
+/// What this PE knows of another's heap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Peer {
+    /// Where it is mapped here. No address says whether it is.
+    attached: Option<usize>,
+    base: u64,
+    size: u64,
+    rails: usize,
+    rkeys: [u64; MAX_RAILS],
+}
+
+impl Peer {
+    /// `attached` is where that heap is mapped in this process, if it is. `None` if that mapping is
+    /// smaller than the heap.
+    pub fn new(descriptor: &HeapDescriptor, attached: Option<Span>) -> Option<Self> {
+        let rkeys = core::array::from_fn(|rail| descriptor.rkeys.get(rail).copied().unwrap_or(0));
+        let (base, size, rails) = (descriptor.base, descriptor.size, descriptor.rkeys.len());
+        let fits = attached.is_none_or(|mapping| mapping.len() as u64 >= size);
+        fits.then_some(Self { attached: attached.map(Span::start), base, size, rails, rkeys })
+    }
+}
+
+/// How to reach a range in another PE.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target<'t> {
+    /// With loads and stores, at this address.
+    Local(*mut u8),
+    /// Through the runtime's own queue pair.
+    Remote(Remote<'t>),
+}
+
+/// The far end of an RDMA operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Remote<'t> {
+    /// The address in that PE.
+    pub address: u64,
+    /// A key for each of that PE's rails. There is at least one.
+    pub rkeys: &'t [u64],
+}
+
+/// Why a range cannot be translated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Some of the range is outside the heap.
+    #[error(
+        "{len} bytes at {address:#x} are not all in the symmetric heap; check the pointer and the length"
+    )]
+    #[non_exhaustive]
+    Outside {
+        /// The start of the range.
+        address: usize,
+        /// Its length.
+        len: usize,
+    },
+    /// The job has no such PE.
+    #[error("there is no PE {0}; they count from 0")]
+    NoSuchPe(usize),
+    /// That PE's heap has no key.
+    #[error("the heap of PE {0} is not registered; register it, or use symmetric_backend=verbs")]
+    NoKey(usize),
+}
+
+/// This PE's heap and a [`Peer`] for every PE, itself included. Each call takes constant time.
+#[derive(Clone, Copy, Debug)]
+pub struct Translation<'t> {
+    heap: Span,
+    peers: &'t [Peer],
+}
+
+impl<'t> Translation<'t> {
+    /// `peers` are in the order of their ranks.
+    #[inline]
+    pub const fn new(heap: Span, peers: &'t [Peer]) -> Self {
+        Self { heap, peers }
+    }
+
+    #[inline]
+    fn locate(&self, address: usize, len: usize, pe: usize) -> Result<(&'t Peer, usize), Error> {
+        let peer = self.peers.get(pe).ok_or(Error::NoSuchPe(pe))?;
+        let offset = address.checked_sub(self.heap.start());
+        let is_inside = |end: usize| end <= self.heap.len() && end as u64 <= peer.size;
+        let offset = offset.filter(|offset| offset.checked_add(len).is_some_and(is_inside));
+        Ok((peer, offset.ok_or(Error::Outside { address, len })?))
+    }
+
+    /// Where PE `pe` has the `len` bytes that are at `address` here: locally if it is attached.
+    #[inline]
+    pub fn target(&self, address: usize, len: usize, pe: usize) -> Result<Target<'t>, Error> {
+        let (peer, offset) = self.locate(address, len, pe)?;
+        match peer.attached {
+            Some(start) => {
+                Ok(Target::Local(core::ptr::with_exposed_provenance_mut(start + offset)))
+            }
+            None => self.remote(address, len, pe).map(Target::Remote),
+        }
+    }
+
+    /// The same, but through the network even if the PE is attached, as its atomics may need.
+    #[inline]
+    pub fn remote(&self, address: usize, len: usize, pe: usize) -> Result<Remote<'t>, Error> {
+        match self.locate(address, len, pe)? {
+            (Peer { rails: 0, .. }, _) => Err(Error::NoKey(pe)),
+            (peer, offset) => {
+                Ok(Remote { address: peer.base + offset as u64, rkeys: &peer.rkeys[..peer.rails] })
+            }
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! The settings that choose among named things.
+
+use std::fmt;
+use std::str::FromStr;
+
+use pindown_hal::Error;
+
+use super::invalid;
+use super::kinds::Kind;
+
+/// An enum whose variants have names that people type.
+macro_rules! choice {
+    ($(#[$doc:meta])* $setting:literal $name:ident { $($(#[$attribute:meta])* $variant:ident = $text:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum $name { $($(#[$attribute])* $variant,)* }
+
+        impl $name {
+            pub(super) const KIND: Kind<Self> = Kind {
+                accepts: || [$($text),*].join(", "),
+                parse: |text| text.parse().ok(),
+                show: Self::to_string,
+            };
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self { $(Self::$variant => $text,)* })
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self, Error> {
+                match text.trim().to_ascii_lowercase().replace('-', "_").as_str() {
+                    $($text => Ok(Self::$variant),)*
+                    _ => Err(invalid(format_args!(
+                        "{} cannot be {text:?}; choose one of: {}", $setting, (Self::KIND.accepts)()
+                    ))),
+                }
+            }
+        }
+    };
+}
+
+choice! {
+    /// What registers memory.
+    "backend" Backend {
+        /// The first of the others that works here.
+        #[default]
+        Auto = "auto",
+        /// An RDMA card. It needs the `verbs` feature.
+        Verbs = "verbs",
+        /// The fixed buffers of an io_uring.
+        IoUring = "io_uring",
+        /// Locked pages, where io_uring is forbidden.
+        Mlock = "mlock",
+    }
+}
+
+choice! {
+    /// What tells the cache that pages were released.
+    "monitor" Monitor {
+        /// `Userfaultfd` if it works here, otherwise `None`.
+        #[default]
+        Auto = "auto",
+        /// The kernel does. It takes a thread, and a system call on each hit.
+        Userfaultfd = "userfaultfd",
+        /// Hooks in libc do. Hits are fastest, but libc's code stays patched for good.
+        Hooks = "hooks",
+        /// `Userfaultfd` and `Hooks`, which see each other's blind spots.
+        Both = "both",
+        /// The program does, for every kind of mapping, through
+        /// [`Context::invalidate`](crate::Context::invalidate).
+        Manual = "manual",
+        /// Nothing does, so memory that pindown does not own is registered for each use.
+        None = "none",
+    }
+}
+
+choice! {
+    /// What a shared pool is made of.
+    "shm_backend" ShmBackend {
+        /// The first of the others that works here.
+        #[default]
+        Auto = "auto",
+        /// A file in the job's directory.
+        Mmap = "mmap",
+        /// An object of `shm_open`.
+        Posix = "posix",
+        /// A SysV segment, which the size of `/dev/shm` does not limit.
+        Sysv = "sysv",
+    }
+}
+
+choice! {
+    /// What a symmetric heap is made of.
+    "symmetric_backend" SymmetricBackend {
+        /// The first of the others that works here.
+        #[default]
+        Auto = "auto",
+        /// Memory that is registered with an RDMA card. It needs the `verbs` feature.
+        Verbs = "verbs",
+        /// A SysV segment.
+        Sysv = "sysv",
+        /// A file in the job's directory.
+        Mmap = "mmap",
+    }
+}
+
+/// A way of releasing pages that a [`Monitor`] may miss, which leaves a stale key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum BlindSpot {
+    /// A call that goes round libc's function for it: `syscall`, assembly, io_uring, the loader.
+    RawCall,
+    /// A call that the kernel does not report: `shmat` over other memory, `shmdt`, guard pages.
+    SilentCall,
+    /// A call that is both of those.
+    RawSilentCall,
+}
+
+impl Monitor {
+    /// What it can miss. `pindown verify` checks this on a host. `Manual` knows only what it is told.
+    pub fn blind_spots(self) -> &'static [BlindSpot] {
+        match self {
+            Self::Auto | Self::Userfaultfd => &[BlindSpot::SilentCall, BlindSpot::RawSilentCall],
+            Self::Hooks => &[BlindSpot::RawCall, BlindSpot::RawSilentCall],
+            Self::Both => &[BlindSpot::RawSilentCall],
+            Self::Manual | Self::None => &[],
+        }
+    }
+}

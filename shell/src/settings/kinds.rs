@@ -1,0 +1,107 @@
+//! How each kind of value is read and written.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use pindown_core::{PageSize, Switch, parse_size};
+
+pub(super) struct Kind<T> {
+    pub(super) accepts: fn() -> String,
+    /// The text is trimmed.
+    pub(super) parse: fn(&str) -> Option<T>,
+    /// What `parse` reads back as the same value.
+    pub(super) show: fn(&T) -> String,
+}
+
+/// `kind`, or `auto` for none.
+macro_rules! optional {
+    ($kind:expr) => {
+        Kind {
+            accepts: || format!("{}, or auto", ($kind.accepts)()),
+            parse: |text| match text.is_empty() || text.eq_ignore_ascii_case("auto") {
+                true => Some(None),
+                false => ($kind.parse)(text).map(Some),
+            },
+            show: |value| value.as_ref().map_or("auto".into(), $kind.show),
+        }
+    };
+}
+pub(super) use optional;
+
+pub(super) const SWITCH: Kind<Switch> =
+    Kind { accepts: || "on, off, auto".into(), parse: Switch::from_name, show: Switch::to_string };
+
+pub(super) const FLAG: Kind<bool> = Kind {
+    accepts: || "on, off".into(),
+    parse: |text| {
+        Switch::from_name(text).filter(|&it| it != Switch::Auto).map(|it| it == Switch::On)
+    },
+    show: |&is_on| if is_on { "on" } else { "off" }.into(),
+};
+
+pub(super) const SIZE: Kind<usize> = Kind {
+    accepts: || "a size such as 4096, 512m or 1.5 GiB".into(),
+    parse: |text| {
+        if text.eq_ignore_ascii_case("unlimited") { Some(usize::MAX) } else { parse_size(text) }
+    },
+    show: |&bytes| match (bytes, (bytes.trailing_zeros() / 10).min(4)) {
+        (usize::MAX, _) => "unlimited".into(),
+        (0, _) | (_, 0) => bytes.to_string(),
+        (_, unit) => format!("{} {}iB", bytes >> (10 * unit), &" KMGT"[unit as usize..][..1]),
+    },
+};
+
+pub(super) const COUNT: Kind<usize> = Kind {
+    accepts: || "a whole number from 1".into(),
+    parse: |text| {
+        (SIZE.parse)(text).filter(|&count| count != 0 && !text.trim_end_matches(".0").contains('.'))
+    },
+    show: |&count| if count == usize::MAX { "unlimited".into() } else { count.to_string() },
+};
+
+pub(super) const INTEGER: Kind<i64> = Kind {
+    accepts: || "a whole number".into(),
+    parse: |text| text.parse().ok(),
+    show: i64::to_string,
+};
+
+pub(super) const ADDRESS: Kind<usize> = Kind {
+    accepts: || "an address such as 0x200000000000".into(),
+    parse: parse_size,
+    show: |address| format!("{address:#x}"),
+};
+
+pub(super) const PAGE_SIZE: Kind<PageSize> = Kind {
+    accepts: || "a power of two such as 64k or 2m".into(),
+    parse: |text| parse_size(text).and_then(PageSize::new),
+    show: |size| (SIZE.show)(&size.bytes()),
+};
+
+pub(super) const TEXT: Kind<String> =
+    Kind { accepts: || "a name".into(), parse: |text| Some(text.into()), show: String::clone };
+
+pub(super) const PATH: Kind<PathBuf> = Kind {
+    accepts: || "a path".into(),
+    parse: |text| Some(text.into()),
+    show: |path| path.display().to_string(),
+};
+
+pub(super) const TIME: Kind<Duration> = Kind {
+    accepts: || "a time such as 30, 500ms or 2 min".into(),
+    parse: |text| {
+        if text.eq_ignore_ascii_case("unlimited") {
+            return Some(Duration::MAX);
+        }
+        let number = text.trim_end_matches(char::is_alphabetic);
+        let seconds = match text[number.len()..].to_ascii_lowercase().as_str() {
+            "ms" => 0.001,
+            "" | "s" | "sec" => 1.0,
+            "m" | "min" => 60.0,
+            _ => return None,
+        };
+        Duration::try_from_secs_f64(number.trim().parse::<f64>().ok()? * seconds).ok()
+    },
+    show: |&time| {
+        if time == Duration::MAX { "unlimited".into() } else { format!("{} s", time.as_secs_f64()) }
+    },
+};

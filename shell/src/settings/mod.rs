@@ -1,0 +1,168 @@
+//! What a program and its user can choose.
+
+mod choices;
+mod kinds;
+mod sources;
+mod table;
+
+pub use choices::{Backend, BlindSpot, Monitor, ShmBackend, SymmetricBackend};
+pub use sources::Origin;
+pub use table::Settings;
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use pindown_core::heap::Strategy;
+use pindown_hal::{Error, ErrorKind};
+
+use crate::statistics::Fallbacks;
+use table::{ROWS, Row};
+
+#[derive(Clone, Debug, Default)]
+struct History {
+    /// Where each setting was last set by name, and to what.
+    origins: BTreeMap<&'static str, (Origin, String)>,
+    warnings: Vec<String>,
+}
+
+/// One setting, described.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Setting {
+    /// Its name.
+    pub name: &'static str,
+    /// Its value, as text that can be read back.
+    pub value: String,
+    /// Where that came from.
+    pub origin: Origin,
+    /// Its default.
+    pub default: String,
+    /// The values that it takes.
+    pub accepts: String,
+    /// What it does.
+    pub help: &'static str,
+    /// Open MPI's names for it.
+    pub aliases: &'static [&'static str],
+    /// Further names, which bring a warning.
+    pub deprecated_aliases: &'static [&'static str],
+}
+
+/// A name, a value, and where they stood.
+type Assignment = (String, String, Origin);
+
+impl Row {
+    /// In the order in which they win.
+    fn names(&self) -> impl Iterator<Item = &'static str> {
+        [self.name].into_iter().chain(self.aliases.iter().chain(self.deprecated).copied())
+    }
+}
+
+/// The row for `name`, and the rank of that name among the row's.
+fn find(name: &str, origin: &Origin) -> Result<(&'static Row, usize), Error> {
+    let plain = name.trim().to_ascii_lowercase().replace('-', "_");
+    let found =
+        ROWS.iter().find_map(|row| Some((row, row.names().position(|known| known == plain)?)));
+    found.ok_or_else(|| {
+        let start: String = plain.chars().take(64).collect();
+        let nearest = ROWS
+            .iter()
+            .flat_map(Row::names)
+            .min_by_key(|known| strsim::damerau_levenshtein(known, &start));
+        let nearest = nearest.unwrap_or_default();
+        invalid(format_args!(
+            "no setting is named {start:?} (in {origin}); did you mean {nearest}?"
+        ))
+    })
+}
+
+impl Settings {
+    /// Sets one setting from text. The name may be an alias.
+    pub fn set(&mut self, name: &str, value: &str) -> Result<(), Error> {
+        self.assign(vec![(name.into(), value.into(), Origin::Code)])
+    }
+
+    /// Sets several from `name=value,name=value`, or none if one is wrong. A value may hold commas,
+    /// if no `=` follows them.
+    pub fn apply(&mut self, text: &str) -> Result<(), Error> {
+        self.assign(sources::pairs(text))
+    }
+
+    /// Applies all that one source says. Within it, a setting's own name wins over an alias.
+    fn assign(&mut self, assignments: Vec<Assignment>) -> Result<(), Error> {
+        let resolve = |(name, value, origin): Assignment| {
+            find(&name, &origin).map(|(row, rank)| (row, rank, value, origin))
+        };
+        let mut resolved = assignments.into_iter().map(resolve).collect::<Result<Vec<_>, _>>()?;
+        resolved.sort_by_key(|&(_, rank, ..)| std::cmp::Reverse(rank));
+        let mut changed = self.clone();
+        for (row, rank, value, origin) in resolved {
+            let name = row.names().nth(rank).unwrap_or(row.name);
+            (row.set)(&mut changed, value.trim()).ok_or_else(|| {
+                let (value, accepts) =
+                    (value.chars().take(80).collect::<String>(), (row.accepts)());
+                invalid(format_args!(
+                    "{name} cannot be {value:?} (in {origin}); it takes: {accepts}"
+                ))
+            })?;
+            if row.deprecated.contains(&name) {
+                changed.warn(format!("{name} (in {origin}) is deprecated; use {}", row.name));
+            }
+            changed.history.origins.insert(row.name, (origin, (row.show)(&changed)));
+        }
+        *self = changed;
+        Ok(())
+    }
+
+    fn warn(&mut self, warning: String) {
+        log::warn!("{warning}");
+        self.history.warnings.push(warning);
+    }
+
+    /// The deprecated names and unknown variables that were met. They are logged too.
+    pub fn warnings(&self) -> &[String] {
+        &self.history.warnings
+    }
+
+    /// Every setting, with its value and where that came from.
+    pub fn describe(&self) -> Vec<Setting> {
+        let defaults = Self::default();
+        let describe = |row: &Row| {
+            let (value, default) = ((row.show)(self), (row.show)(&defaults));
+            let origin = match self.history.origins.get(row.name) {
+                Some((origin, then)) if *then == value => origin.clone(),
+                None if value == default => Origin::Default,
+                _ => Origin::Code,
+            };
+            let (name, help, aliases, deprecated_aliases) =
+                (row.name, row.help.trim(), row.aliases, row.deprecated);
+            Setting {
+                name,
+                value,
+                origin,
+                default,
+                accepts: (row.accepts)(),
+                help,
+                aliases,
+                deprecated_aliases,
+            }
+        };
+        ROWS.iter().map(describe).collect()
+    }
+
+    /// What `allocator` names, or else the default.
+    pub(crate) fn strategy(&self, fallbacks: &Fallbacks) -> Strategy {
+        Strategy::from_name(&self.allocator).unwrap_or_else(|| {
+            let names: Vec<_> = Strategy::NAMES.iter().map(|named| named.0).collect();
+            fallbacks.report(format_args!(
+                "no allocator is named {:?}, so using bucket; choose one of: {}",
+                self.allocator,
+                names.join(", ")
+            ));
+            Strategy::default()
+        })
+    }
+}
+
+pub(crate) fn invalid(message: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::InvalidInput, message)
+}

@@ -1,0 +1,158 @@
+//! Reading settings from a file, the environment and text.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::{env, fmt};
+
+use pindown_core::symmetric::parse_shmem_size;
+use pindown_hal::{Error, ErrorKind};
+use toml::Value;
+
+use super::{Assignment, Settings, find, invalid};
+
+const PREFIX: &str = "PINDOWN_";
+const CONFIG: &str = "PINDOWN_CONFIG";
+const LARGEST_FILE: u64 = 1 << 20;
+
+/// Where a setting's value came from. Later ones win.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Origin {
+    /// Nothing set it.
+    Default,
+    /// This file.
+    File(PathBuf),
+    /// The environment variable with this name.
+    Variable(String),
+    /// The program.
+    Code,
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Default => f.write_str("default"),
+            Self::File(path) => write!(f, "file {path:?}"),
+            Self::Variable(name) => write!(f, "variable {}", name.escape_debug()),
+            Self::Code => f.write_str("code"),
+        }
+    }
+}
+
+pub(super) fn pairs(text: &str) -> Vec<Assignment> {
+    let mut pairs: Vec<Assignment> = Vec::new();
+    for part in text.split(',').filter(|part| !part.trim().is_empty()) {
+        match (part.split_once('='), pairs.last_mut()) {
+            (Some((name, value)), _) => pairs.push((name.into(), value.into(), Origin::Code)),
+            (None, Some((_, value, _))) => *value = format!("{value},{part}"),
+            (None, None) => pairs.push((part.into(), String::new(), Origin::Code)),
+        }
+    }
+    pairs
+}
+
+/// UTF-8, or the UTF-16 that some editors save.
+fn decoded(bytes: &[u8]) -> Option<String> {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let (units, rest) = bytes.as_chunks();
+        char::decode_utf16(units.iter().copied().map(unit))
+            .collect::<Result<_, _>>()
+            .ok()
+            .filter(|_| rest.is_empty())
+    };
+    match bytes {
+        [0xFF, 0xFE, ..] => utf16(u16::from_le_bytes),
+        [0xFE, 0xFF, ..] => utf16(u16::from_be_bytes),
+        _ => str::from_utf8(bytes).ok().map(String::from),
+    }
+}
+
+fn file(path: &Path) -> Result<Vec<Assignment>, Error> {
+    let (mut bytes, origin) = (Vec::new(), Origin::File(path.into()));
+    File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes)).map_err(
+        |cause| {
+            let kind = cause.raw_os_error().map_or(ErrorKind::InvalidInput, ErrorKind::System);
+            Error::new(
+                kind,
+                format_args!("cannot read the settings {origin}: {cause}; check the path"),
+            )
+        },
+    )?;
+    if bytes.len() as u64 > LARGEST_FILE {
+        return Err(invalid(format_args!("the settings {origin} is over 1 MiB; check the path")));
+    }
+    let text = decoded(&bytes).ok_or_else(|| {
+        invalid(format_args!("the settings {origin} is not UTF-8; save it as that"))
+    })?;
+    let text = text.trim_start_matches('\u{FEFF}').replace("\r\n", "\n").replace('\r', "\n");
+    let table = text.parse::<toml::Table>().map_err(|error| {
+        let line = text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|&byte| byte == b'\n').count();
+        let shown: String = text.lines().nth(line).unwrap_or_default().chars().take(80).collect();
+        invalid(format_args!(
+            "line {} of {origin}, {shown:?}, is not TOML: {}; write name = \"value\", each name once",
+            line + 1,
+            error.message().trim()
+        ))
+    })?;
+    let assignment = |(name, value): (String, Value)| match value {
+        Value::String(text) => Ok((name, text, origin.clone())),
+        Value::Integer(number) => Ok((name, number.to_string(), origin.clone())),
+        Value::Float(number) => Ok((name, number.to_string(), origin.clone())),
+        Value::Boolean(flag) => Ok((name, flag.to_string(), origin.clone())),
+        other => Err(invalid(format_args!(
+            "{name:?} (in {origin}) cannot be a {}; write name = \"value\", with no section",
+            other.type_str()
+        ))),
+    };
+    table.into_iter().map(assignment).collect()
+}
+
+impl Settings {
+    /// The defaults, under the TOML file that `PINDOWN_CONFIG` names, under `PINDOWN_*` variables.
+    pub fn load() -> Result<Self, Error> {
+        let mut settings = Self::default();
+        if let Some(path) = env::var_os(CONFIG).filter(|path| !path.is_empty()) {
+            settings.read_file(path.as_ref())?;
+        }
+        settings.read_environment().map(|()| settings)
+    }
+
+    /// Applies a TOML file of at most 1 MiB, or nothing if something in it is wrong.
+    pub fn read_file(&mut self, path: &Path) -> Result<(), Error> {
+        self.assign(file(path)?)
+    }
+
+    /// Applies the `PINDOWN_*` variables and OpenSHMEM's size, or nothing if a value is wrong. An
+    /// empty variable counts as unset. An unknown one is only a warning, since module systems set
+    /// variables such as `PINDOWN_ROOT`.
+    pub fn read_environment(&mut self) -> Result<(), Error> {
+        let mut variables: Vec<_> = env::vars_os()
+            .filter_map(|(name, value)| Some((name.into_string().ok()?, value)))
+            .collect();
+        variables
+            .retain(|(name, value)| name != CONFIG && !value.to_string_lossy().trim().is_empty());
+        variables.sort();
+        let mut assignments = Vec::new();
+        let is_set = |wanted: &str| variables.iter().find(|(name, _)| name == wanted);
+        if let Some((name, value)) = is_set("SHMEM_SYMMETRIC_SIZE").or(is_set("SMA_SYMMETRIC_SIZE"))
+            && is_set("PINDOWN_SYMMETRIC_SIZE").is_none()
+        {
+            let text = value.to_string_lossy();
+            let bytes = parse_shmem_size(&text).map_or(text.into(), |bytes| bytes.to_string());
+            assignments.push(("symmetric_size".into(), bytes, Origin::Variable(name.clone())));
+        }
+        for (variable, value) in variables {
+            let Some(name) = variable.strip_prefix(PREFIX) else { continue };
+            let origin = Origin::Variable(variable.clone());
+            match (find(name, &origin), value.into_string()) {
+                (Err(unknown), _) => self.warn(unknown.to_string()),
+                (_, Ok(value)) => assignments.push((name.into(), value, origin)),
+                (_, Err(_)) => {
+                    return Err(invalid(format_args!("the {origin} is not UTF-8; change it")));
+                }
+            }
+        }
+        self.assign(assignments)
+    }
+}

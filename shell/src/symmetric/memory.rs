@@ -1,0 +1,163 @@
+//! One PE's memory, from the first back end that works.
+
+use pindown_core::shared::Backing;
+use pindown_hal::{Pages, Segment, host};
+
+use crate::registration::{Registration, announce_release};
+use crate::shared::backend::{self, first_that_works};
+use crate::statistics::Fallbacks;
+use crate::{
+    Access, Backend, Context, Error, ErrorKind, Monitor, PageSize, Settings, Span, Switch,
+    SymmetricBackend,
+};
+
+pub(super) const RIGHTS: Access =
+    Access::REMOTE_READ.union(Access::REMOTE_WRITE).union(Access::ATOMIC);
+
+#[derive(Debug)]
+enum Mapping {
+    Shareable(Box<Segment>),
+    Private(Pages),
+}
+
+/// The fields are dropped in this order, so that it is deregistered before it is unmapped.
+#[derive(Debug)]
+pub(super) struct Memory {
+    /// The last is the one that peers know of.
+    pub(super) registrations: Vec<Registration>,
+    pub(super) context: Option<Context>,
+    mapping: Mapping,
+    pub(super) backend: SymmetricBackend,
+}
+
+/// The addresses for a heap. Each attempt uses the reservation up, and the next makes it again.
+pub(super) struct Place {
+    pub(super) span: Span,
+    pub(super) reserved: Option<Pages>,
+}
+
+impl Place {
+    fn take(&mut self) -> Result<Pages, Error> {
+        self.reserved.take().map_or_else(|| Pages::reserve_at(self.span), Ok).map_err(|cause| {
+            Error::new(
+                ErrorKind::Busy,
+                format_args!(
+                    "cannot have the addresses {}: {cause}; change start_address",
+                    self.span
+                ),
+            )
+        })
+    }
+}
+
+struct Maker<'m> {
+    place: Place,
+    len: usize,
+    settings: &'m Settings,
+    fallbacks: &'m Fallbacks,
+}
+
+impl Maker<'_> {
+    fn shareable(&mut self, backing: Backing) -> Result<Mapping, Error> {
+        let location = backend::probe(backing, &super::unique_name(), self.settings)?;
+        let place = || self.place.take().map(Some);
+        let segment = backend::open(
+            &location,
+            (self.len, true),
+            self.settings,
+            self.fallbacks,
+            place,
+            |_| Ok(()),
+        )?;
+        segment.accept();
+        Ok(Mapping::Shareable(segment.into()))
+    }
+
+    fn private(&mut self) -> Result<Mapping, Error> {
+        if self.settings.use_hugepages == Switch::On {
+            return Err(Error::new(
+                ErrorKind::Unavailable,
+                "a heap that is not shareable has no huge pages; change shared_mr or use_hugepages",
+            ));
+        }
+        let pages = self.place.take()?.into_writable(self.len);
+        Ok(Mapping::Private(pages.or(Err(pindown_core::OutOfMemory { bytes: self.len }))?))
+    }
+
+    fn verbs(&mut self) -> Result<Memory, Error> {
+        let mut settings = Settings::default();
+        (settings.backend, settings.monitor) = (Backend::Verbs, Monitor::None);
+        (settings.fork_support, settings.max_bytes) =
+            (self.settings.fork_support, self.settings.max_bytes);
+        settings.device.clone_from(&self.settings.hca_name);
+        let (context, fallbacks, wish) =
+            (Context::open(&settings)?, self.fallbacks, self.settings.shared_mr);
+        let registered = |mapping: Mapping| {
+            let mut memory = Memory::new(mapping, SymmetricBackend::Verbs);
+            memory.registrations.push(Registration::new(&context, memory.span(), RIGHTS)?);
+            Ok(memory)
+        };
+        let share = || {
+            first_that_works(&[Backing::Sysv, Backing::Mmap], fallbacks, |it| {
+                self.shareable(it).and_then(registered)
+            })
+        };
+        let mut memory = match crate::monitor::obtain(wish, "shared_mr", fallbacks, share)? {
+            Some(memory) => memory,
+            None => self.private().and_then(registered)?,
+        };
+        memory.context = Some(context);
+        Ok(memory)
+    }
+}
+
+impl Memory {
+    fn new(mapping: Mapping, backend: SymmetricBackend) -> Self {
+        Self { registrations: Vec::new(), context: None, mapping, backend }
+    }
+
+    pub(super) fn make(
+        place: Place,
+        len: usize,
+        settings: &Settings,
+        fallbacks: &Fallbacks,
+    ) -> Result<Self, Error> {
+        use SymmetricBackend::{Auto, Mmap, Sysv, Verbs};
+        let candidates: &[_] = if settings.symmetric_backend == Auto {
+            &[Verbs, Sysv, Mmap]
+        } else {
+            &[settings.symmetric_backend]
+        };
+        let mut maker = Maker { place, len, settings, fallbacks };
+        first_that_works(candidates, fallbacks, |backend| match backend {
+            Verbs => maker.verbs(),
+            Sysv => maker.shareable(Backing::Sysv).map(|it| Self::new(it, Sysv)),
+            _ => maker.shareable(Backing::Mmap).map(|it| Self::new(it, Mmap)),
+        })
+    }
+
+    /// All that is mapped, which huge pages may make more than the heap.
+    pub(super) fn span(&self) -> Span {
+        match &self.mapping {
+            Mapping::Shareable(segment) => segment.span(),
+            Mapping::Private(pages) => pages.span(),
+        }
+    }
+
+    pub(super) fn segment(&self) -> Option<&Segment> {
+        match &self.mapping {
+            Mapping::Shareable(segment) => Some(segment),
+            Mapping::Private(_) => None,
+        }
+    }
+
+    pub(super) fn page_size(&self) -> PageSize {
+        self.segment().map_or_else(host::page_size, Segment::page_size)
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        announce_release(self.span());
+    }
+}

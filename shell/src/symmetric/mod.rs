@@ -1,0 +1,274 @@
+//! The symmetric heap: the memory under OpenSHMEM and other PGAS runtimes.
+#![allow(unsafe_code, reason = "copies between heaps")]
+
+mod collective;
+mod memory;
+mod node;
+mod setup;
+mod team;
+
+pub use node::NodeExchange;
+
+use std::hash::{BuildHasher, RandomState};
+use std::ptr::{self, NonNull};
+use std::sync::{Mutex, MutexGuard};
+
+use pindown_core::symmetric::{Peer, Translation};
+use pindown_hal::Process;
+
+use crate::registration::Registration;
+use crate::statistics::Fallbacks;
+use crate::sync::locked;
+use crate::{
+    Context, Error, ErrorKind, Exchange, Keys, PageSize, Remote, Settings, Span, SymmetricBackend,
+    Target,
+};
+use collective::{Books, Collective};
+use memory::{Memory, RIGHTS};
+use setup::Attached;
+use team::Team;
+
+/// A name that no other process has, in any container.
+fn unique_name() -> String {
+    // A forked child has its parent's random keys.
+    format!(
+        "heap-{:016x}",
+        RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now()))
+    )
+}
+
+/// A heap of one size in every process (PE) of a job, where the same calls give the same offsets.
+///
+/// So a local pointer names the matching object in every PE. The calls that say so are collective:
+/// every PE makes them in the same order with the same arguments, and each includes a barrier.
+/// Blocks are multiples of 64 bytes.
+///
+/// ```
+/// use pindown::{NodeExchange, Settings, SymmetricHeap};
+///
+/// let mut settings = Settings::load()?;
+/// settings.symmetric_size = 1 << 20;
+/// let heap = SymmetricHeap::open(NodeExchange::from_launcher(&settings)?, &settings)?;
+/// let inbox = heap.allocate(5, 1)?.as_ptr();
+/// // SAFETY: only this PE writes its neighbour's inbox, which is not read before the barrier.
+/// unsafe { heap.put(inbox, b"hello".as_ptr(), 5, (heap.rank() + 1) % heap.size())? };
+/// heap.barrier()?;
+/// # Ok::<(), pindown::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct SymmetricHeap {
+    span: Span,
+    peers: Vec<Peer>,
+    rank: usize,
+    collective: Mutex<Collective>,
+    attached: Vec<(usize, Attached)>,
+    memory: Memory,
+    fallbacks: Fallbacks,
+    process: &'static Process,
+}
+
+impl SymmetricHeap {
+    /// Sets the heap up. Collective: if one PE fails at any step, all fail with its reason.
+    pub fn open(
+        exchange: impl Exchange<Error = Error> + Send + 'static,
+        settings: &Settings,
+    ) -> Result<Self, Error> {
+        let (mut team, fallbacks) = (Team::new(Box::new(exchange))?, Fallbacks::default());
+        let (len, strategy) = setup::terms(&mut team, settings, &fallbacks)?;
+        let place = setup::place(&mut team, len, settings)?;
+        let memory = Memory::make(place, len, settings, &fallbacks);
+        let all = setup::describe(&mut team, memory.as_ref().map_err(Error::clone), len)?;
+        let (memory, rank) = (memory?, team.rank);
+        let span = Span::new(memory.span().start(), len).unwrap_or(memory.span());
+
+        let finished = setup::attach(rank, &all, settings, &fallbacks).and_then(|attached| {
+            let align = 1 << all.iter().fold(1 << 30, |bits, it| bits | it.base()).trailing_zeros();
+            Ok((
+                setup::peers(&all, (rank, span), &attached)?,
+                attached,
+                Books::new(span, align, strategy)?,
+                Process::current()?,
+            ))
+        });
+        let (peers, attached, books, process) = team.agree(finished)?;
+        // With no name left, a crash leaks nothing.
+        team.agree(memory.segment().map_or(Ok(()), |segment| segment.remove()))?;
+        if all.iter().any(|it| it.base() != span.start() as u64) {
+            fallbacks.report(
+                "the heaps have different addresses, since start_address differs between the PEs",
+            );
+        }
+        let collective =
+            Mutex::new(Collective::new(books, team, span.start(), settings.check_collectives));
+        Ok(Self { span, peers, rank, collective, attached, memory, fallbacks, process })
+    }
+
+    /// Registers the heap with every rail of the runtime's own `context`, for reads, writes and
+    /// atomics, and exchanges the keys. Translations give those from now on. Collective.
+    pub fn register(&mut self, context: &Context) -> Result<(), Error> {
+        drop(self.collective()?);
+        let (team, before) = (&mut locked(&self.collective).team, self.memory.registrations.len());
+        let registered = Registration::new(context, self.memory.span(), RIGHTS)
+            .map(|it| self.memory.registrations.push(it));
+        let all = setup::describe(team, registered.map(|()| &self.memory), self.span.len());
+        let peers = all.and_then(|all| setup::peers(&all, (self.rank, self.span), &self.attached));
+        self.peers = peers.inspect_err(|_| self.memory.registrations.truncate(before))?;
+        Ok(())
+    }
+
+    #[inline]
+    fn collective(&self) -> Result<MutexGuard<'_, Collective>, Error> {
+        if self.process.is_inherited() {
+            return Err(Error::new(
+                ErrorKind::Inherited,
+                "this symmetric heap was inherited through fork; a child is no PE",
+            ));
+        }
+        Ok(locked(&self.collective))
+    }
+
+    /// A block of at least `size` bytes, aligned to `align`, a power of two. Collective.
+    #[doc(alias = "shmem_malloc", alias = "shmem_align")]
+    #[inline]
+    pub fn allocate(&self, size: usize, align: usize) -> Result<NonNull<u8>, Error> {
+        self.collective()?.allocate(size, align)
+    }
+
+    /// Frees a block once every PE has finished with it. Null is accepted. Collective.
+    #[doc(alias = "shmem_free")]
+    #[inline]
+    pub fn free(&self, block: *mut u8) -> Result<(), Error> {
+        self.collective()?.free(block.addr())
+    }
+
+    /// Changes a block's size, in place if it can. A failure leaves the block as it was, and null
+    /// allocates. Collective.
+    ///
+    /// # Safety
+    /// No PE uses the block meanwhile.
+    #[doc(alias = "shmem_realloc")]
+    pub unsafe fn reallocate(
+        &self,
+        block: *mut u8,
+        size: usize,
+        align: usize,
+    ) -> Result<NonNull<u8>, Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.collective()?.reallocate(block, size, align) }
+    }
+
+    /// Returns once every PE has called it. Then each sees what the others have `put`.
+    pub fn barrier(&self) -> Result<(), Error> {
+        self.collective()?.team.barrier()
+    }
+
+    /// Where PE `pe` has the `len` bytes that are at `address` here. It takes constant time.
+    #[doc(alias = "shmem_ptr")]
+    #[inline]
+    pub fn translate(
+        &self,
+        address: *const u8,
+        len: usize,
+        pe: usize,
+    ) -> Result<Target<'_>, Error> {
+        Ok(Translation::new(self.span, &self.peers).target(address.addr(), len, pe)?)
+    }
+
+    /// The same, but through the network even if the PE is attached, as its atomics may need.
+    #[inline]
+    pub fn translate_remote(
+        &self,
+        address: *const u8,
+        len: usize,
+        pe: usize,
+    ) -> Result<Remote<'_>, Error> {
+        Ok(Translation::new(self.span, &self.peers).remote(address.addr(), len, pe)?)
+    }
+
+    #[inline]
+    fn attached_at(&self, address: *const u8, len: usize, pe: usize) -> Result<*mut u8, Error> {
+        match self.translate(address, len, pe)? {
+            Target::Local(address) => Ok(address),
+            Target::Remote(_) => Err(Error::new(
+                ErrorKind::Unavailable,
+                format_args!(
+                    "the heap of PE {pe} is not attached; translate the address, and use RDMA"
+                ),
+            )),
+        }
+    }
+
+    /// Copies `len` bytes from `source` to PE `pe`'s object at `symmetric`. That PE has to be attached.
+    ///
+    /// # Safety
+    /// `source` can be read, and nothing else uses the destination or writes the source meanwhile.
+    #[inline]
+    pub unsafe fn put(
+        &self,
+        symmetric: *mut u8,
+        source: *const u8,
+        len: usize,
+        pe: usize,
+    ) -> Result<(), Error> {
+        // SAFETY: the caller's promise, and the translation is inside a mapping.
+        self.attached_at(symmetric, len, pe)
+            .map(|destination| unsafe { ptr::copy(source, destination, len) })
+    }
+
+    /// The same the other way: from PE `pe`'s object at `symmetric` to `destination`.
+    ///
+    /// # Safety
+    /// `destination` can be written, and nothing else uses it or writes the source meanwhile.
+    #[inline]
+    pub unsafe fn get(
+        &self,
+        destination: *mut u8,
+        symmetric: *const u8,
+        len: usize,
+        pe: usize,
+    ) -> Result<(), Error> {
+        // SAFETY: as in `put`.
+        self.attached_at(symmetric, len, pe)
+            .map(|source| unsafe { ptr::copy(source, destination, len) })
+    }
+
+    /// This PE's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// How many PEs there are.
+    pub fn size(&self) -> usize {
+        self.peers.len()
+    }
+
+    /// The addresses of this PE's heap.
+    pub fn span(&self) -> Span {
+        self.span
+    }
+
+    /// The back end that this PE has.
+    pub fn backend(&self) -> SymmetricBackend {
+        self.memory.backend
+    }
+
+    /// The size of the pages that it really has.
+    pub fn page_size(&self) -> PageSize {
+        self.memory.page_size()
+    }
+
+    /// The verbs back end's context, in whose protection domain the runtime makes its queue pairs.
+    pub fn context(&self) -> Option<&Context> {
+        self.memory.context.as_ref()
+    }
+
+    /// This PE's own keys for all of its heap, one for each rail.
+    pub fn keys(&self) -> &[Keys] {
+        self.memory.registrations.last().map_or(&[], |registration| &registration.keys)
+    }
+
+    /// Each thing that was tried and could not be had, with the reason. They are logged too.
+    pub fn fallbacks(&self) -> Vec<String> {
+        self.fallbacks.all()
+    }
+}

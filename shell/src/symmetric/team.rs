@@ -1,0 +1,79 @@
+//! Steps that all PEs take together, and fail together.
+
+use pindown_core::symmetric::Exchange;
+
+use crate::settings::invalid;
+use crate::{Error, ErrorKind};
+
+const LONGEST: usize = 4096;
+const HAS_FAILED: u16 = 1 << 15;
+
+pub(super) struct Team {
+    exchange: Box<dyn Exchange<Error = Error> + Send>,
+    pub(super) rank: usize,
+    pub(super) size: usize,
+}
+
+impl Team {
+    pub(super) fn new(exchange: Box<dyn Exchange<Error = Error> + Send>) -> Result<Self, Error> {
+        match (exchange.rank(), exchange.size()) {
+            (rank, size) if rank < size && size <= 1 << 24 => Ok(Self { exchange, rank, size }),
+            (rank, size) => Err(invalid(format_args!(
+                "the exchange has rank {rank} of {size}; give a rank below a size of at most 16777216"
+            ))),
+        }
+    }
+
+    #[inline]
+    pub(super) fn barrier(&mut self) -> Result<(), Error> {
+        if self.size == 1 { Ok(()) } else { self.exchange.barrier() }
+    }
+
+    /// Everyone's `mine`, which is equally long in all.
+    pub(super) fn gather(&mut self, mine: &[u8]) -> Result<Vec<u8>, Error> {
+        let mut all = vec![0; mine.len() * self.size];
+        if !mine.is_empty() {
+            self.exchange.all_gather(mine, &mut all)?;
+        }
+        Ok(all)
+    }
+
+    /// What `say` makes of everyone's outcome, or in every PE the first failure's reason.
+    pub(super) fn share<T>(
+        &mut self,
+        outcome: Result<T, Error>,
+        say: impl FnOnce(&T) -> Vec<u8>,
+    ) -> Result<(T, Vec<Vec<u8>>), Error> {
+        let mut mine = outcome.as_ref().map_or_else(|error| error.to_string().into_bytes(), say);
+        mine.truncate(LONGEST);
+        let heading = mine.len() as u16 | if outcome.is_err() { HAS_FAILED } else { 0 };
+        let shared = self.gather(&heading.to_le_bytes()).and_then(|headings| {
+            let headings: Vec<_> =
+                headings.as_chunks().0.iter().copied().map(u16::from_le_bytes).collect();
+            let len = |heading: u16| usize::from(heading & !HAS_FAILED).min(LONGEST);
+            mine.resize(headings.iter().copied().map(len).max().unwrap_or(0), 0);
+            let all = self.gather(&mine)?;
+            let message =
+                |(rank, &heading): (usize, &u16)| match &all[rank * mine.len()..][..len(heading)] {
+                    reason if heading & HAS_FAILED != 0 => Err(Error::new(
+                        ErrorKind::Peer,
+                        format_args!("PE {rank} failed: {}", String::from_utf8_lossy(reason)),
+                    )),
+                    message => Ok(message.to_vec()),
+                };
+            headings.iter().enumerate().map(message).collect()
+        });
+        Ok((outcome?, shared?))
+    }
+
+    /// The same with nothing to say.
+    pub(super) fn agree<T>(&mut self, outcome: Result<T, Error>) -> Result<T, Error> {
+        self.share(outcome, |_| Vec::new()).map(|(value, _)| value)
+    }
+}
+
+impl std::fmt::Debug for Team {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "PE {} of {}", self.rank, self.size)
+    }
+}
