@@ -125,9 +125,8 @@ impl Pmix {
         checked("PMIx_Init", unsafe { PMIx_Init(&mut me, ptr::null(), 0) })?;
         let mut pmix = Self { me, size: 0, timeout, process };
         // SAFETY: that is the field for this kind.
-        pmix.size = pmix.get(RANK_WILDCARD, c"pmix.job.size", UINT32, |data| {
-            Some(unsafe { data.number } as usize)
-        })?;
+        let number = |data: Data| Some(unsafe { data.number } as usize);
+        pmix.size = pmix.get(RANK_WILDCARD, c"pmix.job.size", UINT32, number)?;
         Ok(pmix)
     }
 

@@ -1,6 +1,8 @@
 //! What all of pindown shares in one process, and starts afresh in a forked child.
 #![allow(unsafe_code, reason = "keeps state in a page that fork wipes, and installs fork handlers")]
 
+use std::fs::File;
+use std::os::fd::{AsRawFd, RawFd};
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
@@ -9,6 +11,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use pindown_core::Lock;
 use pindown_core::journal::{Entry, Event, Journal};
 
+use crate::lock::locked;
 use crate::{Error, FutexLock, Pages};
 
 /// How many releases a cache may fall behind before it has to drop everything.
@@ -114,6 +117,28 @@ impl Drop for HeldForks {
     }
 }
 
+/// It is locked only while forks are held, so a child finds it unlocked.
+static UNINHERITED: Mutex<Vec<File>> = Mutex::new(Vec::new());
+
+/// Keeps a file open in this process, and closes it in each forked child. A child never drops it.
+#[derive(Debug)]
+pub(crate) struct Uninherited(RawFd);
+
+impl Uninherited {
+    pub(crate) fn new(file: File, _: &HeldForks) -> Self {
+        let number = file.as_raw_fd();
+        locked(&UNINHERITED).push(file);
+        Self(number)
+    }
+}
+
+impl Drop for Uninherited {
+    fn drop(&mut self) {
+        let _forks = HeldForks::new();
+        locked(&UNINHERITED).retain(|file| file.as_raw_fd() != self.0);
+    }
+}
+
 fn install_fork_handlers() -> Result<(), Error> {
     /// A child inherits the handlers with the flag. Relaxed: it guards no memory.
     static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
@@ -132,6 +157,7 @@ fn install_fork_handlers() -> Result<(), Error> {
     }
     extern "C" fn in_child() {
         drop(HeldForks(()));
+        locked(&UNINHERITED).clear();
         crate::userfaultfd::close_in_child();
         if let Some(process) = Process::existing() {
             process.journal().record_with(|| None);

@@ -4,6 +4,7 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use pindown_core::cache::RawLease;
 use pindown_core::{Access, Span};
 use pindown_hal::{Canary, Device, Error};
 
@@ -205,6 +206,36 @@ impl Context {
             leave_pinned_pipeline: self.engine.network().policy().leave_pinned_pipeline,
             fallbacks: surroundings.fallbacks.all(),
         })
+    }
+
+    /// Whether this is a forked child's copy, on which every call fails or does nothing.
+    pub fn is_inherited(&self) -> bool {
+        self.engine.is_inherited()
+    }
+
+    /// For the C library: returns whether the lease was still held.
+    ///
+    /// # Safety
+    /// It came from `Lease::into_raw`, and no other thread releases a copy at the same time.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub unsafe fn release_raw(&self, lease: RawLease) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { self.first().release_raw(lease) || self.release_raw_elsewhere(lease) }
+    }
+
+    /// # Safety
+    /// As for `release_raw`.
+    #[inline(never)]
+    unsafe fn release_raw_elsewhere(&self, lease: RawLease) -> bool {
+        // SAFETY: the caller's promise.
+        self.engine.unchecked_caches().skip(1).any(|cache| unsafe { cache.release_raw(lease) })
+    }
+
+    /// For the C library: whether any raw lease may still be held.
+    #[doc(hidden)]
+    pub fn has_slot_leases(&self) -> bool {
+        self.engine.unchecked_caches().any(Cache::has_slot_leases)
     }
 
     /// Like dropping it, but says whether everything was deregistered. Owned leases, pools and blocks

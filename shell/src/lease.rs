@@ -1,11 +1,12 @@
 //! Proof that a buffer stays registered.
 #![allow(unsafe_code, reason = "an owned lease borrows from the engine that it keeps alive")]
 
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 use std::{fmt, ptr};
 
+use pindown_core::cache::RawLease;
 use pindown_core::{Access, Span};
 use pindown_hal::Keys;
 
@@ -75,6 +76,21 @@ impl<'c> Lease<'c> {
     #[inline(always)]
     fn inner(&self) -> &CoreLease<'c> {
         &self.inner
+    }
+
+    /// For the C library: keeps the lease until `Context::release_raw`, if it has a slot.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn into_raw(self) -> Result<RawLease, Self> {
+        if self.is_tracked {
+            return Err(self);
+        }
+        let this = ManuallyDrop::new(self);
+        // SAFETY: it is moved out once, and the rest needs no drop.
+        let inner = unsafe { ptr::read(&this.inner) };
+        inner
+            .into_raw()
+            .map_err(|inner| Self::untracked(inner, this.engine, this.address, this.len))
     }
 
     /// Frees it from the borrow of its context.

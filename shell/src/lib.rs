@@ -37,6 +37,8 @@ mod sync;
 pub use context::Context;
 pub use lease::{Lease, OwnedLease};
 pub use pindown_core::DescriptorError;
+#[doc(hidden)]
+pub use pindown_core::cache::RawLease;
 pub use pindown_core::cache::{
     Error as CacheError, Limit, Misses, Request, Statistics as CacheStatistics,
 };

@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::PathBuf;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -130,23 +131,26 @@ fn of_many_processes_that_race_exactly_one_initialises() {
     });
 }
 
+/// Holds a pool for ever. Its child sets `stage` to 1, and lives until that is 2.
+fn hold_with_a_child(settings: &Settings, stage: &AtomicU64) {
+    let pool = SharedPool::open("pool", settings).unwrap();
+    pool.allocate(1).unwrap();
+    let _grandchild = Child::fork(|| {
+        // SAFETY: it only lets this process outlive its parent.
+        unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, 0) };
+        stage.store(1, SeqCst);
+        until(|| stage.load(SeqCst) == 2);
+    });
+    until(|| false);
+}
+
 #[test]
 fn what_a_killed_job_leaves_is_dead_though_its_child_lives_and_is_replaced_or_cleaned() {
     isolated(|| {
         on_each_backend(|settings, backing| {
             for cleans in [false, true] {
                 let stage = shared_counter();
-                let job = Child::fork(|| {
-                    let pool = SharedPool::open("pool", settings).unwrap();
-                    pool.allocate(1).unwrap();
-                    let _grandchild = Child::fork(|| {
-                        // SAFETY: it only lets this process outlive its parent.
-                        unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, 0) };
-                        stage.store(1, SeqCst);
-                        until(|| stage.load(SeqCst) == 2);
-                    });
-                    until(|| false);
-                });
+                let job = Child::fork(|| hold_with_a_child(settings, stage));
                 until(|| stage.load(SeqCst) == 1);
                 job.signal(libc::SIGSTOP);
                 let status = location(settings, backing).inspect(true).unwrap();
@@ -164,6 +168,27 @@ fn what_a_killed_job_leaves_is_dead_though_its_child_lives_and_is_replaced_or_cl
                 stage.store(2, SeqCst);
             }
         });
+    });
+}
+
+#[test]
+fn liveness_works_on_a_file_system_that_is_not_in_memory() {
+    isolated(|| {
+        let (mut settings, stage) = (own_job(MIB), shared_counter());
+        settings.shm_directory = Some(std::env::temp_dir());
+        let job = Child::fork(|| hold_with_a_child(&settings, stage));
+        until(|| stage.load(SeqCst) == 1);
+        let location = Location::new(
+            Backing::Mmap,
+            &std::env::temp_dir(),
+            settings.job.as_ref().unwrap(),
+            "pool",
+        )
+        .unwrap();
+        assert!(location.inspect(true).unwrap().is_alive);
+        job.kill();
+        assert!(location.inspect(true).unwrap().was_removed);
+        stage.store(2, SeqCst);
     });
 }
 

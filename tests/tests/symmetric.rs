@@ -170,10 +170,8 @@ fn a_peer_that_is_not_attached_is_reached_by_its_keys_though_its_base_is_ours() 
             );
             assert_eq!(heap.translate(block, 8, rank), Ok(Target::Local(block)));
             // SAFETY: it is refused.
-            assert_eq!(
-                unsafe { heap.put(block, block, 8, 1 - rank) }.unwrap_err().kind(),
-                ErrorKind::Unavailable
-            );
+            let outcome = unsafe { heap.put(block, block, 8, 1 - rank) };
+            assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Unavailable);
 
             settings.max_bytes = Some(if rank == 0 { 4096 } else { 4 * MIB });
             let other = numbering(settings);

@@ -24,7 +24,7 @@ pub struct Config {
     /// Whether [`Event::Forked`](crate::journal::Event) invalidates, as it must where a fork can
     /// take pinned pages from the parent. Default: false.
     pub fork_invalidates: bool,
-    /// How many numbered [`Reader`](super::Reader)s get slots, at 128 bytes each. Default: 4.
+    /// How many numbered [`Reader`](super::Reader)s get slots, at 256 bytes each. Default: 4.
     pub max_readers: usize,
     /// Pages that the index tells apart, at 4 bytes each: a power of two. Pages that collide
     /// hit more slowly. Default: 16 for each region.

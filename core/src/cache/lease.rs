@@ -23,7 +23,7 @@ pub struct Lease<'c, K: Copy> {
     hold: Hold<'c, K>,
 }
 
-impl<K: Copy> Lease<'_, K> {
+impl<'c, K: Copy> Lease<'c, K> {
     /// What the registrar returned for the region.
     #[inline(always)]
     pub fn key(&self) -> K {
@@ -40,6 +40,11 @@ impl<K: Copy> Lease<'_, K> {
     /// The rights that the key carries.
     pub fn access(&self) -> Access {
         self.hold.region.access()
+    }
+
+    #[inline(always)]
+    pub(super) fn slot(&self) -> Option<&'c Slot> {
+        self.hold.slot
     }
 
     /// A second lease on the same region, even if that was invalidated since. It is counted in

@@ -26,6 +26,7 @@ mod lease;
 mod lookup;
 mod merge;
 mod miss;
+mod raw;
 mod reader;
 mod region;
 mod retire;
@@ -37,6 +38,7 @@ pub use environment::{Environment, Host, Monitor, Notice, Unwatched};
 pub use error::{Error, Limit};
 pub use lease::Lease;
 pub use lookup::Request;
+pub use raw::RawLease;
 pub use reader::Reader;
 pub use statistics::{Misses, Statistics};
 

@@ -35,8 +35,12 @@ impl Reader {
 const SLOTS: usize = 16;
 
 /// Holds the id of a leased region, or `FREE`. Only its reader fills it; anyone may free it.
-#[repr(transparent)]
-pub(super) struct Slot(AtomicU32);
+#[repr(C)]
+pub(super) struct Slot {
+    id: AtomicU32,
+    /// Counts the raw leases that have ended. Relaxed: it belongs to whoever holds the slot.
+    generation: AtomicU32,
+}
 
 impl Slot {
     const FREE: u32 = u32::MAX;
@@ -44,19 +48,33 @@ impl Slot {
     #[inline(always)]
     fn is_free(&self) -> bool {
         // Acquire: with `mark`, passes the last holder's release on to whoever scans.
-        self.0.load(Acquire) == Self::FREE
+        self.id.load(Acquire) == Self::FREE
     }
 
     #[inline(always)]
     pub(super) fn mark(&self, id: u32) {
         // Release: see `is_free`.
-        self.0.store(id, Release);
+        self.id.store(id, Release);
     }
 
     #[inline(always)]
     pub(super) fn free(&self) {
         // Release: the holder's use of the key comes before the deregistration.
-        self.0.store(Self::FREE, Release);
+        self.id.store(Self::FREE, Release);
+    }
+
+    #[inline(always)]
+    pub(super) fn generation(&self) -> u32 {
+        self.generation.load(Relaxed)
+    }
+
+    /// Ends `generation` if it is the current one, and returns what the slot holds.
+    #[inline(always)]
+    pub(super) fn end_generation(&self, generation: u32) -> Option<u32> {
+        (self.generation() == generation).then(|| {
+            self.generation.store(generation.wrapping_add(1), Relaxed);
+            self.id.load(Relaxed)
+        })
     }
 }
 
@@ -99,9 +117,18 @@ impl Slots {
         self.opened.store(1, Relaxed);
     }
 
+    #[inline(always)]
+    pub(super) fn get(&self, index: usize) -> Option<&Slot> {
+        self.slots.get(index)
+    }
+
+    pub(super) fn holds_any(&self) -> bool {
+        self.is_open() && !self.slots.iter().all(Slot::is_free)
+    }
+
     pub(super) fn holds(&self, id: u32) -> bool {
         // Acquire: pairs with `free`.
-        self.slots.iter().any(|slot| slot.0.load(Acquire) == id)
+        self.slots.iter().any(|slot| slot.id.load(Acquire) == id)
     }
 
     #[inline(always)]

@@ -1,8 +1,7 @@
 //! Who is alive, as the kernel knows it: locks on single bytes of a segment's file.
 //!
-//! A lock belongs to an open file description, which is kept only by a mapping that no child
-//! inherits. So it lasts exactly as long as the memory of the process that took it, whatever the
-//! process ids are, and whatever descriptors the program closes.
+//! A lock belongs to an open file description that no child keeps. So it lasts exactly as long as
+//! the process that took it, whatever the process ids are.
 #![allow(unsafe_code, reason = "takes locks with `fcntl`")]
 
 use std::fs::File;
@@ -17,7 +16,7 @@ use pindown_core::shared::SLOTS;
 use super::Location;
 use super::space::FileSystem;
 use crate::error::checked;
-use crate::process::HeldForks;
+use crate::process::{HeldForks, Uninherited};
 use crate::{Error, ErrorKind, Pages, Process, host};
 
 /// The byte after the slots'. Its holder alone may join, make, leave or remove the segment.
@@ -27,7 +26,17 @@ const GATE: u32 = SLOTS;
 #[derive(Debug)]
 pub(super) struct Hold {
     pub(super) byte: u32,
-    _mapping: Pages,
+    _keeper: Keeper,
+}
+
+/// What keeps the description open.
+#[derive(Debug)]
+#[expect(dead_code, reason = "they are only dropped")]
+enum Keeper {
+    /// Not even a raw `clone` inherits it, and the program cannot close it by mistake.
+    Mapping(Pages),
+    /// For file systems such as overlayfs, whose mappings keep another file open instead.
+    Descriptor(Uninherited),
 }
 
 #[derive(Debug)]
@@ -70,8 +79,8 @@ impl Anchor {
     /// Locks the first of `bytes` that is free. `NotFound` if the name is no longer this file's.
     pub(super) fn try_hold(&self, bytes: Range<u32>) -> io::Result<Option<Hold>> {
         Process::current().map_err(io::Error::other)?;
-        // A child must not get the descriptor. It is closed before forks go on.
-        let _forks = HeldForks::new();
+        // A child must not get the descriptor.
+        let forks = HeldForks::new();
         let file = self.location.open(false)?;
         if identity(&file)? != self.identity {
             return Err(io::ErrorKind::NotFound.into());
@@ -87,9 +96,13 @@ impl Anchor {
             if file.metadata()?.nlink() == 0 {
                 return Err(io::ErrorKind::NotFound.into());
             }
-            let mapping =
-                Pages::keeping_open(&file, FileSystem::of_file(&file)?.page_size.bytes())?;
-            return Ok(Some(Hold { byte, _mapping: mapping }));
+            let _keeper = match FileSystem::of_file(&file)? {
+                it if it.is_in_memory => {
+                    Keeper::Mapping(Pages::keeping_open(&file, it.page_size.bytes())?)
+                }
+                _ => Keeper::Descriptor(Uninherited::new(file, &forks)),
+            };
+            return Ok(Some(Hold { byte, _keeper }));
         }
         Ok(None)
     }

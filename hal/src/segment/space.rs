@@ -26,6 +26,7 @@ const NETWORKED: [u32; 11] = [
     0x1983_0326,
     0xAAD7_AAEA,
 ];
+const TMPFS: u32 = 0x0102_1994;
 const HUGETLBFS: u32 = 0x9584_58F6;
 
 /// What matters about the place where segments are made.
@@ -38,6 +39,7 @@ pub struct FileSystem {
     pub free_bytes: Option<u64>,
     /// Whether its files are kept on another host.
     pub is_networked: bool,
+    pub(super) is_in_memory: bool,
 }
 
 impl FileSystem {
@@ -60,6 +62,7 @@ impl FileSystem {
             free_bytes: (status.f_blocks != 0)
                 .then(|| status.f_bavail.saturating_mul(block as u64)),
             is_networked: NETWORKED.contains(&magic),
+            is_in_memory: [TMPFS, HUGETLBFS].contains(&magic),
         })
     }
 }

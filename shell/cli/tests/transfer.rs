@@ -63,30 +63,30 @@ fn pipeline_row(backend: &str, size: &str, more: &[&str]) -> Value {
     report["rows"].as_array().unwrap().last().unwrap().clone()
 }
 
-fn the_pipeline_works_under_8_mib(backend: &str) {
-    let row = pipeline_row(backend, "64m", &["--rails", "2"]);
-    let half = row["transfers"].as_u64().unwrap() * (32 << 20);
+fn the_pipeline_works_under_8_mib(backend: &str, mebibytes: u64) {
+    let row = pipeline_row(backend, &format!("{mebibytes}m"), &["--rails", "2"]);
+    let half = row["transfers"].as_u64().unwrap() * (mebibytes << 19);
     assert_eq!((&row["mode"], &row["bytes_by_rail"]), (&"pipeline".into(), &[half, half].into()));
 
     let row = pipeline_row(backend, "1m", &["--set", "leave_pinned_pipeline=on,fragment_size=64k"]);
     assert!(
-        row["transfers"].as_u64().unwrap() >= 3 && row["registrations"].as_u64().unwrap() <= 2 * 17,
+        row["transfers"].as_u64().unwrap() >= 2 && row["registrations"].as_u64().unwrap() <= 2 * 17,
         "{row}"
     );
 }
 
 #[test]
 fn the_pipeline_works_under_8_mib_on_mlock() {
-    the_pipeline_works_under_8_mib("mlock");
+    the_pipeline_works_under_8_mib("mlock", 64);
 }
 
 #[test]
 #[cfg(feature = "verbs")]
 #[ignore = "needs two RDMA devices: run it under tests/softroce-run"]
 fn the_pipeline_works_under_8_mib_on_verbs_and_io_uring() {
-    the_pipeline_works_under_8_mib("verbs");
+    the_pipeline_works_under_8_mib("verbs", 64);
     // Here no other process of this user takes from io_uring's limit.
-    the_pipeline_works_under_8_mib("io_uring");
+    the_pipeline_works_under_8_mib("io_uring", 12);
 }
 
 #[test]

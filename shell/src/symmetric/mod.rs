@@ -103,6 +103,14 @@ impl SymmetricHeap {
         Ok(Self { span, peers, rank, collective, attached, memory, fallbacks, process })
     }
 
+    /// Takes the place of `open` in a PE that has failed already, so that the others fail with
+    /// its `reason` and do not wait. Returns the reason.
+    pub fn refuse(exchange: impl Exchange<Error = Error> + Send + 'static, reason: Error) -> Error {
+        let _ = Team::new(Box::new(exchange))
+            .and_then(|mut team| team.agree::<()>(Err(reason.clone())));
+        reason
+    }
+
     /// Registers the heap with every rail of the runtime's own `context`, for reads, writes and
     /// atomics, and exchanges the keys. Translations give those from now on. Collective.
     pub fn register(&mut self, context: &Context) -> Result<(), Error> {

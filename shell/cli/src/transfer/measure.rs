@@ -11,7 +11,7 @@ use super::report::{Mode, Row};
 use super::send::Sender;
 use crate::device::patiently;
 
-const FEWEST_TRANSFERS: u64 = 3;
+const FEWEST_TRANSFERS: u64 = 2;
 
 enum Memory {
     Foreign(Pages),

@@ -1,0 +1,777 @@
+/* pindown: RDMA registration cache, registered memory, shared pools and a symmetric heap.
+ * Generated from shell/capi/src by `UPDATE_HEADER=1 cargo test -p pindown-capi`.
+ *
+ * - A function that returns int gives 0 or an errno value, and then pindown_last_error says why.
+ *   After a failure, its result is all zeros.
+ * - `settings` is "name=value,name=value" or NULL. It overrides PINDOWN_* variables, which override
+ *   the file that PINDOWN_CONFIG names. "environment=off" reads neither, "config=off" no file, and
+ *   "config=PATH" that one.
+ * - Any thread may call any function, unless it says otherwise.
+ * - A struct that goes with its size may grow at its end. The others never change.
+ * - In a forked child, inherited handles give ECHILD, and closing them is harmless.
+ */
+
+#ifndef PINDOWN_H
+#define PINDOWN_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* The rights of a region. With none, the device can still read it locally, to send. */
+#define PINDOWN_LOCAL_WRITE 1u
+#define PINDOWN_REMOTE_READ 2u
+#define PINDOWN_REMOTE_WRITE 4u
+#define PINDOWN_ATOMIC 8u
+#define PINDOWN_RELAXED_ORDERING 16u
+
+#define PINDOWN_DESCRIPTOR_SIZE 1025
+
+struct ibv_pd;
+
+/**
+ * A device or several, their registration caches, and pools of registered memory.
+ */
+typedef struct pindown pindown;
+
+/**
+ * A pool of registered memory. It lasts until its context is closed.
+ */
+typedef struct pindown_pool pindown_pool;
+
+/**
+ * Memory that any process of a job allocates, hands to another as an offset, and that one frees.
+ * Any of them may be killed at any moment.
+ */
+typedef struct pindown_shared pindown_shared;
+
+/**
+ * A heap of one size in every process (PE) of a job, where the same calls give the same offsets.
+ * Every PE makes the collective calls in the same order, and each includes a barrier.
+ */
+typedef struct pindown_symmetric pindown_symmetric;
+
+/**
+ * One message on its way. Take pieces until there is none, post them, complete each in any order,
+ * and take more. One thread at a time uses it.
+ */
+typedef struct pindown_transfer pindown_transfer;
+
+/**
+ * What a transfer needs in order to name a region. For verbs, `handle` is the `ibv_mr`. For
+ * io_uring, both keys are the buffer's index.
+ */
+typedef struct pindown_keys {
+    uint64_t lkey;
+    uint64_t rkey;
+    void *handle;
+} pindown_keys;
+
+/**
+ * The program's own way of registering memory. Any thread may call it, and several at once.
+ * Both functions return 0 or an errno value. ENOMEM means: evict something and try again.
+ */
+typedef struct pindown_registrar {
+    void *user;
+    int (*register_range)(void *user,
+                          void *address,
+                          size_t length,
+                          uint32_t access,
+                          pindown_keys *keys);
+    int (*deregister_range)(void *user, const pindown_keys *keys);
+} pindown_registrar;
+
+/**
+ * One way out of the host. Start from zeros. With neither a domain nor a registrar, it needs no key.
+ */
+typedef struct pindown_rail {
+    /**
+     * It has to outlive the context.
+     */
+    struct ibv_pd *domain;
+    const pindown_registrar *registrar;
+    /**
+     * In Mbit/s. 0: the port's, or else unknown, which makes all rails count as equal.
+     */
+    uint32_t bandwidth;
+    /**
+     * A remainder below this is not split further. 0: 8 KiB.
+     */
+    uint32_t min_piece;
+    /**
+     * The largest piece. 0: the port's, or else 1 GiB.
+     */
+    uint32_t max_piece;
+    uint32_t reserved;
+} pindown_rail;
+
+/**
+ * Proof that a region stays registered. It may be copied, and unpinned once on any thread.
+ */
+typedef struct pindown_lease {
+    pindown_keys keys;
+    /**
+     * All that the keys reach: whole pages, and perhaps merged neighbours.
+     */
+    void *region_start;
+    size_t region_length;
+    /**
+     * For pindown alone.
+     */
+    uint64_t internal[5];
+} pindown_lease;
+
+/**
+ * One buffer of a batch.
+ */
+typedef struct pindown_buffer {
+    const void *address;
+    size_t length;
+    uint32_t access;
+} pindown_buffer;
+
+/**
+ * The block that holds some address, and what it got of its hints.
+ */
+typedef struct pindown_allocation {
+    void *base;
+    /**
+     * Its usable size.
+     */
+    size_t size;
+    size_t page_size;
+    /**
+     * The node that was asked for if all of it is there, or else -1.
+     */
+    int32_t numa_node;
+    /**
+     * The rights of its pool.
+     */
+    uint32_t access;
+    /**
+     * How many rails have a key.
+     */
+    size_t rails;
+    pindown_keys keys[8];
+} pindown_allocation;
+
+/**
+ * What a shared pool holds, for all processes together.
+ */
+typedef struct pindown_shared_statistics {
+    uint64_t capacity;
+    uint64_t blocks;
+    uint64_t block_bytes;
+    /**
+     * In free blocks that are kept ready for their size class.
+     */
+    uint64_t spare_bytes;
+    uint64_t page_size;
+} pindown_shared_statistics;
+
+/**
+ * What one rail's cache has done, and what it holds.
+ */
+typedef struct pindown_statistics {
+    uint64_t hits;
+    /**
+     * Pins that registered. The next eight are the reasons.
+     */
+    uint64_t misses;
+    /**
+     * No region touched the buffer.
+     */
+    uint64_t misses_absent;
+    /**
+     * Regions held only part of it.
+     */
+    uint64_t misses_partial;
+    /**
+     * A region held it, but with other rights.
+     */
+    uint64_t misses_rights;
+    /**
+     * The caller asked for a region of its own.
+     */
+    uint64_t misses_requested;
+    /**
+     * Not cached: there is no monitor.
+     */
+    uint64_t misses_no_monitor;
+    /**
+     * Not cached: a shared or file-backed mapping.
+     */
+    uint64_t misses_shared_mapping;
+    /**
+     * Not cached: a mapping that the processor cannot access.
+     */
+    uint64_t misses_inaccessible;
+    /**
+     * Not cached: the monitor could not watch it.
+     */
+    uint64_t misses_unwatchable;
+    uint64_t merges;
+    uint64_t evictions;
+    uint64_t invalidations;
+    /**
+     * Times that releases came faster than they were read, which empties the cache.
+     */
+    uint64_t overflows;
+    uint64_t failed_deregistrations;
+    uint64_t regions;
+    uint64_t bytes;
+    uint64_t peak_regions;
+    uint64_t peak_bytes;
+    uint64_t max_regions;
+    /**
+     * For all rails together.
+     */
+    uint64_t max_bytes;
+    /**
+     * Whether whole buffers stay cached, and whether fragments do.
+     */
+    uint32_t leave_pinned;
+    uint32_t leave_pinned_pipeline;
+    /**
+     * The name of the monitor that is at work now.
+     */
+    char monitor[16];
+} pindown_statistics;
+
+/**
+ * How the PEs reach each other, such as through MPI. Both functions return 0 on success, and
+ * are called on the thread that makes a collective call.
+ */
+typedef struct pindown_exchange {
+    void *user;
+    size_t rank;
+    size_t size;
+    /**
+     * Fills `all` with the `length` bytes of every PE's `mine`, in the order of their ranks.
+     */
+    int (*all_gather)(void *user, const void *mine, void *all, size_t length);
+    int (*barrier)(void *user);
+} pindown_exchange;
+
+/**
+ * How to reach a range in another PE.
+ */
+typedef struct pindown_target {
+    /**
+     * For loads and stores, or NULL if that PE is not attached.
+     */
+    void *local;
+    /**
+     * For RDMA, if that PE has a key.
+     */
+    uint64_t address;
+    /**
+     * One for each of that PE's rails. They last until the heap is registered again or closed.
+     */
+    const uint64_t *rkeys;
+    size_t rails;
+} pindown_target;
+
+/**
+ * This PE's part of a symmetric heap.
+ */
+typedef struct pindown_symmetric_info {
+    size_t rank;
+    /**
+     * How many PEs there are.
+     */
+    size_t size;
+    void *base;
+    size_t length;
+    size_t page_size;
+    /**
+     * The verbs back end's, or else NULL.
+     */
+    struct ibv_pd *domain;
+    /**
+     * How many rails have a key.
+     */
+    size_t rails;
+    pindown_keys keys[8];
+} pindown_symmetric_info;
+
+/**
+ * What one work request carries.
+ */
+typedef struct pindown_piece {
+    size_t rail;
+    /**
+     * How far into the message it starts.
+     */
+    size_t offset;
+    /**
+     * 0 if there is no piece now: all have been taken, or one has to complete first.
+     */
+    uint32_t length;
+    /**
+     * 0 if the rail needs none.
+     */
+    uint32_t has_keys;
+    pindown_keys keys;
+} pindown_piece;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+/**
+ * Why this thread's last call failed: the cause and the remedy. It lasts until the next failure.
+ */
+const char *pindown_last_error(void);
+
+/**
+ * The library's version, such as "1.2.3".
+ */
+const char *pindown_version(void);
+
+/**
+ * Opens a context over `registrar`, or with NULL over the back end that the settings choose.
+ */
+int pindown_open(const char *settings,
+                 const pindown_registrar *registrar,
+                 pindown **out);
+
+/**
+ * Opens a context over the program's own protection domain, which has to outlive it.
+ */
+int pindown_open_verbs(const char *settings, struct ibv_pd *domain, pindown **out);
+
+/**
+ * Opens a context over 1 to 8 rails, of which those that need no key come last.
+ * `rail_size` is sizeof(pindown_rail).
+ */
+int pindown_open_rails(const char *settings,
+                       const pindown_rail *rails,
+                       size_t count,
+                       size_t rail_size,
+                       pindown **out);
+
+/**
+ * Deregisters everything, and frees the context and its pools. NULL is accepted.
+ * While it has leases or transfers, it returns EBUSY and stays open. After any other result it is gone.
+ */
+int pindown_close(pindown *context);
+
+/**
+ * The protection domain of a verbs rail, in which the program makes its queue pairs.
+ */
+int pindown_protection_domain(pindown *context, size_t rail, struct ibv_pd **out);
+
+/**
+ * Reports that these bytes are about to be released, so that no region touching them is used again.
+ * Leases keep their keys. It does not allocate or deregister, so an allocator may call it.
+ */
+int pindown_invalidate(pindown *context, const void *address, size_t length);
+
+/**
+ * Deregisters every region that touches these bytes. After 0, none of their keys works.
+ */
+int pindown_revoke(pindown *context, const void *address, size_t length);
+
+/**
+ * Revokes everything but the keys of pools.
+ */
+int pindown_flush(pindown *context);
+
+/**
+ * Deregisters what was invalidated and is not leased. Misses do this too.
+ */
+int pindown_collect(pindown *context);
+
+/**
+ * Leases a region that covers the buffer, on the first rail, registering one if need be.
+ * EAGAIN means that everything is leased: unpin something and try again.
+ */
+int pindown_pin(pindown *context,
+                const void *address,
+                size_t length,
+                uint32_t access,
+                pindown_lease *out);
+
+/**
+ * Releases a lease. Releasing it or a copy again, or one whose pin failed, does nothing.
+ */
+void pindown_unpin(pindown *context, pindown_lease *lease);
+
+/**
+ * Pins all of the buffers or none, with at most one system call for all the hits.
+ */
+int pindown_pin_batch(pindown *context,
+                      const pindown_buffer *buffers,
+                      size_t count,
+                      pindown_lease *out);
+
+/**
+ * Like pindown_pin, but it never registers. ENOENT means that no region covers the buffer.
+ */
+int pindown_lookup(pindown *context,
+                   const void *address,
+                   size_t length,
+                   uint32_t access,
+                   pindown_lease *out);
+
+/**
+ * Registers the buffer for this lease alone, past the cache but within its limits.
+ */
+int pindown_pin_uncached(pindown *context,
+                         const void *address,
+                         size_t length,
+                         uint32_t access,
+                         pindown_lease *out);
+
+/**
+ * Like pindown_pin, but the region is never evicted, under any monitor and in any kind of mapping.
+ * Revoke or invalidate it before its pages are released.
+ */
+int pindown_pin_persistent(pindown *context,
+                           const void *address,
+                           size_t length,
+                           uint32_t access,
+                           pindown_lease *out);
+
+/**
+ * Like pindown_pin, on any rail. For one that needs no key, the lease is all zeros.
+ */
+int pindown_pin_on(pindown *context,
+                   size_t rail,
+                   const void *address,
+                   size_t length,
+                   uint32_t access,
+                   pindown_lease *out);
+
+/**
+ * The same, but it takes the smallest region that covers the buffer, and makes one only under
+ * leave_pinned. Otherwise it returns ENOENT.
+ */
+int pindown_tightest_on(pindown *context,
+                        size_t rail,
+                        const void *address,
+                        size_t length,
+                        uint32_t access,
+                        pindown_lease *out);
+
+/**
+ * Like pindown_pin_on, for the receiver of a fragment. It stays cached only under leave_pinned_pipeline.
+ */
+int pindown_pin_fragment(pindown *context,
+                         size_t rail,
+                         const void *address,
+                         size_t length,
+                         uint32_t access,
+                         pindown_lease *out);
+
+/**
+ * Has fallbacks, deprecated settings and failed deregistrations passed to `sink`, on any thread.
+ * It can be set once. Without it, pindown prints nothing.
+ */
+int pindown_set_log(void (*sink)(const char *message));
+
+/**
+ * The pool for `hints`, which are "key=value,key=value" or NULL, with the keys pool, access,
+ * alignment, page_size, transparent, numa_node and require. It is made on first use.
+ */
+int pindown_get_pool(pindown *context, const char *hints, pindown_pool **out);
+
+/**
+ * A block of at least `size` bytes, which may be 0. It shares no lock with other threads.
+ */
+int pindown_pool_allocate(pindown_pool *pool, size_t size, void **out);
+
+/**
+ * Changes the size of a block of `pool`, in place if it can. NULL allocates. After a failure the
+ * block is as it was, and `*out` is NULL.
+ */
+int pindown_pool_reallocate(pindown_pool *pool, void *block, size_t size, void **out);
+
+/**
+ * pindown_get_pool and pindown_pool_allocate in one, as MPI_Alloc_mem needs.
+ */
+int pindown_allocate(pindown *context, size_t size, const char *hints, void **out);
+
+/**
+ * Frees a block of any of the context's pools, on any thread. NULL is accepted.
+ */
+int pindown_free(pindown *context, void *block);
+
+/**
+ * Describes the allocated block that holds `address`, or returns ENOENT. `size` is sizeof(*out).
+ */
+int pindown_find(pindown *context,
+                 const void *address,
+                 pindown_allocation *out,
+                 size_t size);
+
+/**
+ * Deregisters and unmaps every chunk that holds no block.
+ */
+int pindown_trim(pindown *context);
+
+/**
+ * Joins the job's pool called `name`, or with NULL its default one, and makes it if no live process has it.
+ */
+int pindown_shared_open(const char *settings,
+                        const char *name,
+                        pindown_shared **out);
+
+/**
+ * The same, but it returns EBUSY if a live process has the pool.
+ */
+int pindown_shared_create(const char *settings, const char *name, pindown_shared **out);
+
+/**
+ * Joins the pool that pindown_shared_descriptor named in another process.
+ */
+int pindown_shared_attach(const char *settings,
+                          const char *descriptor,
+                          pindown_shared **out);
+
+/**
+ * Detaches. The last process out removes the pool. NULL is accepted.
+ */
+int pindown_shared_close(pindown_shared *pool);
+
+/**
+ * Removes the pool's name, so that nobody else can join. Those who have go on.
+ */
+int pindown_shared_remove(pindown_shared *pool);
+
+/**
+ * The text that another process needs in order to attach. PINDOWN_DESCRIPTOR_SIZE bytes hold it.
+ */
+int pindown_shared_descriptor(pindown_shared *pool, char *buffer, size_t size);
+
+/**
+ * The offset of a block of at least `size` bytes, which is never 0. An `alignment` of 0 means 64.
+ */
+int pindown_shared_allocate(pindown_shared *pool,
+                            size_t size,
+                            size_t alignment,
+                            uint64_t *out);
+
+/**
+ * Changes a block's size, in place if it can. After a failure the block is as it was, and `*out` is 0.
+ */
+int pindown_shared_reallocate(pindown_shared *pool,
+                              uint64_t offset,
+                              size_t size,
+                              size_t alignment,
+                              uint64_t *out);
+
+/**
+ * Frees a block, whichever process allocated it. 0 is accepted.
+ */
+int pindown_shared_free(pindown_shared *pool, uint64_t offset);
+
+/**
+ * Where the `length` bytes at `offset` are in this process, if they are all in the pool.
+ */
+int pindown_shared_address(pindown_shared *pool,
+                           uint64_t offset,
+                           size_t length,
+                           void **out);
+
+/**
+ * The offset of `address`.
+ */
+int pindown_shared_offset(pindown_shared *pool, const void *address, uint64_t *out);
+
+/**
+ * The offset of the root called `name`, or 0 if there is none.
+ */
+int pindown_shared_root(pindown_shared *pool, const char *name, uint64_t *out);
+
+/**
+ * Makes the block at `offset` the root called `name`, unless there is one, and gives the offset
+ * that the root has now. There are 16 roots, and a name has up to 32 bytes.
+ */
+int pindown_shared_publish_root(pindown_shared *pool,
+                                const char *name,
+                                uint64_t offset,
+                                uint64_t *out);
+
+/**
+ * Forgets the root called `name`. Its block stays allocated.
+ */
+int pindown_shared_remove_root(pindown_shared *pool, const char *name);
+
+/**
+ * Registers all of the blocks with every rail of `context`, so that pinning one is a hit. That
+ * lasts, and uses the context's devices, until the pool is closed.
+ */
+int pindown_shared_register(pindown_shared *pool,
+                            pindown *context,
+                            uint32_t access);
+
+/**
+ * It takes time in proportion to the blocks. `size` is sizeof(*out).
+ */
+int pindown_shared_get_statistics(pindown_shared *pool,
+                                  pindown_shared_statistics *out,
+                                  size_t size);
+
+/**
+ * The counters of a rail that has a device. `size` is sizeof(*out).
+ */
+int pindown_get_statistics(pindown *context,
+                           size_t rail,
+                           pindown_statistics *out,
+                           size_t size);
+
+/**
+ * Each thing that was tried and could not be had, with the reason, a line each.
+ * ERANGE means that the text was cut short.
+ */
+int pindown_fallbacks(pindown *context, char *buffer, size_t size);
+
+/**
+ * Sets a heap up. Collective: if one PE fails at any step, all fail with its reason.
+ * `exchange_size` is sizeof(*exchange).
+ */
+int pindown_symmetric_open(const char *settings,
+                           const pindown_exchange *exchange,
+                           size_t exchange_size,
+                           pindown_symmetric **out);
+
+/**
+ * The same among the processes of this node that have the same job setting. With a `size` of 0,
+ * the launcher gives the rank and the size.
+ */
+int pindown_symmetric_open_node(const char *settings,
+                                size_t rank,
+                                size_t size,
+                                pindown_symmetric **out);
+
+/**
+ * The same among all the processes that mpirun or srun --mpi=pmix started.
+ */
+int pindown_symmetric_open_pmix(const char *settings, pindown_symmetric **out);
+
+/**
+ * Frees this PE's part. Pass a barrier first, so that no peer is still using it. NULL is accepted.
+ */
+int pindown_symmetric_close(pindown_symmetric *heap);
+
+/**
+ * Registers the heap with every rail of `context` until the heap is closed, and exchanges the keys.
+ * Collective. No other thread may use the heap meanwhile.
+ */
+int pindown_symmetric_register(pindown_symmetric *heap, pindown *context);
+
+/**
+ * A block of at least `size` bytes. An `alignment` of 0 means 64. Collective.
+ */
+int pindown_symmetric_allocate(pindown_symmetric *heap,
+                               size_t size,
+                               size_t alignment,
+                               void **out);
+
+/**
+ * Changes a block's size. After a failure the block is as it was, and `*out` is NULL. Collective.
+ */
+int pindown_symmetric_reallocate(pindown_symmetric *heap,
+                                 void *block,
+                                 size_t size,
+                                 size_t alignment,
+                                 void **out);
+
+/**
+ * Frees a block. NULL is accepted. Collective.
+ */
+int pindown_symmetric_free(pindown_symmetric *heap, void *block);
+
+/**
+ * Returns once every PE has called it.
+ */
+int pindown_symmetric_barrier(pindown_symmetric *heap);
+
+/**
+ * Where PE `pe` has the `length` bytes that are at `address` here. `size` is sizeof(*out).
+ */
+int pindown_symmetric_translate(pindown_symmetric *heap,
+                                const void *address,
+                                size_t length,
+                                size_t pe,
+                                pindown_target *out,
+                                size_t size);
+
+/**
+ * Copies from `source` to PE `pe`'s object at `symmetric`. That PE has to be attached.
+ */
+int pindown_symmetric_put(pindown_symmetric *heap,
+                          void *symmetric,
+                          const void *source,
+                          size_t length,
+                          size_t pe);
+
+/**
+ * Copies from PE `pe`'s object at `symmetric` to `destination`. That PE has to be attached.
+ */
+int pindown_symmetric_get(pindown_symmetric *heap,
+                          void *destination,
+                          const void *symmetric,
+                          size_t length,
+                          size_t pe);
+
+/**
+ * Describes this PE's part. `size` is sizeof(*out).
+ */
+int pindown_symmetric_get_info(pindown_symmetric *heap,
+                               pindown_symmetric_info *out,
+                               size_t size);
+
+/**
+ * Starts a message in the best way: over regions that cover it; else registered whole, if
+ * leave_pinned is in effect and it fits the limits, or it is small; else as fragments.
+ */
+int pindown_route(pindown *context,
+                  const void *address,
+                  size_t length,
+                  uint32_t access,
+                  pindown_transfer **out);
+
+/**
+ * The same, but never as fragments. ENOENT means that no rail has the message registered, and
+ * ERANGE that those that have carry less than half of the bandwidth.
+ */
+int pindown_choose_rails(pindown *context,
+                         const void *address,
+                         size_t length,
+                         uint32_t access,
+                         pindown_transfer **out);
+
+/**
+ * The same, but always as fragments.
+ */
+int pindown_pipeline(pindown *context,
+                     const void *address,
+                     size_t length,
+                     uint32_t access,
+                     pindown_transfer **out);
+
+/**
+ * The next piece, registered if need be. A failure releases every piece. `size` is sizeof(*out).
+ */
+int pindown_transfer_next(pindown_transfer *transfer,
+                          pindown_piece *out,
+                          size_t size);
+
+/**
+ * Says that the piece at `offset` has arrived, after which its keys may stop working.
+ */
+int pindown_transfer_complete(pindown_transfer *transfer, size_t offset);
+
+/**
+ * Releases everything and frees the transfer, whether it is finished, has failed or is cancelled.
+ * Returns the bytes that were completed. NULL is accepted.
+ */
+size_t pindown_transfer_end(pindown_transfer *transfer);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* PINDOWN_H */

@@ -1,0 +1,241 @@
+//! What every call does: checking arguments, catching panics, and keeping the last error.
+#![allow(unsafe_code, reason = "reads and writes what C points to")]
+
+use std::cell::RefCell;
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::fmt::Display;
+use std::mem::MaybeUninit;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use pindown::{Access, CacheError, Error, ErrorKind, Settings, Switch};
+
+thread_local! {
+    static LAST_ERROR: RefCell<CString> = RefCell::default();
+}
+
+/// An `errno` value, whose message has been kept.
+pub(crate) struct Failure(c_int);
+
+pub(crate) type Outcome<T = ()> = Result<T, Failure>;
+
+pub(crate) fn c_text(text: impl Display) -> CString {
+    CString::new(text.to_string().replace('\0', "\\0")).unwrap_or_default()
+}
+
+#[cold]
+pub(crate) fn failure(code: c_int, message: impl Display) -> Failure {
+    // While its thread ends, there is nowhere to keep it.
+    let _ = LAST_ERROR.try_with(|last| last.replace(c_text(message)));
+    Failure(code)
+}
+
+impl From<Error> for Failure {
+    #[cold]
+    fn from(error: Error) -> Self {
+        let code = match error.kind() {
+            ErrorKind::Unavailable => libc::ENOTSUP,
+            ErrorKind::NotFound => libc::ENOENT,
+            ErrorKind::OutOfMemory => libc::ENOMEM,
+            ErrorKind::Busy => libc::EBUSY,
+            ErrorKind::TimedOut => libc::ETIMEDOUT,
+            ErrorKind::Corrupt => libc::EBADMSG,
+            ErrorKind::Version => libc::EPROTO,
+            ErrorKind::Peer => libc::ECONNABORTED,
+            ErrorKind::Inherited => libc::ECHILD,
+            ErrorKind::System(code @ 1..) => code,
+            ErrorKind::System(_) => libc::EIO,
+            _ => libc::EINVAL,
+        };
+        failure(code, error)
+    }
+}
+
+impl From<CacheError> for Failure {
+    #[cold]
+    fn from(error: CacheError) -> Self {
+        if matches!(error, CacheError::Exhausted { .. }) {
+            failure(libc::EAGAIN, error)
+        } else {
+            Error::from(error).into()
+        }
+    }
+}
+
+/// Runs the body of a call, and returns its code.
+#[inline(always)]
+pub(crate) fn call(body: impl FnOnce() -> Outcome) -> c_int {
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(())) => 0,
+        Ok(Err(Failure(code))) => code,
+        Err(_) => failure(libc::ENOTRECOVERABLE, "pindown has met a bug of its own; report it").0,
+    }
+}
+
+/// The same for a call with a result, which is all zeros after a failure.
+#[inline(always)]
+pub(crate) fn call_for<T: Copy>(
+    out: Option<&mut MaybeUninit<T>>,
+    body: impl FnOnce() -> Outcome<T>,
+) -> c_int {
+    call(|| {
+        let out = given(out, "the place for the result")?;
+        body().map(|value| _ = out.write(value)).inspect_err(|_| *out = MaybeUninit::zeroed())
+    })
+}
+
+/// The same for a struct that may have grown since the caller was compiled. What is unknown here
+/// reads as zeros.
+///
+/// # Safety
+/// `out` is null, or has `size` bytes.
+pub(crate) unsafe fn call_for_sized<T: Copy>(
+    out: *mut T,
+    size: usize,
+    body: impl FnOnce() -> Outcome<T>,
+) -> c_int {
+    call(|| {
+        let out =
+            given(std::ptr::NonNull::new(out), "the place for the result")?.cast::<u8>().as_ptr();
+        // SAFETY: the caller's promise.
+        unsafe {
+            out.write_bytes(0, size);
+            body().map(|value| out.copy_from((&raw const value).cast(), size.min(size_of::<T>())))
+        }
+    })
+}
+
+/// # Safety
+/// `handle` is null, or a box that is not used again.
+pub(crate) unsafe fn close<T>(handle: *mut T) -> c_int {
+    call(|| {
+        // SAFETY: the caller's promise.
+        drop((!handle.is_null()).then(|| unsafe { Box::from_raw(handle) }));
+        Ok(())
+    })
+}
+
+/// Reads a struct that had at least `least` bytes in every release.
+///
+/// # Safety
+/// `from` has `size` bytes, and zeros are valid for every field of `T`.
+pub(crate) unsafe fn read_sized<T>(from: *const T, size: usize, least: usize) -> Outcome<T> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let is_new = |index| from.cast::<u8>().add(index).read() != 0;
+        if size < least || size > 4096 || (size_of::<T>()..size).any(is_new) {
+            return Err(failure(
+                libc::EINVAL,
+                format_args!(
+                    "a struct of {size} bytes is wrong, or needs a newer libpindown; pass its sizeof"
+                ),
+            ));
+        }
+        let mut value = MaybeUninit::<T>::zeroed();
+        value.as_mut_ptr().cast::<u8>().copy_from(from.cast(), size.min(size_of::<T>()));
+        Ok(value.assume_init())
+    }
+}
+
+/// Writes a text and its zero, as far as they fit.
+///
+/// # Safety
+/// `buffer` is null, or has `size` bytes.
+pub(crate) unsafe fn write_text(buffer: *mut c_char, size: usize, text: impl Display) -> Outcome {
+    let (text, buffer) =
+        (c_text(text), given(std::ptr::NonNull::new(buffer), "the buffer")?.as_ptr());
+    let needed = text.count_bytes() + 1;
+    if let Some(last) = size.min(needed).checked_sub(1) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            buffer.copy_from(text.as_ptr(), last);
+            buffer.add(last).write(0);
+        }
+    }
+    if size < needed {
+        Err(failure(
+            libc::ERANGE,
+            format_args!("the text needs {needed} bytes; pass a larger buffer"),
+        ))
+    } else {
+        Ok(())
+    }
+}
+
+#[inline(always)]
+pub(crate) fn given<T>(argument: Option<T>, what: &'static str) -> Outcome<T> {
+    argument.ok_or_else(|| failure(libc::EINVAL, format_args!("{what} is null; pass one")))
+}
+
+#[inline(always)]
+pub(crate) fn rights(bits: u32) -> Outcome<Access> {
+    Access::from_bits(bits).ok_or_else(|| {
+        failure(
+            libc::EINVAL,
+            "the access has unknown bits; use the PINDOWN_ flags, not those of verbs",
+        )
+    })
+}
+
+/// Null is the empty text.
+///
+/// # Safety
+/// `text` is null, or ends in a zero and lasts for `'t`.
+pub(crate) unsafe fn text<'t>(text: *const c_char) -> Outcome<&'t str> {
+    // SAFETY: the caller's promise.
+    let text = if text.is_null() { c"" } else { unsafe { CStr::from_ptr(text) } };
+    text.to_str()
+        .map_err(|_| failure(libc::EINVAL, format_args!("{text:?} is not UTF-8; convert it")))
+}
+
+/// The user's settings under those of `words`, which may also say where not to look.
+///
+/// # Safety
+/// As for [`text`].
+pub(crate) unsafe fn settings(words: *const c_char) -> Outcome<Settings> {
+    let (mut reads_environment, mut file, mut rest) = (true, None, Vec::new());
+    // SAFETY: the caller's promise.
+    for pair in unsafe { text(words) }?.split(',') {
+        match pair
+            .split_once('=')
+            .map(|(name, value)| (name.trim(), value.trim(), Switch::from_name(value)))
+        {
+            Some(("environment", _, Some(switch))) => reads_environment = switch != Switch::Off,
+            Some(("environment", value, None)) => {
+                return Err(failure(
+                    libc::EINVAL,
+                    format_args!("environment cannot be {value:?}; it takes: on, off"),
+                ));
+            }
+            Some(("config", path, switch)) => {
+                file = Some((switch != Some(Switch::Off)).then_some(path))
+            }
+            _ => rest.push(pair),
+        }
+    }
+    let mut settings =
+        if reads_environment && file.is_none() { Settings::load()? } else { Settings::default() };
+    if let Some(path) = file {
+        path.map_or(Ok(()), |path| settings.read_file(path.as_ref()))?;
+        if reads_environment {
+            settings.read_environment()?;
+        }
+    }
+    settings.apply(&rest.join(","))?;
+    Ok(settings)
+}
+
+/// Why this thread's last call failed: the cause and the remedy. It lasts until the next failure.
+#[unsafe(no_mangle)]
+extern "C" fn pindown_last_error() -> *const c_char {
+    LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+}
+
+/// The library's version, such as "1.2.3".
+#[unsafe(no_mangle)]
+extern "C" fn pindown_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+pub(crate) fn last_error() -> String {
+    LAST_ERROR.try_with(|last| last.borrow().to_string_lossy().into_owned()).unwrap_or_default()
+}

@@ -1,0 +1,184 @@
+//! Opening and closing a context, and ending its regions.
+#![allow(unsafe_code, reason = "hands out and takes back handles")]
+
+use std::collections::BTreeMap;
+use std::ffi::{c_char, c_int, c_void};
+use std::mem::MaybeUninit;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use pindown::{CacheError, Context, Error, Lease};
+
+use crate::boundary::{self, Outcome, call, call_for, failure, given, read_sized};
+use crate::devices::{self, Callbacks, Domain, RailSpec};
+use crate::pool::PoolHandle;
+
+/// A device or several, their registration caches, and pools of registered memory.
+pub(crate) struct Handle {
+    /// It borrows `context`, so it comes first and is dropped first.
+    kept: Mutex<Kept>,
+    pub(crate) context: Context,
+    /// Transfers that have not been ended.
+    pub(crate) transfers: AtomicUsize,
+}
+
+/// What C names by a number or a pointer.
+#[derive(Default)]
+pub(crate) struct Kept {
+    /// The leases that have no slot.
+    pub(crate) leases: BTreeMap<u64, Lease<'static>>,
+    pub(crate) last_lease: u64,
+    pub(crate) pools: BTreeMap<String, Box<PoolHandle>>,
+}
+
+impl Handle {
+    pub(crate) fn kept(&self) -> Outcome<MutexGuard<'_, Kept>> {
+        // In a forked child, a thread that is gone may hold the lock.
+        if self.context.is_inherited() {
+            return Err(CacheError::Inherited.into());
+        }
+        Ok(self.kept.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+#[inline(always)]
+pub(crate) fn context_of(handle: Option<&Handle>) -> Outcome<&Context> {
+    given(handle, "the context").map(|handle| &handle.context)
+}
+
+fn opened(context: Result<Context, Error>) -> Outcome<*mut Handle> {
+    Ok(Box::into_raw(Box::new(Handle {
+        kept: Mutex::default(),
+        context: context?,
+        transfers: 0.into(),
+    })))
+}
+
+/// Opens a context over `registrar`, or with NULL over the back end that the settings choose.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pindown_open(
+    settings: *const c_char,
+    registrar: Option<&Callbacks>,
+    out: Option<&mut MaybeUninit<*mut Handle>>,
+) -> c_int {
+    call_for(out, || {
+        // SAFETY: the contract.
+        let settings = unsafe { boundary::settings(settings) }?;
+        opened(match registrar {
+            Some(callbacks) => Context::with_device(callbacks.device()?, &settings),
+            None => Context::open(&settings),
+        })
+    })
+}
+
+/// Opens a context over the program's own protection domain, which has to outlive it.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pindown_open_verbs(
+    settings: *const c_char,
+    domain: *mut Domain,
+    out: Option<&mut MaybeUninit<*mut Handle>>,
+) -> c_int {
+    // SAFETY: the contract.
+    call_for(out, || unsafe {
+        let settings = boundary::settings(settings)?;
+        opened(Context::with_device(devices::adopted(domain, &settings)?, &settings))
+    })
+}
+
+/// Opens a context over 1 to 8 rails, of which those that need no key come last.
+/// `rail_size` is sizeof(pindown_rail).
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pindown_open_rails(
+    settings: *const c_char,
+    rails: *const RailSpec,
+    count: usize,
+    rail_size: usize,
+    out: Option<&mut MaybeUninit<*mut Handle>>,
+) -> c_int {
+    // SAFETY: the contract.
+    call_for(out, || unsafe {
+        if rails.is_null() || !(1..=8).contains(&count) {
+            return Err(failure(
+                libc::EINVAL,
+                "there must be 1 to 8 rails; check the array and its length",
+            ));
+        }
+        let settings = boundary::settings(settings)?;
+        let rail = |index: usize| {
+            read_sized(rails.byte_add(index * rail_size), rail_size, size_of::<RailSpec>())?
+                .rail(&settings)
+        };
+        opened(Context::with_rails((0..count).map(rail).collect::<Outcome<Vec<_>>>()?, &settings))
+    })
+}
+
+/// Deregisters everything, and frees the context and its pools. NULL is accepted.
+/// While it has leases or transfers, it returns EBUSY and stays open. After any other result it is gone.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pindown_close(context: *mut Handle) -> c_int {
+    call(|| {
+        // SAFETY: the contract. A forked child frees nothing, since it may be half changed.
+        let Some(handle) = unsafe { context.as_ref() }.filter(|it| !it.context.is_inherited())
+        else {
+            return Ok(());
+        };
+        // Acquire: pairs with the end of a transfer.
+        if handle.transfers.load(Acquire) != 0
+            || !handle.kept()?.leases.is_empty()
+            || handle.context.has_slot_leases()
+        {
+            return Err(failure(
+                libc::EBUSY,
+                "the context still has leases or transfers; release them, and close it again",
+            ));
+        }
+        // SAFETY: it came from `opened`, and nothing borrows it any more.
+        let Handle { kept, context, .. } = *unsafe { Box::from_raw(context) };
+        drop(kept);
+        context.close().map_err(|error| failure(libc::EIO, error))
+    })
+}
+
+/// The protection domain of a verbs rail, in which the program makes its queue pairs.
+#[unsafe(no_mangle)]
+extern "C" fn pindown_protection_domain(
+    context: Option<&Handle>,
+    rail: usize,
+    out: Option<&mut MaybeUninit<*mut Domain>>,
+) -> c_int {
+    call_for(out, || devices::domain_of(context_of(context)?.devices().nth(rail)))
+}
+
+/// Reports that these bytes are about to be released, so that no region touching them is used again.
+/// Leases keep their keys. It does not allocate or deregister, so an allocator may call it.
+#[unsafe(no_mangle)]
+extern "C" fn pindown_invalidate(
+    context: Option<&Handle>,
+    address: *const c_void,
+    length: usize,
+) -> c_int {
+    call(|| context_of(context).map(|context| context.invalidate(address.cast(), length)))
+}
+
+/// Deregisters every region that touches these bytes. After 0, none of their keys works.
+#[unsafe(no_mangle)]
+extern "C" fn pindown_revoke(
+    context: Option<&Handle>,
+    address: *const c_void,
+    length: usize,
+) -> c_int {
+    call(|| Ok(context_of(context)?.revoke(address.cast(), length)?))
+}
+
+/// Revokes everything but the keys of pools.
+#[unsafe(no_mangle)]
+extern "C" fn pindown_flush(context: Option<&Handle>) -> c_int {
+    call(|| Ok(context_of(context)?.flush()?))
+}
+
+/// Deregisters what was invalidated and is not leased. Misses do this too.
+#[unsafe(no_mangle)]
+extern "C" fn pindown_collect(context: Option<&Handle>) -> c_int {
+    call(|| Ok(context_of(context)?.collect().map(drop)?))
+}

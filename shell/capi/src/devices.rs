@@ -1,0 +1,160 @@
+//! The program's own registrars and protection domains.
+#![allow(unsafe_code, reason = "calls back into C")]
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+
+use pindown::{Access, Device, DeviceError, Rail, Registrar, Settings, Span};
+
+use crate::boundary::{Outcome, failure, given};
+
+/// What a transfer needs in order to name a region. For verbs, `handle` is the `ibv_mr`. For
+/// io_uring, both keys are the buffer's index.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Keys {
+    lkey: u64,
+    rkey: u64,
+    handle: *mut c_void,
+}
+
+impl Keys {
+    pub(crate) const NONE: Self = Self { lkey: 0, rkey: 0, handle: ptr::null_mut() };
+}
+
+impl From<pindown::Keys> for Keys {
+    #[inline(always)]
+    fn from(pindown::Keys { lkey, rkey, handle }: pindown::Keys) -> Self {
+        Self { lkey, rkey, handle }
+    }
+}
+
+/// The program's own way of registering memory. Any thread may call it, and several at once.
+/// Both functions return 0 or an errno value. ENOMEM means: evict something and try again.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Callbacks {
+    user: *mut c_void,
+    register_range: Option<
+        unsafe extern "C" fn(
+            user: *mut c_void,
+            address: *mut c_void,
+            length: usize,
+            access: u32,
+            keys: *mut Keys,
+        ) -> c_int,
+    >,
+    deregister_range: Option<unsafe extern "C" fn(user: *mut c_void, keys: *const Keys) -> c_int>,
+}
+
+// SAFETY: the header tells the program that any thread may call them.
+unsafe impl Send for Callbacks {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Callbacks {}
+
+fn returned(code: Option<c_int>) -> Result<(), DeviceError> {
+    match code.map_or(libc::EINVAL, c_int::saturating_abs) {
+        0 => Ok(()),
+        libc::ENOMEM => Err(DeviceError::OutOfResources),
+        libc::EFAULT => Err(DeviceError::BadAddress),
+        code => Err(DeviceError::Other(code)),
+    }
+}
+
+impl Registrar for Callbacks {
+    type Key = pindown::Keys;
+
+    fn register(&self, pages: Span, access: Access) -> Result<Self::Key, DeviceError> {
+        let (mut keys, address) = (Keys::NONE, ptr::with_exposed_provenance_mut(pages.start()));
+        // SAFETY: the contract.
+        returned(
+            self.register_range
+                .map(|it| unsafe { it(self.user, address, pages.len(), access.bits(), &mut keys) }),
+        )?;
+        Ok(pindown::Keys { lkey: keys.lkey, rkey: keys.rkey, handle: keys.handle })
+    }
+
+    unsafe fn deregister(&self, keys: Self::Key, _: Span) -> Result<(), DeviceError> {
+        // SAFETY: the contract.
+        returned(self.deregister_range.map(|it| unsafe { it(self.user, &keys.into()) }))
+    }
+}
+
+impl Callbacks {
+    pub(crate) fn device(&self) -> Outcome<Device> {
+        given(self.register_range.and(self.deregister_range), "a function of the registrar")
+            .map(|_| Device::custom(*self))
+    }
+}
+
+/// A protection domain of libibverbs.
+pub(crate) struct Domain;
+
+/// # Safety
+/// `domain` is null, or an `ibv_pd` that outlives the device.
+#[cfg_attr(not(feature = "verbs"), expect(unused_variables, reason = "it can only refuse"))]
+pub(crate) unsafe fn adopted(domain: *mut Domain, settings: &Settings) -> Outcome<Device> {
+    #[cfg(feature = "verbs")]
+    // SAFETY: the caller's promise.
+    return Ok(Device::Verbs(unsafe {
+        pindown::Verbs::adopt(domain.cast(), settings.fork_support)
+    }?));
+    #[cfg(not(feature = "verbs"))]
+    Err(failure(
+        libc::ENOTSUP,
+        "this libpindown has no RDMA support; install it with --features verbs",
+    ))
+}
+
+pub(crate) fn domain_of(device: Option<&Device>) -> Outcome<*mut Domain> {
+    match device {
+        #[cfg(feature = "verbs")]
+        Some(Device::Verbs(verbs)) => Ok(verbs.protection_domain().cast()),
+        _ => Err(failure(libc::ENOENT, "that rail is no verbs device; see pindown_fallbacks")),
+    }
+}
+
+/// One way out of the host. Start from zeros. With neither a domain nor a registrar, it needs no key.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct RailSpec {
+    /// It has to outlive the context.
+    domain: *mut Domain,
+    registrar: *const Callbacks,
+    /// In Mbit/s. 0: the port's, or else unknown, which makes all rails count as equal.
+    bandwidth: u32,
+    /// A remainder below this is not split further. 0: 8 KiB.
+    min_piece: u32,
+    /// The largest piece. 0: the port's, or else 1 GiB.
+    max_piece: u32,
+    reserved: u32,
+}
+
+impl RailSpec {
+    /// # Safety
+    /// Its pointers keep the contract.
+    pub(crate) unsafe fn rail(&self, settings: &Settings) -> Outcome<Rail> {
+        // SAFETY: the caller's promise.
+        let mut rail = unsafe {
+            match (self.domain.is_null(), self.registrar.as_ref()) {
+                (true, None) => Rail::keyless(0),
+                (true, Some(callbacks)) => callbacks.device()?.into(),
+                (false, None) => adopted(self.domain, settings)?.into(),
+                (false, Some(_)) => {
+                    return Err(failure(
+                        libc::EINVAL,
+                        "a rail has both a domain and a registrar; give one",
+                    ));
+                }
+            }
+        };
+        let link = &mut rail.link;
+        let fields = [
+            (&mut link.bandwidth, self.bandwidth),
+            (&mut link.min_piece, self.min_piece),
+            (&mut link.max_piece, self.max_piece),
+        ];
+        fields.into_iter().filter(|(_, wish)| *wish != 0).for_each(|(field, wish)| *field = wish);
+        Ok(rail)
+    }
+}

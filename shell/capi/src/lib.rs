@@ -1,0 +1,19 @@
+//! libpindown: pindown for C and C++. `include/pindown.h` is generated from these files.
+//!
+//! Every function trusts its C caller in the same way: a pointer is null or valid for its type, a
+//! text ends in a zero, an array has the length that is given, and a handle has not been closed.
+//! A `SAFETY` comment that cites the contract means this.
+
+#![deny(unsafe_code)]
+#![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod boundary;
+mod context;
+mod devices;
+mod lease;
+mod logging;
+mod pool;
+mod shared;
+mod statistics;
+mod symmetric;
+mod transfer;

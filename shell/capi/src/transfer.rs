@@ -1,0 +1,189 @@
+//! One message's way over the rails, whether at once or as fragments.
+#![allow(unsafe_code, reason = "a transfer outlasts the call that started it")]
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use pindown::{Choice, Error, Pipeline, Plan, Route};
+
+use crate::boundary::{Outcome, call, call_for, call_for_sized, failure, given, rights};
+use crate::context::Handle;
+use crate::devices::Keys;
+
+/// One message on its way. Take pieces until there is none, post them, complete each in any order,
+/// and take more. One thread at a time uses it.
+pub(crate) struct Transfer {
+    way: Way,
+    /// It is not closed while it counts this transfer.
+    handle: &'static Handle,
+}
+
+enum Way {
+    Direct {
+        plan: Box<Plan<'static>>,
+        issued: usize,
+        in_flight: Vec<pindown::Piece>,
+        completed: usize,
+    },
+    Pipelined(Pipeline<'static>),
+}
+
+/// What one work request carries.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Piece {
+    rail: usize,
+    /// How far into the message it starts.
+    offset: usize,
+    /// 0 if there is no piece now: all have been taken, or one has to complete first.
+    length: u32,
+    /// 0 if the rail needs none.
+    has_keys: u32,
+    keys: Keys,
+}
+
+fn started(
+    handle: Option<&'static Handle>,
+    route: impl FnOnce(&'static pindown::Context) -> Outcome<Route<'static>>,
+) -> Outcome<*mut Transfer> {
+    let handle = given(handle, "the context")?;
+    let way = match route(&handle.context)? {
+        Route::Direct(plan) => {
+            Way::Direct { plan: plan.into(), issued: 0, in_flight: Vec::new(), completed: 0 }
+        }
+        Route::Pipelined(pipeline) => Way::Pipelined(pipeline),
+    };
+    // Relaxed: the program orders this before a close.
+    handle.transfers.fetch_add(1, Relaxed);
+    Ok(Box::into_raw(Box::new(Transfer { way, handle })))
+}
+
+/// Starts a message in the best way: over regions that cover it; else registered whole, if
+/// leave_pinned is in effect and it fits the limits, or it is small; else as fragments.
+#[unsafe(no_mangle)]
+extern "C" fn pindown_route(
+    context: Option<&'static Handle>,
+    address: *const c_void,
+    length: usize,
+    access: u32,
+    out: Option<&mut MaybeUninit<*mut Transfer>>,
+) -> c_int {
+    call_for(out, || {
+        started(context, |context| Ok(context.route(address.cast(), length, rights(access)?)?))
+    })
+}
+
+/// The same, but never as fragments. ENOENT means that no rail has the message registered, and
+/// ERANGE that those that have carry less than half of the bandwidth.
+#[unsafe(no_mangle)]
+extern "C" fn pindown_choose_rails(
+    context: Option<&'static Handle>,
+    address: *const c_void,
+    length: usize,
+    access: u32,
+    out: Option<&mut MaybeUninit<*mut Transfer>>,
+) -> c_int {
+    call_for(out, || {
+        started(context, |context| {
+            match context.choose_rails(address.cast(), length, rights(access)?)? {
+                Choice::Rails(plan) => Ok(Route::Direct(plan)),
+                Choice::Unregistered => Err(failure(
+                    libc::ENOENT,
+                    "no rail has the message registered; pipeline it, or copy it",
+                )),
+                Choice::TooLittleBandwidth => Err(failure(
+                    libc::ERANGE,
+                    "too few rails have the message registered; pipeline it, or copy it",
+                )),
+            }
+        })
+    })
+}
+
+/// The same, but always as fragments.
+#[unsafe(no_mangle)]
+extern "C" fn pindown_pipeline(
+    context: Option<&'static Handle>,
+    address: *const c_void,
+    length: usize,
+    access: u32,
+    out: Option<&mut MaybeUninit<*mut Transfer>>,
+) -> c_int {
+    call_for(out, || {
+        started(context, |context| {
+            Ok(Route::Pipelined(context.pipeline(address.cast(), length, rights(access)?)?))
+        })
+    })
+}
+
+/// The next piece, registered if need be. A failure releases every piece. `size` is sizeof(*out).
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pindown_transfer_next(
+    transfer: Option<&mut Transfer>,
+    out: *mut Piece,
+    size: usize,
+) -> c_int {
+    let next = || {
+        let piece = match &mut given(transfer, "the transfer")?.way {
+            Way::Pipelined(pipeline) => pipeline.next_fragment().map_err(Error::from)?,
+            Way::Direct { plan, issued, in_flight, .. } => {
+                plan.pieces().nth(*issued).inspect(|&piece| {
+                    *issued += 1;
+                    in_flight.push(piece);
+                })
+            }
+        };
+        let (rail, offset, length, key) =
+            piece.map_or((0, 0, 0, None), |it| (it.rail, it.offset, it.len, it.key));
+        Ok(Piece {
+            rail,
+            offset,
+            length,
+            has_keys: key.is_some().into(),
+            keys: key.map_or(Keys::NONE, Into::into),
+        })
+    };
+    // SAFETY: the contract.
+    unsafe { call_for_sized(out, size, next) }
+}
+
+/// Says that the piece at `offset` has arrived, after which its keys may stop working.
+#[unsafe(no_mangle)]
+extern "C" fn pindown_transfer_complete(transfer: Option<&mut Transfer>, offset: usize) -> c_int {
+    call(|| match &mut given(transfer, "the transfer")?.way {
+        Way::Pipelined(pipeline) => Ok(pipeline.complete(offset)?),
+        Way::Direct { in_flight, completed, .. } => {
+            let index = in_flight.iter().position(|piece| piece.offset == offset);
+            let index = index.ok_or_else(|| {
+                failure(libc::EINVAL, "no piece in flight has that offset; complete each once")
+            })?;
+            *completed += in_flight.swap_remove(index).len as usize;
+            Ok(())
+        }
+    })
+}
+
+/// Releases everything and frees the transfer, whether it is finished, has failed or is cancelled.
+/// Returns the bytes that were completed. NULL is accepted.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pindown_transfer_end(transfer: *mut Transfer) -> usize {
+    let mut bytes = 0;
+    call(|| {
+        // SAFETY: the contract, and it came from `started`.
+        let Some(Transfer { way, handle }) =
+            (!transfer.is_null()).then(|| *unsafe { Box::from_raw(transfer) })
+        else {
+            return Ok(());
+        };
+        bytes = match &way {
+            Way::Direct { completed, .. } => *completed,
+            Way::Pipelined(pipeline) => pipeline.completed(),
+        };
+        drop(way);
+        // Release: its leases are gone before the context can be.
+        handle.transfers.fetch_sub(1, Release);
+        Ok(())
+    });
+    bytes
+}

@@ -1,0 +1,238 @@
+/* The whole C API, as C99 and as C++17. */
+#include "check.h"
+
+#include <pthread.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define SAYS(words) (strstr(pindown_last_error(), words) != NULL)
+
+static pindown *context;
+static pindown_lease leases[10000];
+static char logged[256];
+
+static void keep_log(const char *message) { snprintf(logged, sizeof logged, "%s", message); }
+
+static pindown_statistics counters(void)
+{
+    pindown_statistics seen;
+    CHECK(!pindown_get_statistics(context, 0, &seen, sizeof seen));
+    return seen;
+}
+
+static void settings(void)
+{
+    CHECK(!pindown_set_log(keep_log) && pindown_set_log(keep_log) == EBUSY);
+    CHECK(pindown_open("max_byte=1", &counting, &context) == EINVAL && !context && SAYS("max_bytes"));
+    CHECK(pindown_open("\xff", &counting, &context) == EINVAL && SAYS("UTF-8"));
+    CHECK(pindown_open("config=/dev/null/x", &counting, &context) == ENOTDIR);
+    setenv("PINDOWN_MAX_BYTES", "1m", 1);
+    const char *texts[] = {"mpool_disable_sbrk=0", "max_bytes=2m", "environment=off"};
+    for (uint64_t index = 0; index < 3; index++) {
+        CHECK(!pindown_open(texts[index], &counting, &context));
+        CHECK((counters().max_bytes == (index + 1) << 20) == (index < 2) && !pindown_close(context));
+    }
+    unsetenv("PINDOWN_MAX_BYTES");
+    CHECK(strstr(logged, "deprecated") && pindown_version()[1] == '.');
+
+    char text[8];
+    CHECK(!pindown_open("allocator=nope", NULL, &context));
+    CHECK(pindown_fallbacks(context, text, sizeof text) == ERANGE && strlen(text) == 7);
+    CHECK(!pindown_close(context));
+}
+
+static void *pin_all(void *buffer)
+{
+    for (size_t index = 0; index < sizeof leases / sizeof *leases; index++)
+        CHECK(!pindown_pin(context, buffer, 1, 0, &leases[index]));
+    CHECK(pindown_last_error()[0] == 0);
+    return NULL;
+}
+
+static void cache(void)
+{
+    char *buffer = fresh(NULL);
+    pindown_lease lease, copy, other;
+    CHECK(!pindown_open("monitor=manual,max_regions=2", &counting, &context));
+    CHECK(pindown_lookup(context, buffer, 1, 0, &lease) == ENOENT);
+    pindown_unpin(context, &lease);
+    CHECK(!pindown_pin(context, buffer + 1, 1, 0, &lease) && lease.region_start == buffer);
+    CHECK(lease.keys.handle == buffer && pindown_close(context) == EBUSY);
+    pindown_unpin(context, &lease);
+
+    /* A stale copy must not release the lease that has its slot now. */
+    for (int round = 0; round < 4; round++) {
+        CHECK(!pindown_pin(context, buffer, 1, 0, &lease));
+        copy = lease;
+        pindown_unpin(context, &lease);
+        CHECK(!pindown_pin(context, buffer, 1, 0, &other));
+        pindown_unpin(context, &lease);
+        pindown_unpin(context, &copy);
+        CHECK(SAYS("unpin each once") && pindown_close(context) == EBUSY);
+        pindown_unpin(context, &other);
+    }
+
+    pthread_t thread;
+    CHECK(!pthread_create(&thread, NULL, pin_all, buffer) && !pthread_join(thread, NULL));
+    CHECK(pindown_revoke(context, buffer, 1) == EBUSY);
+    for (size_t index = 0; index < sizeof leases / sizeof *leases; index++) {
+        CHECK(counters().regions == 1);
+        pindown_unpin(context, &leases[index]);
+    }
+    CHECK(counters().regions == 0);
+
+    CHECK(!pindown_pin_persistent(context, buffer, 1, 0, &lease));
+    CHECK(!pindown_pin_uncached(context, buffer, 1, 0, &other) && other.keys.lkey != lease.keys.lkey);
+    CHECK(pindown_pin(context, buffer, 1, PINDOWN_ATOMIC, &copy) == EAGAIN && SAYS("max_regions"));
+    pindown_unpin(context, &lease);
+    pindown_unpin(context, &other);
+    CHECK(!pindown_invalidate(context, buffer, 1) && !pindown_collect(context) && counters().regions == 0);
+
+    pindown_buffer batch[] = {{buffer, 1, 0}, {buffer, 0, 0}};
+    CHECK(pindown_pin_batch(context, batch, 2, leases) == EINVAL && !pindown_flush(context));
+    refusal = EIO;
+    CHECK(pindown_pin_batch(context, batch, 1, leases) == EIO);
+    refusal = 0;
+    CHECK(!pindown_pin_batch(context, batch, 1, leases));
+
+    int status = 0;
+    if (fork() == 0) {
+        pindown_unpin(context, leases);
+        _exit(pindown_pin(context, buffer, 1, 0, &lease) != ECHILD || pindown_close(context));
+    }
+    CHECK(wait(&status) > 0 && status == 0);
+    pindown_unpin(context, leases);
+
+    /* A caller from an earlier release, and one from a later. */
+    uint64_t words[64];
+    memset(words, 0xFF, sizeof words);
+    CHECK(!pindown_get_statistics(context, 0, (pindown_statistics *)words, 8));
+    CHECK(words[0] == counters().hits && words[1] == UINT64_MAX);
+    CHECK(!pindown_get_statistics(context, 0, (pindown_statistics *)words, sizeof words) && !words[63]);
+    CHECK(!pindown_close(context) && registered == deregistered);
+}
+
+static void nulls(void)
+{
+    pindown_lease lease;
+    pindown_registrar empty = {NULL, NULL, NULL};
+    pindown_symmetric *heap;
+    void *block;
+    uint64_t offset;
+    CHECK(pindown_open(NULL, NULL, NULL) == EINVAL && pindown_open(NULL, &empty, &context) == EINVAL);
+    CHECK(pindown_open_verbs(NULL, NULL, &context) && pindown_open_rails(NULL, NULL, 1, 8, &context));
+    CHECK(!pindown_open("monitor=none", &counting, &context));
+    CHECK(pindown_pin(NULL, &lease, 1, 0, &lease) == EINVAL && SAYS("null"));
+    CHECK(pindown_pin(context, &lease, 1, 0, NULL) && pindown_pin(context, &lease, 1, 32, &lease));
+    pindown_unpin(NULL, &lease);
+    pindown_unpin(context, NULL);
+    CHECK(pindown_invalidate(NULL, NULL, 0) && pindown_flush(NULL) && pindown_trim(NULL));
+    CHECK(pindown_get_statistics(context, 0, NULL, 8) && pindown_fallbacks(context, NULL, 8));
+    CHECK(pindown_pin_batch(context, NULL, 1, NULL) && pindown_pool_allocate(NULL, 1, &block));
+    CHECK(pindown_shared_allocate(NULL, 1, 0, &offset) && pindown_symmetric_barrier(NULL));
+    CHECK(pindown_symmetric_open(NULL, NULL, 40, &heap) && pindown_transfer_complete(NULL, 0));
+    CHECK(!pindown_free(context, NULL) && !pindown_close(context) && !pindown_close(NULL));
+    CHECK(!pindown_shared_close(NULL) && !pindown_symmetric_close(NULL) && !pindown_transfer_end(NULL));
+}
+
+static void pools(void)
+{
+    pindown_pool *pool;
+    pindown_allocation found;
+    pindown_lease lease;
+    void *block, *other;
+    CHECK(!pindown_open("monitor=none,check_leases=on", &counting, &context));
+    CHECK(pindown_allocate(context, 1, "colour=red", &block) == EINVAL && SAYS("numa_node"));
+    CHECK(!pindown_get_pool(context, "access=remote_write,alignment=4k", &pool));
+    CHECK(!pindown_pool_allocate(pool, 10, &block) && !pindown_allocate(context, 0, NULL, &other));
+    strcpy((char *)block, "kept");
+    CHECK(!pindown_pool_reallocate(pool, block, 100000, &block) && !strcmp((char *)block, "kept"));
+    CHECK(!pindown_find(context, (char *)block + 99999, &found, sizeof found) && found.base == block);
+    CHECK(!pindown_pin(context, block, 10, PINDOWN_REMOTE_WRITE, &lease) && (uintptr_t)block % 4096 == 0);
+    CHECK(lease.keys.rkey == found.keys[0].rkey && pindown_free(context, block) == EBUSY);
+    pindown_unpin(context, &lease);
+    CHECK(!pindown_free(context, block) && pindown_free(context, block) == EINVAL);
+
+    pindown_shared *first, *second;
+    pindown_shared_statistics seen;
+    char name[32], descriptor[PINDOWN_DESCRIPTOR_SIZE];
+    uint64_t offset, root;
+    snprintf(name, sizeof name, "api-%d", (int)getpid());
+    CHECK(!pindown_shared_open("shared_size=1m", name, &first) && pindown_shared_create(NULL, name, &second) == EBUSY);
+    CHECK(!pindown_shared_descriptor(first, descriptor, sizeof descriptor));
+    CHECK(pindown_shared_attach(NULL, descriptor + 2, &second) == EBADMSG);
+    CHECK(!pindown_shared_attach(NULL, descriptor, &second) && !pindown_shared_remove(first));
+    CHECK(!pindown_shared_allocate(first, 10, 0, &offset) && !pindown_shared_address(first, offset, 10, &block));
+    strcpy((char *)block, "shared");
+    CHECK(!pindown_shared_reallocate(first, offset, 9000, 4096, &offset));
+    CHECK(!pindown_shared_publish_root(first, "r", offset, &root) && !pindown_shared_root(second, "r", &root));
+    CHECK(!pindown_shared_address(second, root, 10, &block) && !strcmp((char *)block, "shared"));
+    CHECK(!pindown_shared_offset(second, block, &root) && root == offset);
+    CHECK(!pindown_shared_register(second, context, PINDOWN_REMOTE_READ));
+    CHECK(!pindown_lookup(context, block, 10, PINDOWN_REMOTE_READ, &lease));
+    pindown_unpin(context, &lease);
+    CHECK(!pindown_shared_remove_root(second, "r") && !pindown_shared_free(second, root));
+    CHECK(!pindown_shared_get_statistics(first, &seen, sizeof seen) && seen.capacity && !seen.blocks);
+    CHECK(!pindown_shared_close(first) && !pindown_shared_close(second));
+
+    pindown_symmetric *heap;
+    pindown_symmetric_info info;
+    pindown_target target;
+    CHECK(pindown_symmetric_open_pmix(NULL, &heap) == ENOTSUP);
+    CHECK(pindown_symmetric_open_node("symmetric_size=x", 0, 0, &heap) == EINVAL && SAYS("symmetric_size"));
+    CHECK(!pindown_symmetric_open_node("symmetric_size=1m,symmetric_backend=mmap", 0, 0, &heap));
+    CHECK(!pindown_symmetric_register(heap, context) && !pindown_symmetric_get_info(heap, &info, sizeof info));
+    CHECK(!pindown_symmetric_allocate(heap, 8, 0, &block) && !pindown_symmetric_put(heap, block, "put", 4, 0));
+    CHECK(!pindown_symmetric_reallocate(heap, block, 9999, 0, &block));
+    CHECK(!pindown_symmetric_get(heap, name, block, 4, 0) && !strcmp(name, "put"));
+    CHECK(!pindown_symmetric_translate(heap, block, 8, 0, &target, sizeof target) && target.local == block);
+    CHECK(target.rails == 1 && target.rkeys[0] == info.keys[0].rkey && info.length == 1 << 20);
+    CHECK(pindown_symmetric_translate(heap, block, 8, 1, &target, sizeof target) == EINVAL);
+    CHECK(!pindown_symmetric_free(heap, block) && !pindown_symmetric_close(heap));
+    CHECK(!pindown_trim(context) && counters().regions == 1);
+    CHECK(!pindown_close(context) && registered == deregistered);
+}
+
+static void rails(void)
+{
+    pindown_rail three[3];
+    pindown_transfer *transfer;
+    pindown_piece pieces[5];
+    pindown_lease lease;
+    char *buffer = fresh(NULL);
+    memset(three, 0, sizeof three);
+    three[0].registrar = three[1].registrar = &counting;
+    three[0].bandwidth = 200, three[1].bandwidth = three[2].bandwidth = 100;
+    const char *text = "monitor=manual,leave_pinned=off,fragment_size=4k,min_pipeline_size=0";
+    CHECK(pindown_open_rails(text, three, 3, 8, &context) == EINVAL);
+    CHECK(!pindown_open_rails(text, three, 3, sizeof *three, &context));
+    CHECK(pindown_choose_rails(context, buffer, LENGTH, 0, &transfer) == ERANGE);
+    CHECK(pindown_tightest_on(context, 1, buffer, 1, 0, &lease) == ENOENT);
+    CHECK(!pindown_pin_fragment(context, 2, buffer, 1, 0, &lease) && !lease.region_length);
+
+    CHECK(!pindown_route(context, buffer, LENGTH, 0, &transfer) && pindown_close(context) == EBUSY);
+    for (size_t index = 0; index < 5; index++)
+        CHECK(!pindown_transfer_next(transfer, &pieces[index], sizeof *pieces) && !pieces[index].length == (index == 4));
+    CHECK(!pindown_transfer_complete(transfer, pieces[2].offset));
+    CHECK(pindown_transfer_end(transfer) == pieces[2].length && registered == deregistered);
+
+    CHECK(!pindown_pin_on(context, 0, buffer, 60000, 0, &lease));
+    CHECK(!pindown_route(context, buffer, 60000, 0, &transfer));
+    for (size_t index = 0; index < 3; index++)
+        CHECK(!pindown_transfer_next(transfer, &pieces[index], sizeof *pieces));
+    CHECK(pieces[0].length == 40000 && pieces[0].keys.lkey == lease.keys.lkey && !pieces[2].length);
+    CHECK(pieces[1].rail == 2 && !pieces[1].has_keys && !pindown_transfer_complete(transfer, 40000));
+    CHECK(pindown_transfer_complete(transfer, 40000) == EINVAL && pindown_transfer_end(transfer) == 20000);
+    pindown_unpin(context, &lease);
+    CHECK(!pindown_close(context) && registered == deregistered);
+}
+
+int main(void)
+{
+    settings();
+    cache();
+    nulls();
+    pools();
+    rails();
+    return 0;
+}
