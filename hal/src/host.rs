@@ -104,6 +104,25 @@ fn uname(field: fn(&libc::utsname) -> &[libc::c_char]) -> String {
     }
 }
 
+/// A number above 0 that no other living thread of this process has.
+#[inline(always)]
+pub fn thread_identity() -> usize {
+    let identity;
+    // SAFETY: each only reads the thread pointer, which every thread has.
+    unsafe {
+        std::cfg_select! {
+            target_arch = "x86_64" => {
+                std::arch::asm!("mov {}, fs:0", out(reg) identity, options(nostack, readonly, preserves_flags));
+            }
+            target_arch = "aarch64" => {
+                std::arch::asm!("mrs {}, tpidr_el0", out(reg) identity, options(nostack, nomem, preserves_flags));
+            }
+            _ => { identity = libc::pthread_self() as usize; }
+        }
+    }
+    identity
+}
+
 /// Makes every other thread of this process pass a full memory fence. Returns whether it could.
 #[doc(alias = "membarrier")]
 pub fn barrier() -> bool {

@@ -4,7 +4,7 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use pindown_core::cache::RawLease;
+use pindown_core::cache::{RawLease, Reader};
 use pindown_core::{Access, Span};
 use pindown_hal::{Canary, Device, Error};
 
@@ -86,12 +86,8 @@ impl Context {
         len: usize,
         access: Access,
     ) -> Result<Lease<'_>, CacheError> {
-        let hit = match self.canary.is_intact() {
-            true => self.first().try_hit(readers::current(), address.addr(), len, access),
-            false => None,
-        };
-        Ok(match hit {
-            Some(lease) => Lease::untracked(lease, &self.engine, address.addr(), len),
+        Ok(match self.try_pin_as(readers::current(), address, len, access) {
+            Some(lease) => lease,
             None => Lease::new(
                 self.pin_slowly(address, len, access)?,
                 &self.engine,
@@ -99,6 +95,26 @@ impl Context {
                 len,
             ),
         })
+    }
+
+    /// The few instructions that `pin` starts with. The C library has its own way on from them.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn try_pin(&self, address: *const u8, len: usize, access: Access) -> Option<Lease<'_>> {
+        self.try_pin_as(readers::current_in_library(), address, len, access)
+    }
+
+    #[inline(always)]
+    fn try_pin_as(
+        &self,
+        reader: Reader,
+        address: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Option<Lease<'_>> {
+        self.canary.is_intact().then_some(())?;
+        let lease = self.first().try_hit(reader, address.addr(), len, access)?;
+        Some(Lease::untracked(lease, &self.engine, address.addr(), len))
     }
 
     #[cold]
@@ -216,26 +232,20 @@ impl Context {
     /// For the C library: returns whether the lease was still held.
     ///
     /// # Safety
-    /// It came from `Lease::into_raw`, and no other thread releases a copy at the same time.
+    /// Its `Lease` was this context's and was forgotten, and no other thread releases a copy at the same time.
     #[doc(hidden)]
     #[inline(always)]
     pub unsafe fn release_raw(&self, lease: RawLease) -> bool {
         // SAFETY: the caller's promise.
-        unsafe { self.first().release_raw(lease) || self.release_raw_elsewhere(lease) }
+        unsafe { Cache::release_raw(lease, || self.engine.unchecked_caches().as_slice()) }
     }
 
-    /// # Safety
-    /// As for `release_raw`.
-    #[inline(never)]
-    unsafe fn release_raw_elsewhere(&self, lease: RawLease) -> bool {
-        // SAFETY: the caller's promise.
-        self.engine.unchecked_caches().skip(1).any(|cache| unsafe { cache.release_raw(lease) })
-    }
-
-    /// For the C library: whether any raw lease may still be held.
+    /// For the C library: whether a raw lease, a shared pool or a symmetric heap still uses it.
     #[doc(hidden)]
-    pub fn has_slot_leases(&self) -> bool {
-        self.engine.unchecked_caches().any(Cache::has_slot_leases)
+    pub fn is_in_use(&self) -> bool {
+        // Relaxed: only a count.
+        self.engine.registrations.load(std::sync::atomic::Ordering::Relaxed) != 0
+            || self.engine.unchecked_caches().any(Cache::has_slot_leases)
     }
 
     /// Like dropping it, but says whether everything was deregistered. Owned leases, pools and blocks

@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "the caches borrow from the struct that owns them")]
 
 use std::mem::ManuallyDrop;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
 
 use pindown_core::cache::{self, Budget, Environment};
@@ -34,8 +35,10 @@ pub(crate) struct Engine {
     /// What the shortest hit checks in place of `check_monitors`.
     pub(crate) canary: Canary,
     /// With a monitor, and once it has been lost.
-    networks: [Network; 2],
+    pub(crate) networks: [Network; 2],
     pub(crate) pools: Pools,
+    /// The shared pools and symmetric heaps that are registered here.
+    pub(crate) registrations: AtomicUsize,
     /// Present under `check_leases`.
     pub(crate) leased: Option<LeasedRanges>,
     pub(crate) page_size: PageSize,
@@ -111,6 +114,7 @@ impl Engine {
             canary,
             networks,
             pools,
+            registrations: 0.into(),
             leased: settings.check_leases.then(LeasedRanges::default),
             page_size: common.page_size,
             fears_fork: fork_hazard.is_some(),
@@ -183,6 +187,8 @@ impl Engine {
         leased.inspect(|leased| leased.add(address, len)).is_some()
     }
 
+    #[cold]
+    #[inline(never)]
     pub(crate) fn untrack(&self, address: usize, len: usize) {
         // In a forked child, a thread that is gone may hold the lock.
         if let Some(leased) = self.leased.as_ref().filter(|_| !self.is_inherited()) {

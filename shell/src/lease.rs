@@ -20,7 +20,8 @@ pub(crate) type CoreLease<'c> = pindown_core::cache::Lease<'c, Keys>;
 /// It does not keep the memory alive. If the pages are released, the keys name the old ones.
 #[must_use = "the region may be deregistered as soon as the lease is dropped"]
 pub struct Lease<'c> {
-    inner: CoreLease<'c>,
+    /// Dropped by hand, so that the whole drop is small enough to be inlined.
+    inner: ManuallyDrop<CoreLease<'c>>,
     engine: &'c Arc<Engine>,
     address: usize,
     len: usize,
@@ -60,7 +61,7 @@ impl<'c> Lease<'c> {
         address: usize,
         len: usize,
     ) -> Self {
-        Self { inner, engine, address, len, is_tracked: false }
+        Self { inner: ManuallyDrop::new(inner), engine, address, len, is_tracked: false }
     }
 
     #[inline(always)]
@@ -70,7 +71,13 @@ impl<'c> Lease<'c> {
         address: usize,
         len: usize,
     ) -> Self {
-        Self { inner, engine, address, len, is_tracked: engine.track(address, len) }
+        Self {
+            inner: ManuallyDrop::new(inner),
+            engine,
+            address,
+            len,
+            is_tracked: engine.track(address, len),
+        }
     }
 
     #[inline(always)]
@@ -78,19 +85,11 @@ impl<'c> Lease<'c> {
         &self.inner
     }
 
-    /// For the C library: keeps the lease until `Context::release_raw`, if it has a slot.
+    /// For the C library: what `Context::release_raw` needs once the lease has been forgotten.
     #[doc(hidden)]
     #[inline(always)]
-    pub fn into_raw(self) -> Result<RawLease, Self> {
-        if self.is_tracked {
-            return Err(self);
-        }
-        let this = ManuallyDrop::new(self);
-        // SAFETY: it is moved out once, and the rest needs no drop.
-        let inner = unsafe { ptr::read(&this.inner) };
-        inner
-            .into_raw()
-            .map_err(|inner| Self::untracked(inner, this.engine, this.address, this.len))
+    pub fn raw(&self) -> Option<RawLease> {
+        self.inner.raw().filter(|_| !self.is_tracked)
     }
 
     /// Frees it from the borrow of its context.
@@ -121,12 +120,16 @@ impl Drop for Lease<'_> {
         if self.is_tracked {
             self.engine.untrack(self.address, self.len);
         }
+        // SAFETY: it is not used again.
+        drop(unsafe { ManuallyDrop::take(&mut self.inner) });
     }
 }
 
 impl Drop for OwnedLease {
     fn drop(&mut self) {
-        self.engine.untrack(self.address, self.len);
+        if self.engine.leased.is_some() {
+            self.engine.untrack(self.address, self.len);
+        }
         // SAFETY: it is initialised, and not used again.
         unsafe { self.inner.assume_init_drop() };
     }

@@ -145,17 +145,35 @@ impl Context {
         Rails::new(self.engine.network(), self.engine.unchecked_caches().as_slice())
     }
 
+    /// It takes no lock. Under `check_leases` the canary stops it.
+    #[inline(always)]
+    fn try_plan(&self, turn: usize, request: Request) -> Option<Plan<'_>> {
+        self.engine.canary.is_intact().then_some(())?;
+        let rails = Rails::new(&self.engine.networks[0], self.engine.unchecked_caches().as_slice());
+        Some(Plan {
+            inner: rails.try_plan(readers::current(), turn, request)?,
+            _tracked: Tracked(None),
+        })
+    }
+
     /// The best way to send a message: over regions that cover it; else registered whole, if
     /// `leave_pinned` is in effect and it fits the limits, or it is small; else as fragments.
-    #[inline]
     pub fn route(
         &self,
         address: *const u8,
         len: usize,
         access: Access,
     ) -> Result<Route<'_>, CacheError> {
-        let request = Request::new(address.expose_provenance(), len, access);
-        let route = self.rails().route(readers::assigned(), turn(), request)?;
+        let (request, turn) = (Request::new(address.expose_provenance(), len, access), turn());
+        match self.try_plan(turn, request) {
+            Some(plan) => Ok(Route::Direct(plan)),
+            None => self.route_slowly(turn, request),
+        }
+    }
+
+    #[inline(never)]
+    fn route_slowly(&self, turn: usize, request: Request) -> Result<Route<'_>, CacheError> {
+        let route = self.rails().route(readers::assigned(), turn, request)?;
         let _tracked = Tracked::new(&self.engine, request);
         Ok(match route {
             rails::Route::Direct(inner) => Route::Direct(Plan { inner, _tracked }),
@@ -167,15 +185,17 @@ impl Context {
 
     /// Takes the rails that have the message registered, need no key, or under `leave_pinned` can
     /// register it. One that fails is skipped, and that is an error only if none is left.
-    #[inline]
     pub fn choose_rails(
         &self,
         address: *const u8,
         len: usize,
         access: Access,
     ) -> Result<Choice<'_>, CacheError> {
-        let request = Request::new(address.expose_provenance(), len, access);
-        Ok(match self.rails().choose(readers::assigned(), turn(), request)? {
+        let (request, turn) = (Request::new(address.expose_provenance(), len, access), turn());
+        if let Some(plan) = self.try_plan(turn, request) {
+            return Ok(Choice::Rails(plan));
+        }
+        Ok(match self.rails().choose(readers::assigned(), turn, request)? {
             rails::Choice::Rails(inner) => {
                 Choice::Rails(Plan { inner, _tracked: Tracked::new(&self.engine, request) })
             }

@@ -2,11 +2,12 @@
 #![allow(unsafe_code, reason = "vouches that a number has one thread")]
 
 use std::cell::{Cell, RefCell};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU16, AtomicUsize};
 use std::sync::{Arc, Weak};
 
 use pindown_core::cache::Reader;
+use pindown_hal::host;
 
 /// Further threads count their leases, which is slower.
 pub(crate) const MAX_READERS: usize = 1024;
@@ -14,7 +15,10 @@ pub(crate) const MAX_READERS: usize = 1024;
 const UNASSIGNED: usize = usize::MAX;
 const GOES_WITHOUT: usize = usize::MAX - 1;
 
-static TAKEN: [AtomicBool; MAX_READERS] = [const { AtomicBool::new(false) }; MAX_READERS];
+/// The identity of the thread that has each number, or 0.
+static OWNERS: [AtomicUsize; MAX_READERS] = [const { AtomicUsize::new(0) }; _];
+/// By a hash of a thread's identity, the number that it probably has. Relaxed: it is only a hint.
+static GUESSES: [AtomicU16; 1 << 12] = [const { AtomicU16::new(0) }; _];
 
 thread_local! {
     /// It has no destructor, so that reading it is one instruction.
@@ -33,9 +37,9 @@ struct ReturnNumber(RefCell<Vec<Weak<dyn KeepsBlocks>>>);
 impl Drop for ReturnNumber {
     fn drop(&mut self) {
         self.0.take().iter().filter_map(Weak::upgrade).for_each(|keeper| keeper.take_back());
-        if let Some(taken) = TAKEN.get(NUMBER.replace(GOES_WITHOUT)) {
+        if let Some(owner) = OWNERS.get(NUMBER.replace(GOES_WITHOUT)) {
             // Release: this thread's use of the slots comes before the next owner's.
-            taken.store(false, Release);
+            owner.store(0, Release);
         }
     }
 }
@@ -53,7 +57,25 @@ pub(crate) fn current() -> Reader {
     unsafe { Reader::new(number()) }
 }
 
-/// The same, after giving the thread a number if it is due one.
+#[inline(always)]
+fn guess_for(identity: usize) -> &'static AtomicU16 {
+    &GUESSES[((identity as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 52) as usize]
+}
+
+/// The same or no reader, for a shared library, where reading a thread-local is a call.
+#[inline(always)]
+pub(crate) fn current_in_library() -> Reader {
+    let identity = host::thread_identity();
+    let number = usize::from(guess_for(identity).load(Relaxed)) % MAX_READERS;
+    // Relaxed: no other living thread stores this identity.
+    match OWNERS[number].load(Relaxed) == identity {
+        // SAFETY: as in `current`.
+        true => unsafe { Reader::new(number) },
+        false => Reader::SHARED,
+    }
+}
+
+/// The same as `current`, after giving the thread a number if it is due one.
 #[inline]
 pub(crate) fn assigned() -> Reader {
     if number() == UNASSIGNED {
@@ -80,8 +102,13 @@ fn assign() {
     // First, because arranging for the destructor allocates, and the allocator may call back.
     NUMBER.set(GOES_WITHOUT);
     if AT_EXIT.try_with(|_| ()).is_ok() {
+        let identity = host::thread_identity();
         // Acquire: pairs with `ReturnNumber`. The relaxed load only saves a write.
-        let claim = |taken: &AtomicBool| !taken.load(Relaxed) && !taken.swap(true, Acquire);
-        NUMBER.set(TAKEN.iter().position(claim).unwrap_or(GOES_WITHOUT));
+        let claim = |owner: &AtomicUsize| {
+            owner.load(Relaxed) == 0
+                && owner.compare_exchange(0, identity, Acquire, Relaxed).is_ok()
+        };
+        NUMBER.set(OWNERS.iter().position(claim).unwrap_or(GOES_WITHOUT));
+        guess_for(identity).store(number() as u16, Relaxed);
     }
 }

@@ -1,6 +1,7 @@
 //! Shared memory that is registered with a context for as long as it is mapped.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use pindown_core::journal::Event;
 use pindown_hal::Process;
@@ -17,12 +18,15 @@ pub(crate) struct Registration {
 }
 
 impl Registration {
+    /// The span has no other with this context, since ending one would end both.
     pub(crate) fn new(context: &Context, span: Span, access: Access) -> Result<Self, Error> {
         if span.to_pages(context.engine.page_size) != Some(span) {
             return Err(crate::settings::invalid(
                 "that memory is not whole pages of the context's page_size; lower it",
             ));
         }
+        // Relaxed: only a count, which the program orders before a close.
+        context.engine.registrations.fetch_add(1, Relaxed);
         // Made first, so that a failure rolls the other rails back.
         let mut registration = Self { engine: Arc::clone(&context.engine), span, keys: Vec::new() };
         registration.keys = context.engine.pin_owned(span, access | Access::LOCAL_WRITE)?;
@@ -39,6 +43,8 @@ impl Drop for Registration {
         // What is leased goes with its last lease, and failures are logged. Until then the device
         // keeps the shared pages themselves, which unmapping does not free.
         let _ = self.engine.on_every_rail(|cache| cache.revoke_owned(self.span));
+        // Relaxed: as in `new`.
+        self.engine.registrations.fetch_sub(1, Relaxed);
     }
 }
 

@@ -173,6 +173,7 @@ static void pools(void)
     pindown_unpin(context, &lease);
     CHECK(!pindown_shared_remove_root(second, "r") && !pindown_shared_free(second, root));
     CHECK(!pindown_shared_get_statistics(first, &seen, sizeof seen) && seen.capacity && !seen.blocks);
+    CHECK(pindown_close(context) == EBUSY);
     CHECK(!pindown_shared_close(first) && !pindown_shared_close(second));
 
     pindown_symmetric *heap;

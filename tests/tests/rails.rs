@@ -119,6 +119,8 @@ fn a_rail_that_fails_is_skipped_and_one_without_keys_always_serves() {
         open([broken()], "").route(BUFFER, MIB, READ),
         Err(CacheError::Register { .. })
     ));
+    let tight = open([broken(), rail(1), rail(1)], "max_bytes=8m");
+    assert!((0..3).all(|_| self::plan(&tight, 6 * MIB) == [(1, 6 * MIB)]));
     assert_eq!(context.route(BUFFER, 0, READ).err(), Some(CacheError::Empty));
     assert!(try_open([Rail::keyless(1), rail(1)], "").is_err());
     assert!(

@@ -173,6 +173,12 @@ fn a_peer_that_is_not_attached_is_reached_by_its_keys_though_its_base_is_ours() 
             let outcome = unsafe { heap.put(block, block, 8, 1 - rank) };
             assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Unavailable);
 
+            heap.register(&context).unwrap();
+            assert_eq!(context.statistics().unwrap().cache.regions, 1);
+            // SAFETY: it is refused.
+            let put = || unsafe { heap.put(block, block, 8, rank) };
+            assert!(pindown_tests::in_child(|| assert!(put().is_err())));
+
             settings.max_bytes = Some(if rank == 0 { 4096 } else { 4 * MIB });
             let other = numbering(settings);
             assert!(heap.register(&other).unwrap_err().to_string().contains("max_bytes"));
@@ -303,6 +309,8 @@ fn the_checking_mode_names_the_pes_whose_calls_differ() {
             let block = heap.allocate(64, 1).unwrap().as_ptr();
             let error = if rank == 3 { heap.free(block).err() } else { heap.allocate(1, 1).err() };
             assert!(error.unwrap().to_string().contains("PE 3 called free"));
+            let error = if rank == 1 { heap.barrier().err() } else { heap.allocate(1, 1).err() };
+            assert!(error.unwrap().to_string().contains("PE 1 called barrier"));
             pass_round(&heap);
         });
     });

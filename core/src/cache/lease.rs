@@ -20,10 +20,10 @@ pub(super) trait Lessor<K>: Sync {
 /// If the pages are released meanwhile, the key lives on and names the old ones.
 #[must_use = "the region may be deregistered as soon as the lease is dropped"]
 pub struct Lease<'c, K: Copy> {
-    hold: Hold<'c, K>,
+    pub(super) hold: Hold<'c, K>,
 }
 
-impl<'c, K: Copy> Lease<'c, K> {
+impl<K: Copy> Lease<'_, K> {
     /// What the registrar returned for the region.
     #[inline(always)]
     pub fn key(&self) -> K {
@@ -40,11 +40,6 @@ impl<'c, K: Copy> Lease<'c, K> {
     /// The rights that the key carries.
     pub fn access(&self) -> Access {
         self.hold.region.access()
-    }
-
-    #[inline(always)]
-    pub(super) fn slot(&self) -> Option<&'c Slot> {
-        self.hold.slot
     }
 
     /// A second lease on the same region, even if that was invalidated since. It is counted in
@@ -83,14 +78,20 @@ impl<K: Copy> Drop for Hold<'_, K> {
     #[inline(always)]
     fn drop(&mut self) {
         let Some(slot) = self.slot else { return release_counted(self.region, self.lessor) };
-        slot.free();
-        // Whoever dooms the region then runs the host's barrier and scans the slots. So either it
-        // sees this slot free, or this load sees the doom.
-        compiler_fence(SeqCst);
-        if self.region.state() & (DOOMED | FENCED) != 0 {
+        if free_slot(slot, self.region) {
             release_fenced(self.region, self.lessor);
         }
     }
+}
+
+/// Frees the slot, and returns whether `release_fenced` has to follow.
+#[inline(always)]
+pub(super) fn free_slot<K: Copy>(slot: &Slot, region: &Region<K>) -> bool {
+    slot.free();
+    // Whoever dooms the region then runs the host's barrier and scans the slots. So either it
+    // sees this slot free, or this load sees the doom.
+    compiler_fence(SeqCst);
+    region.state() & (DOOMED | FENCED) != 0
 }
 
 #[inline(never)]
@@ -103,7 +104,7 @@ fn release_counted<K: Copy>(region: &Region<K>, lessor: &dyn Lessor<K>) {
 
 #[cold]
 #[inline(never)]
-fn release_fenced<K: Copy>(region: &Region<K>, lessor: &dyn Lessor<K>) {
+pub(super) fn release_fenced<K: Copy>(region: &Region<K>, lessor: &dyn Lessor<K>) {
     // Stands in for the host's barrier where there is none.
     fence(SeqCst);
     if region.state() & DOOMED != 0 {

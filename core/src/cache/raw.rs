@@ -1,39 +1,70 @@
 //! Leases as plain numbers, for languages that copy them freely.
 #![allow(unsafe_code, reason = "ends a lease that has no owner in Rust")]
 
+use core::ptr;
+
+use super::lease::{free_slot, release_fenced};
 use super::reader::{Slot, Slots};
+use super::region::Region;
 use super::{Cache, Lease};
 use crate::{Lock, Registrar};
 
-/// A lease's slot, and the slot's generation.
+/// A lease that has a slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RawLease(pub [usize; 2]);
+pub struct RawLease {
+    /// The slot's address.
+    pub slot: usize,
+    /// The region's address.
+    pub region: usize,
+    /// Tells it from the slot's other leases.
+    pub generation: u32,
+}
 
 impl<K: Copy> Lease<'_, K> {
-    /// Keeps the lease until [`Cache::release_raw`]. It fails for one that has no slot.
+    /// What [`Cache::release_raw`] needs once the lease has been forgotten, if it has a slot.
     #[inline(always)]
-    pub fn into_raw(self) -> Result<RawLease, Self> {
-        let Some(slot) = self.slot() else { return Err(self) };
-        core::mem::forget(self);
-        Ok(RawLease([core::ptr::from_ref(slot).addr(), slot.generation() as usize]))
+    pub fn raw(&self) -> Option<RawLease> {
+        let (slot, region) = (self.hold.slot?, ptr::from_ref(self.hold.region).expose_provenance());
+        Some(RawLease {
+            slot: ptr::from_ref(slot).expose_provenance(),
+            region,
+            generation: slot.generation(),
+        })
     }
 }
 
 impl<R: Registrar, L: Lock> Cache<'_, R, L> {
-    /// Releases a raw lease, and returns whether it was this cache's and was still held.
+    /// Releases a raw lease, and returns whether it was still held. `caches` is seldom called.
     ///
     /// # Safety
-    /// It came from [`Lease::into_raw`], and no other thread releases a copy at the same time.
+    /// Its [`Lease`] was forgotten, its cache is among `caches`, and no other thread releases a copy
+    /// at the same time.
     #[inline(always)]
-    pub unsafe fn release_raw(&self, RawLease([address, generation]): RawLease) -> bool {
-        let distance = address.wrapping_sub(self.readers.as_ptr().addr());
-        let slots = self.readers.get(distance / size_of::<Slots>());
-        let slot =
-            slots.and_then(|slots| slots.get(distance % size_of::<Slots>() / size_of::<Slot>()));
-        let held = slot.and_then(|slot| {
-            Some((slot, self.regions.get(slot.end_generation(generation as u32)? as usize)?))
-        });
-        held.map(|(slot, region)| drop(self.hold(region, Some(slot)))).is_some()
+    pub unsafe fn release_raw<'c>(lease: RawLease, caches: impl FnOnce() -> &'c [Self]) -> bool
+    where
+        Self: 'c,
+    {
+        // SAFETY: the cache is alive, and both lie in its storage.
+        let (slot, region) = unsafe {
+            (
+                &*ptr::with_exposed_provenance::<Slot>(lease.slot),
+                &*ptr::with_exposed_provenance(lease.region),
+            )
+        };
+        let was_held = slot.end_generation(lease.generation);
+        if was_held && free_slot(slot, region) {
+            Self::finish_release(caches(), region);
+        }
+        was_held
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn finish_release(caches: &[Self], region: &Region<R::Key>) {
+        let owner = caches
+            .iter()
+            .find(|cache| cache.regions.as_ptr_range().contains(&ptr::from_ref(region)));
+        owner.inspect(|&cache| release_fenced(region, cache));
     }
 
     /// Whether some lease has a slot, as every raw one has.

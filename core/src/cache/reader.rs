@@ -68,13 +68,12 @@ impl Slot {
         self.generation.load(Relaxed)
     }
 
-    /// Ends `generation` if it is the current one, and returns what the slot holds.
+    /// Ends `generation`, and returns whether it was the current one.
     #[inline(always)]
-    pub(super) fn end_generation(&self, generation: u32) -> Option<u32> {
-        (self.generation() == generation).then(|| {
-            self.generation.store(generation.wrapping_add(1), Relaxed);
-            self.id.load(Relaxed)
-        })
+    pub(super) fn end_generation(&self, generation: u32) -> bool {
+        (self.generation() == generation)
+            .then(|| self.generation.store(generation.wrapping_add(1), Relaxed))
+            .is_some()
     }
 }
 
@@ -115,11 +114,6 @@ impl Slots {
     pub(super) fn open(&self) {
         self.slots.iter().for_each(Slot::free);
         self.opened.store(1, Relaxed);
-    }
-
-    #[inline(always)]
-    pub(super) fn get(&self, index: usize) -> Option<&Slot> {
-        self.slots.get(index)
     }
 
     pub(super) fn holds_any(&self) -> bool {

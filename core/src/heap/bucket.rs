@@ -60,7 +60,26 @@ impl Slab {
     }
 }
 
+/// The block that a slab gave out last. Scratch buffers are freed and wanted again at once, and
+/// then the slab need not hear of either.
+#[derive(Clone, Copy)]
+struct Latest {
+    block: Block,
+    class: usize,
+    /// Whether it has been freed, which its slab does not know yet.
+    is_free: bool,
+}
+
+impl Latest {
+    const NONE: Self = Self {
+        block: Block { offset: Offset::new(u64::MAX), size: 0 },
+        class: usize::MAX,
+        is_free: true,
+    };
+}
+
 pub(super) struct Bucket {
+    latest: Latest,
     /// Slab 0 is never on a list and has no free block. It takes the writes that are meant for none.
     slabs: Table<Slab>,
     /// For each class, the first slab with a free block. A power of two, to spare a bounds check.
@@ -74,20 +93,81 @@ pub(super) struct Bucket {
 
 impl Bucket {
     pub(super) const fn new() -> Self {
-        Self { slabs: Table::EMPTY, heads: [0; _], candidates: 0, spare: 0, last: 0 }
+        Self {
+            latest: Latest::NONE,
+            slabs: Table::EMPTY,
+            heads: [0; _],
+            candidates: 0,
+            spare: 0,
+            last: 0,
+        }
     }
 
     #[inline(always)]
-    pub(super) fn try_allocate(&mut self, size: usize, align: usize) -> Option<Block> {
+    pub(super) fn try_allocate(
+        &mut self,
+        blocks: &mut Blocks,
+        size: usize,
+        align: usize,
+    ) -> Option<Block> {
         let class =
             class_for(size, align).filter(|_| align.is_power_of_two() && align <= GRANULE)?;
+        if self.latest.is_free {
+            if self.latest.class == class {
+                self.latest.is_free = false;
+                return Some(self.latest.block);
+            }
+            self.settle(blocks);
+        }
         let head = &mut self.heads[class % CLASSES.next_power_of_two()];
         let slab = self.slabs.entry(*head as usize).filter(|slab| slab.free != 0)?;
         let block = slab.block(slab.free.trailing_zeros());
         slab.free &= slab.free - 1;
         // No branch: whether the slab is now full is a coin toss. A head's `previous` is never read.
         *head = core::hint::select_unpredictable(slab.free == 0, slab.next, *head);
+        self.latest = Latest { block, class, is_free: false };
         Some(block)
+    }
+
+    /// Lets the latest block's slab know that it is free, if it is.
+    #[inline(never)]
+    fn settle(&mut self, blocks: &mut Blocks) {
+        if self.latest.is_free {
+            let latest = core::mem::replace(&mut self.latest, Latest::NONE);
+            self.free_in_place(blocks, latest.block.offset);
+        }
+    }
+
+    #[inline(always)]
+    fn free_in_place(&mut self, blocks: &mut Blocks, offset: Offset) -> Option<usize> {
+        let id =
+            *blocks.segments.entry(offset.segment())?.slabs.entry(offset.within() / GRANULE)?;
+        if id == 0 {
+            return Tlsf.free(blocks, offset);
+        }
+        let slab = self.slabs.entry(id as usize)?;
+        let (index, was_free) = (slab.index_of(offset), slab.free);
+        let (block, bit) = (slab.block(index), 1 << (index % 64));
+        if block.offset != offset || was_free & bit != 0 {
+            return None;
+        }
+        slab.free |= bit;
+        if (slab.free ^ slab.all) | u64::from(slab.is_candidate) == 0 {
+            core::hint::cold_path();
+            (slab.is_candidate, slab.next_candidate) =
+                (1, core::mem::replace(&mut self.candidates, id));
+        }
+        // A slab that was full goes to the front of its list. No branch, as in `try_allocate`.
+        let pick = |if_was_full, otherwise| {
+            core::hint::select_unpredictable(was_free == 0, if_was_full, otherwise)
+        };
+        let head = &mut self.heads[usize::from(slab.class) % CLASSES.next_power_of_two()];
+        let displaced = pick(*head, 0);
+        (slab.next, *head) = (pick(*head, slab.next), pick(id, *head));
+        if let Some(displaced) = self.slabs.entry(displaced as usize) {
+            displaced.previous = id;
+        }
+        Some(block.size)
     }
 
     /// Returns whether there was room.
@@ -163,10 +243,11 @@ impl Allocator for Bucket {
         size: usize,
         align: usize,
     ) -> Result<Option<Block>, Error> {
+        self.settle(blocks);
         if let Some(class) = class_for(size, align).filter(|_| align <= GRANULE)
             && (self.heads[class] != 0 || self.add_slab(blocks, books, class)?)
         {
-            return Ok(self.try_allocate(size, align));
+            return Ok(self.try_allocate(blocks, size, align));
         }
         // Where a whole slab does not fit, one block still may.
         self.carve(blocks, books, size, align)
@@ -174,32 +255,11 @@ impl Allocator for Bucket {
 
     #[inline(always)]
     fn free(&mut self, blocks: &mut Blocks, offset: Offset) -> Option<usize> {
-        let id =
-            *blocks.segments.entry(offset.segment())?.slabs.entry(offset.within() / GRANULE)?;
-        if id == 0 {
-            return Tlsf.free(blocks, offset);
+        if offset == self.latest.block.offset {
+            return (!core::mem::replace(&mut self.latest.is_free, true))
+                .then_some(self.latest.block.size);
         }
-        let slab = self.slabs.entry(id as usize)?;
-        let (index, was_free) = (slab.index_of(offset), slab.free);
-        let (block, bit) = (slab.block(index), 1 << (index % 64));
-        if block.offset != offset || was_free & bit != 0 {
-            return None;
-        }
-        slab.free |= bit;
-        if (slab.free ^ slab.all) | u64::from(slab.is_candidate) == 0 {
-            core::hint::cold_path();
-            (slab.is_candidate, slab.next_candidate) =
-                (1, core::mem::replace(&mut self.candidates, id));
-        }
-        // A slab that was full goes to the front of its list. No branch, as in `try_allocate`.
-        let pick = |if_was_full, otherwise| {
-            core::hint::select_unpredictable(was_free == 0, if_was_full, otherwise)
-        };
-        let head = &mut self.heads[usize::from(slab.class) % CLASSES.next_power_of_two()];
-        let displaced = pick(*head, 0);
-        (slab.next, *head) = (pick(*head, slab.next), pick(id, *head));
-        self.slabs.entry(displaced as usize)?.previous = id;
-        Some(block.size)
+        self.free_in_place(blocks, offset)
     }
 
     fn resize(
@@ -229,10 +289,12 @@ impl Allocator for Bucket {
     fn piece_at(&self, blocks: &Blocks, offset: Offset) -> Option<(Block, bool)> {
         let Some(slab) = self.slab_at(blocks, offset) else { return blocks.piece_at(offset) };
         let index = slab.index_of(offset);
-        Some((slab.block(index), slab.free >> index & 1 == 0))
+        let is_latest_and_free = self.latest.is_free && self.latest.block == slab.block(index);
+        Some((slab.block(index), slab.free >> index & 1 == 0 && !is_latest_and_free))
     }
 
     fn tidy(&mut self, blocks: &mut Blocks) {
+        self.settle(blocks);
         while self.candidates != 0 {
             let id = self.candidates;
             let slab = self.slabs[id as usize];

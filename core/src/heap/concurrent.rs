@@ -15,6 +15,8 @@ use crate::{Lock, Source, Span, Storage};
 
 /// Blocks are whole cache lines, so that a device and the processor never share one.
 const LINE: usize = 64;
+/// The most that a reader takes ahead of need.
+const REFILL_BYTES: usize = 128 << 10;
 
 // What a mark says of the block that starts at its line. From 1 to `CLASSES`: allocated, of the
 // class below that number.
@@ -129,7 +131,8 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
         };
         let address = self.take(&mut locked.heap, size_of_class(class), LINE, class as u8 + 1)?;
         if let Some(stack) = self.open(locked, reader, class) {
-            for _ in 0..self.depths[class] / 2 {
+            for _ in 0..usize::from(self.depths[class] / 2).min(REFILL_BYTES / size_of_class(class))
+            {
                 let Ok(spare) = self.take(&mut locked.heap, size_of_class(class), LINE, STACKED)
                 else {
                     break;

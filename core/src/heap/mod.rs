@@ -33,7 +33,7 @@ use core::fmt;
 use core::ptr::NonNull;
 
 use crate::Source;
-use crate::conformance::{Violation, require};
+use crate::conformance::Violation;
 use allocator::{Allocator, Chosen, chosen};
 use blocks::Blocks;
 
@@ -84,8 +84,6 @@ pub struct Heap<S: Source, B: Source> {
     source: S,
     books: B,
     growth: usize,
-    live_blocks: usize,
-    live_bytes: usize,
 }
 
 impl<S: Source, B: Source> Heap<S, B> {
@@ -93,7 +91,7 @@ impl<S: Source, B: Source> Heap<S, B> {
     /// that is more or the source refuses. With a `growth` of 0, only [`grow`](Self::grow) asks.
     pub const fn new(strategy: Strategy, source: S, books: B, growth: usize) -> Self {
         let (allocator, blocks) = Chosen::new(strategy);
-        Self { allocator, blocks, source, books, growth, live_blocks: 0, live_bytes: 0 }
+        Self { allocator, blocks, source, books, growth }
     }
 
     /// The source of its segments.
@@ -105,15 +103,13 @@ impl<S: Source, B: Source> Heap<S, B> {
     #[inline(always)]
     pub fn allocate(&mut self, size: usize, align: usize) -> Result<Offset, Error> {
         let quick = match &mut self.allocator {
-            Chosen::Bucket(bucket) => bucket.try_allocate(size, align),
+            Chosen::Bucket(bucket) => bucket.try_allocate(&mut self.blocks, size, align),
             _ => None,
         };
         let block = match quick {
             Some(block) => block,
             None => self.allocate_slowly(size, align)?,
         };
-        self.live_blocks += 1;
-        self.live_bytes += block.size;
         Ok(block.offset)
     }
 
@@ -144,9 +140,7 @@ impl<S: Source, B: Source> Heap<S, B> {
     #[inline(always)]
     pub fn free(&mut self, offset: Offset) -> Result<(), Error> {
         let size = chosen!(&mut self.allocator, it => it.free(&mut self.blocks, offset));
-        self.live_bytes -= size.ok_or_else(|| self.misuse(offset))?;
-        self.live_blocks -= 1;
-        Ok(())
+        size.map(drop).ok_or_else(|| self.misuse(offset))
     }
 
     /// Changes a block's size, in place if it can, and otherwise moves it with its contents.
@@ -185,7 +179,7 @@ impl<S: Source, B: Source> Heap<S, B> {
             }
             false => None,
         };
-        Ok(resized.map(|size| self.live_bytes = self.live_bytes - block.size + size).is_some())
+        Ok(resized.is_some())
     }
 
     /// The size of the block that starts at `offset`, all of which its owner may use.
@@ -251,10 +245,11 @@ impl<S: Source, B: Source> Heap<S, B> {
         self.blocks.release_free_segments(&self.source, &self.books)
     }
 
-    /// What it holds. O(segments).
+    /// What it holds. It counts the blocks, so that allocating and freeing need not.
     pub fn statistics(&self) -> Statistics {
         let mut statistics = self.blocks.statistics();
-        (statistics.blocks, statistics.block_bytes) = (self.live_blocks, self.live_bytes);
+        (statistics.blocks, statistics.block_bytes) =
+            self.blocks().fold((0, 0), |(count, bytes), block| (count + 1, bytes + block.size));
         statistics.book_bytes += chosen!(&self.allocator, it => it.book_bytes());
         statistics
     }
@@ -262,10 +257,7 @@ impl<S: Source, B: Source> Heap<S, B> {
     /// Checks the books against each other. O(blocks).
     pub fn audit(&self) -> Result<(), Violation> {
         self.blocks.audit()?;
-        chosen!(&self.allocator, it => it.audit(&self.blocks))?;
-        let totals =
-            self.blocks().fold((0, 0), |(count, bytes), block| (count + 1, bytes + block.size));
-        require(totals == (self.live_blocks, self.live_bytes), "the statistics match the blocks")
+        chosen!(&self.allocator, it => it.audit(&self.blocks))
     }
 }
 

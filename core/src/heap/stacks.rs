@@ -8,7 +8,7 @@ use super::classes::CLASSES;
 use crate::storage::Zeroable;
 use crate::sync::{Acquire, AtomicBool, AtomicUsize, Relaxed, Release, SeqCst, compiler_fence};
 
-pub(super) const DEPTH: usize = 64;
+pub(super) const DEPTH: usize = 128;
 
 /// Relaxed throughout: one thread at a time has it, by the flags or by the heap's lock.
 #[repr(C)]

@@ -9,12 +9,14 @@
 
 mod pipeline;
 mod plan;
+mod split;
 
 pub use pipeline::{Pipeline, Stopped};
 pub use plan::{Piece, Plan};
 
 use crate::cache::{Cache, Error, Lease, Reader, Request};
 use crate::{Lock, Registrar, SpinLock};
+use split::Split;
 
 /// How many rails there can be.
 pub const MAX_RAILS: usize = 8;
@@ -77,6 +79,8 @@ pub struct Network {
     /// Their bandwidths are never 0.
     links: heapless::Vec<Link, MAX_RAILS>,
     bandwidth: u64,
+    /// For each first rail, how a message is shared if every rail serves.
+    splits: heapless::Vec<Split, MAX_RAILS>,
     policy: Policy,
 }
 
@@ -103,17 +107,26 @@ impl Network {
             .iter()
             .map(|&link| if is_known { link } else { Link { bandwidth: 1, ..link } })
             .collect();
-        Ok(Self {
-            bandwidth: links.iter().map(|link| u64::from(link.bandwidth)).sum(),
-            links,
-            policy,
-        })
+        let bandwidth = links.iter().map(|link| u64::from(link.bandwidth)).sum();
+        let split_from = |first| {
+            Split::new(&links, rotation(first, links.len()).take(policy.max_rdma_per_request))
+        };
+        Ok(Self { splits: (0..links.len()).map(split_from).collect(), links, bandwidth, policy })
+    }
+
+    #[inline(always)]
+    fn is_worth_using(&self, split: &Split) -> bool {
+        self.policy.leave_pinned || 2 * split.bandwidth >= self.bandwidth
     }
 
     /// What it was made with.
     pub fn policy(&self) -> &Policy {
         &self.policy
     }
+}
+
+fn rotation(turn: usize, rails: usize) -> impl Iterator<Item = usize> {
+    (0..rails).cycle().skip(turn % rails).take(rails)
 }
 
 /// What a rail has for a buffer.
@@ -234,72 +247,91 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
             .map(RailKey::Leased)
     }
 
+    /// The lock-free start of [`choose`](Self::choose) and [`route`](Self::route), for a message
+    /// that every rail has cached. `None` does not mean that it is not.
+    #[inline(always)]
+    pub fn try_plan(
+        &self,
+        reader: Reader,
+        turn: usize,
+        request: Request,
+    ) -> Option<Plan<'c, R::Key>> {
+        let ((address, len), splits) = (request.buffer(), &self.network.splits);
+        let split = splits
+            .get(turn.checked_rem(splits.len())?)
+            .filter(|it| self.network.is_worth_using(it))?;
+        plan::checked(request).ok()?;
+        Plan::new(
+            split,
+            len,
+            #[inline(always)]
+            |rail| match self.caches.get(rail) {
+                Some(cache) => cache.try_hit(reader, address, len, request.access()).map(Some),
+                None => Some(None),
+            },
+        )
+    }
+
     /// Takes the rails that have the message registered, need no key, or under `leave_pinned` can
     /// register it. One that fails is skipped, and that is an error only if none is left.
-    #[inline]
     pub fn choose(
         &self,
         reader: Reader,
         turn: usize,
         request: Request,
     ) -> Result<Choice<Plan<'c, R::Key>>, Error> {
-        let Network { links, policy, bandwidth } = self.network;
-        let (mut plan, mut failure, mut caught_up) = (Plan::new(request)?, None, None);
-        let first = turn as u32 as usize % links.len();
-        for rail in (first..links.len()).chain(0..first) {
-            let lease = match self.caches.get(rail) {
-                None => None,
-                Some(cache) => match cache.try_hit(
-                    reader,
-                    request.buffer().0,
-                    request.buffer().1,
-                    request.access(),
-                ) {
-                    Some(lease) => Some(lease),
-                    None => match self.lease_slowly(reader, rail, request, &mut caught_up) {
-                        Ok(Some(lease)) => Some(lease),
-                        outcome => {
-                            failure = failure.or(outcome.err());
-                            continue;
-                        }
-                    },
-                },
+        let Network { links, policy, .. } = self.network;
+        let (len, mut failure, mut caught_up) = (plan::checked(request)?.len(), None, None);
+        let (mut leases, mut has_failed) = ([const { None }; MAX_RAILS], [false; MAX_RAILS]);
+        let split = loop {
+            let failed_before = has_failed;
+            let serves = |&rail: &usize| {
+                if rail < self.caches.len() && !has_failed[rail] {
+                    let rank =
+                        failed_before[..rail].iter().filter(|&&has_failed| !has_failed).count();
+                    match self.lease_whole(reader, (rail, rank), request, &mut caught_up) {
+                        Ok(lease) => leases[rail] = lease,
+                        Err(error) => (failure, has_failed[rail]) = (failure.or(Some(error)), true),
+                    }
+                }
+                rail >= self.caches.len() || leases[rail].is_some()
             };
-            if plan.add(rail, links[rail], lease) == policy.max_rdma_per_request {
-                break;
+            let split = Split::new(
+                links,
+                rotation(turn, links.len()).filter(serves).take(policy.max_rdma_per_request),
+            );
+            // A rail that has failed leaves its place in the budget to the next.
+            if !split.lanes.is_empty() || has_failed == failed_before {
+                break split;
             }
+        };
+        if split.lanes.is_empty() {
+            return failure.map_or(Ok(Choice::Unregistered), Err);
         }
-        match plan.bandwidth() {
-            0 => failure.map_or(Ok(Choice::Unregistered), Err),
-            chosen if !policy.leave_pinned && 2 * chosen < *bandwidth => {
-                Ok(Choice::TooLittleBandwidth)
-            }
-            _ => {
-                plan.share_out();
-                Ok(Choice::Rails(plan))
-            }
-        }
+        let plan = Plan::new(&split, len, |rail| Some(leases[rail].take()));
+        Ok(plan
+            .filter(|_| self.network.is_worth_using(&split))
+            .map_or(Choice::TooLittleBandwidth, Choice::Rails))
     }
 
-    #[inline(never)]
-    fn lease_slowly(
+    /// `rank` counts the rails before this one that work.
+    fn lease_whole(
         &self,
         reader: Reader,
-        rail: usize,
+        (rail, rank): (usize, usize),
         request: Request,
         caught_up: &mut Option<bool>,
     ) -> Result<Option<Lease<'c, R::Key>>, Error> {
         let cache = &self.caches[rail];
         // Where the budget holds only some copies, the same rails always get them. Otherwise each
         // turn would evict what the last one registered.
-        if self.network.policy.leave_pinned && rail < cache.copies_that_fit(request) {
+        if self.network.policy.leave_pinned && rank < cache.copies_that_fit(request) {
             return cache.pin_for_rail(reader, request, caught_up, false).map(Some);
         }
         cache.lookup_for_rail(reader, request, caught_up)
     }
 
     /// The best way to send the message.
-    #[inline]
     pub fn route(
         &self,
         reader: Reader,
@@ -313,14 +345,14 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         }
         let (rail, policy) = (turn % self.network.links.len(), &self.network.policy);
         if request.buffer().1 <= policy.min_pipeline_size {
-            let mut plan = Plan::new(request)?;
             let pin = |cache: &'c Cache<'s, R, L>| {
                 cache.pin_for_rail(reader, request, &mut None, policy.leave_pinned_pipeline)
             };
+            let split = Split::new(&self.network.links, [rail].into_iter());
             // Otherwise it may still go in smaller fragments, or fail there with its reason.
-            if let Ok(lease) = self.caches.get(rail).map(pin).transpose() {
-                plan.add(rail, self.network.links[rail], lease);
-                plan.share_out();
+            if let Some(plan) = Plan::new(&split, request.buffer().1, |rail| {
+                self.caches.get(rail).map(pin).transpose().ok()
+            }) {
                 return Ok(Route::Direct(plan));
             }
         }

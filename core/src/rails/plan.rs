@@ -1,6 +1,7 @@
 //! One message, shared out over rails that all have a key for it.
 
-use super::{Link, MAX_PER_REQUEST};
+use super::MAX_PER_REQUEST;
+use super::split::Split;
 use crate::Span;
 use crate::cache::{Error, Lease, Request};
 
@@ -18,24 +19,21 @@ pub struct Piece<K> {
     pub key: Option<K>,
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Share {
-    rail: u8,
-    /// Its place among the leases.
-    lease: u8,
-    link: Link,
+#[derive(Debug)]
+struct Share<'c, K: Copy> {
+    lease: Option<Lease<'c, K>>,
+    /// 0 if the plan has fewer rails.
     len: usize,
+    max_piece: u32,
+    rail: u32,
 }
 
 /// The pieces of a message. Their keys work until it is dropped.
 #[derive(Debug)]
 #[must_use = "the regions may be deregistered as soon as the plan is dropped"]
 pub struct Plan<'c, K: Copy> {
-    len: usize,
-    count: usize,
     /// The heaviest first.
-    shares: [Share; MAX_PER_REQUEST],
-    leases: [Option<Lease<'c, K>>; MAX_PER_REQUEST],
+    shares: [Share<'c, K>; MAX_PER_REQUEST],
 }
 
 pub(super) fn checked(request: Request) -> Result<Span, Error> {
@@ -48,63 +46,45 @@ pub(super) fn checked(request: Request) -> Result<Span, Error> {
 }
 
 impl<'c, K: Copy> Plan<'c, K> {
-    #[inline]
-    pub(super) fn new(request: Request) -> Result<Self, Error> {
-        let shares = [Share { rail: 0, lease: 0, link: Link::UNKNOWN, len: 0 }; _];
-        Ok(Self { len: checked(request)?.len(), count: 0, shares, leases: [const { None }; _] })
-    }
-
-    /// There is room. Returns how many rails it has now.
-    #[inline]
-    pub(super) fn add(&mut self, rail: usize, link: Link, lease: Option<Lease<'c, K>>) -> usize {
-        let mut place = self.count;
-        while place != 0 && self.shares[place - 1].link.bandwidth < link.bandwidth {
-            self.shares[place] = self.shares[place - 1];
-            place -= 1;
-        }
-        self.shares[place] = Share { rail: rail as u8, lease: self.count as u8, link, len: 0 };
-        self.leases[self.count] = lease;
-        self.count += 1;
-        self.count
-    }
-
-    #[inline]
-    pub(super) fn bandwidth(&self) -> u64 {
-        self.shares[..self.count].iter().map(|share| u64::from(share.link.bandwidth)).sum()
-    }
-
-    /// It has a rail.
-    #[inline]
-    pub(super) fn share_out(&mut self) {
-        let (total, mut left) = (self.bandwidth(), self.len);
-        for share in &mut self.shares[..self.count] {
-            let weight = u64::from(share.link.bandwidth);
-            share.len = match (self.len as u64).checked_mul(weight) {
-                _ if left < share.link.min_piece as usize => left,
-                Some(product) => left.min((product / total) as usize),
-                None => {
-                    left.min((self.len as u128 * u128::from(weight) / u128::from(total)) as usize)
-                }
+    /// `None` if `lease` has nothing for one of the rails. It gives `None` inside for no key.
+    #[inline(always)]
+    pub(super) fn new(
+        split: &Split,
+        len: usize,
+        mut lease: impl FnMut(usize) -> Option<Option<Lease<'c, K>>>,
+    ) -> Option<Self> {
+        let lens = split.share_out(len);
+        // Unrolled, so that the shares are built where they stay.
+        macro_rules! shares {
+            ($($index:literal)*) => {
+                [$(match split.lanes.get($index) {
+                    Some(lane) => Share {
+                        lease: lease(lane.rail)?,
+                        len: lens[$index],
+                        max_piece: lane.link.max_piece,
+                        rail: lane.rail as u32,
+                    },
+                    None => Share { lease: None, len: 0, max_piece: 0, rail: 0 },
+                }),*]
             };
-            left -= share.len;
         }
-        self.shares[0].len += left;
+        Some(Self { shares: shares!(0 1 2 3) })
     }
 
     /// They tile the message, in order. Each rail has one, unless that would be too large for it.
     #[inline]
     pub fn pieces(&self) -> impl Iterator<Item = Piece<K>> {
-        let (mut index, mut offset, mut end) = (0, 0, self.shares[0].len);
+        let [first, rest @ ..] = &self.shares;
+        let (mut share, mut rest, mut offset, mut left) = (first, rest.iter(), 0, first.len);
         core::iter::from_fn(move || {
-            while offset == end {
-                index += 1;
-                end += self.shares[..self.count].get(index)?.len;
+            while left == 0 {
+                share = rest.next()?;
+                left = share.len;
             }
-            let share = &self.shares[index];
-            let len = (end - offset).min(share.link.max_piece as usize);
-            offset += len;
-            let key = self.leases[usize::from(share.lease)].as_ref().map(Lease::key);
-            Some(Piece { rail: share.rail.into(), offset: offset - len, len: len as u32, key })
+            let len = left.min(share.max_piece as usize);
+            (offset, left) = (offset + len, left - len);
+            let key = share.lease.as_ref().map(Lease::key);
+            Some(Piece { rail: share.rail as usize, offset: offset - len, len: len as u32, key })
         })
     }
 }

@@ -352,7 +352,8 @@ int pindown_open_rails(const char *settings,
 
 /**
  * Deregisters everything, and frees the context and its pools. NULL is accepted.
- * While it has leases or transfers, it returns EBUSY and stays open. After any other result it is gone.
+ * While it has leases, transfers, or a shared pool or symmetric heap registered, it returns EBUSY
+ * and stays open. After any other result it is gone. No other call on it may be running.
  */
 int pindown_close(pindown *context);
 
@@ -600,7 +601,7 @@ int pindown_shared_remove_root(pindown_shared *pool, const char *name);
 
 /**
  * Registers all of the blocks with every rail of `context`, so that pinning one is a hit. That
- * lasts, and uses the context's devices, until the pool is closed.
+ * lasts until the pool is closed.
  */
 int pindown_shared_register(pindown_shared *pool,
                             pindown *context,

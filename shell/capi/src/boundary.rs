@@ -163,7 +163,12 @@ pub(crate) unsafe fn write_text(buffer: *mut c_char, size: usize, text: impl Dis
 
 #[inline(always)]
 pub(crate) fn given<T>(argument: Option<T>, what: &'static str) -> Outcome<T> {
-    argument.ok_or_else(|| failure(libc::EINVAL, format_args!("{what} is null; pass one")))
+    #[cold]
+    #[inline(never)]
+    fn is_null(what: &str) -> Failure {
+        failure(libc::EINVAL, format_args!("{what} is null; pass one"))
+    }
+    argument.ok_or_else(|| is_null(what))
 }
 
 #[inline(always)]

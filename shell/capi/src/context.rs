@@ -114,7 +114,8 @@ unsafe extern "C" fn pindown_open_rails(
 }
 
 /// Deregisters everything, and frees the context and its pools. NULL is accepted.
-/// While it has leases or transfers, it returns EBUSY and stays open. After any other result it is gone.
+/// While it has leases, transfers, or a shared pool or symmetric heap registered, it returns EBUSY
+/// and stays open. After any other result it is gone. No other call on it may be running.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pindown_close(context: *mut Handle) -> c_int {
     call(|| {
@@ -126,11 +127,11 @@ unsafe extern "C" fn pindown_close(context: *mut Handle) -> c_int {
         // Acquire: pairs with the end of a transfer.
         if handle.transfers.load(Acquire) != 0
             || !handle.kept()?.leases.is_empty()
-            || handle.context.has_slot_leases()
+            || handle.context.is_in_use()
         {
             return Err(failure(
                 libc::EBUSY,
-                "the context still has leases or transfers; release them, and close it again",
+                "the context still has leases, transfers or registered heaps; end them, and close it again",
             ));
         }
         // SAFETY: it came from `opened`, and nothing borrows it any more.

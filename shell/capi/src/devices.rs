@@ -66,11 +66,9 @@ impl Registrar for Callbacks {
 
     fn register(&self, pages: Span, access: Access) -> Result<Self::Key, DeviceError> {
         let (mut keys, address) = (Keys::NONE, ptr::with_exposed_provenance_mut(pages.start()));
+        let (user, len, bits) = (self.user, pages.len(), access.bits());
         // SAFETY: the contract.
-        returned(
-            self.register_range
-                .map(|it| unsafe { it(self.user, address, pages.len(), access.bits(), &mut keys) }),
-        )?;
+        returned(self.register_range.map(|it| unsafe { it(user, address, len, bits, &mut keys) }))?;
         Ok(pindown::Keys { lkey: keys.lkey, rkey: keys.rkey, handle: keys.handle })
     }
 

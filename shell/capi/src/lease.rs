@@ -2,7 +2,7 @@
 #![allow(unsafe_code, reason = "leases outlast the call that took them")]
 
 use std::ffi::{c_int, c_void};
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::{ptr, slice};
 
 use pindown::{Access, CacheError, Context, Lease, RailKey, RawLease, Request};
@@ -39,21 +39,37 @@ impl Ticket {
         internal: [0; _],
     };
 
-    /// Its private words are its owner's address, and then the raw lease or a number.
+    /// Its private words are its owner's address, and then a raw lease or else a kept one's number.
     #[inline(always)]
-    fn new(handle: &Handle, lease: Lease<'_>) -> Outcome<Self> {
-        let (keys, region, owner) =
-            (lease.keys().into(), lease.region(), ptr::from_ref(handle).addr() as u64);
-        let internal = match lease.into_raw() {
-            Ok(RawLease([slot, generation])) => [owner, slot as u64, generation as u64, 0, 0],
-            Err(lease) => [owner, 0, 0, keep(handle, lease)?, 0],
-        };
-        Ok(Self {
-            keys,
+    fn describing(handle: &Handle, lease: &Lease<'_>) -> Self {
+        let (region, internal) =
+            (lease.region(), [ptr::from_ref(handle).addr() as u64, 0, 0, 0, 0]);
+        Self {
+            keys: lease.keys().into(),
             region_start: ptr::with_exposed_provenance_mut(region.start()),
             region_length: region.len(),
             internal,
-        })
+        }
+    }
+
+    #[inline(always)]
+    fn in_slot(handle: &Handle, lease: Lease<'_>, raw: RawLease) -> Self {
+        let mut ticket = Self::describing(handle, &ManuallyDrop::new(lease));
+        ticket.internal[1..4].copy_from_slice(&[
+            raw.slot as u64,
+            raw.region as u64,
+            raw.generation.into(),
+        ]);
+        ticket
+    }
+
+    fn new(handle: &Handle, lease: Lease<'_>) -> Outcome<Self> {
+        if let Some(raw) = lease.raw() {
+            return Ok(Self::in_slot(handle, lease, raw));
+        }
+        let mut ticket = Self::describing(handle, &lease);
+        ticket.internal[2] = keep(handle, lease)?;
+        Ok(ticket)
     }
 
     /// Returns whether it was held.
@@ -61,11 +77,16 @@ impl Ticket {
     fn release(&self, handle: &Handle) -> bool {
         match self.internal {
             [owner, ..] if owner != ptr::from_ref(handle).addr() as u64 => false,
-            // SAFETY: the words came from `new`, for this context.
-            [_, slot, generation, 0, _] => unsafe {
-                handle.context.release_raw(RawLease([slot as usize, generation as usize]))
-            },
-            [.., number, _] => release_kept(handle, number),
+            [_, 0, number, ..] => release_kept(handle, number),
+            [_, slot, region, generation, _] => {
+                let raw = RawLease {
+                    slot: slot as usize,
+                    region: region as usize,
+                    generation: generation as u32,
+                };
+                // SAFETY: the words came from `new`, for this context.
+                unsafe { handle.context.release_raw(raw) }
+            }
         }
     }
 }
@@ -118,13 +139,29 @@ extern "C" fn pindown_pin(
     access: u32,
     out: Option<&mut MaybeUninit<Ticket>>,
 ) -> c_int {
-    pinning(
-        context,
-        access,
-        out,
-        #[inline(always)]
-        |context, access| context.pin(address.cast(), length, access).map(RailKey::Leased),
-    )
+    let mut out = out;
+    if let (Some(handle), Some(out), Some(access)) = (context, &mut out, Access::from_bits(access))
+        && let Some(lease) = handle.context.try_pin(address.cast(), length, access)
+        && let Some(raw) = lease.raw()
+    {
+        out.write(Ticket::in_slot(handle, lease, raw));
+        return 0;
+    }
+    pin_slowly(context, address, length, access, out)
+}
+
+/// It has the signature of `pindown_pin`, which can then jump to it.
+#[inline(never)]
+extern "C" fn pin_slowly(
+    context: Option<&Handle>,
+    address: *const c_void,
+    length: usize,
+    access: u32,
+    out: Out<'_>,
+) -> c_int {
+    pinning(context, access, out, |context, access| {
+        context.pin(address.cast(), length, access).map(RailKey::Leased)
+    })
 }
 
 /// Releases a lease. Releasing it or a copy again, or one whose pin failed, does nothing.

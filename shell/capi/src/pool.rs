@@ -69,8 +69,8 @@ unsafe extern "C" fn pindown_pool_reallocate(
     size: usize,
     out: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> c_int {
-    // SAFETY: the program gives the block up, as it does to `realloc`.
     call_for(out, || {
+        // SAFETY: the program gives the block up, as it does to `realloc`.
         Ok(unsafe { given(pool, "the pool")?.0.reallocate(block.cast(), size, 1) }?.as_ptr().cast())
     })
 }
@@ -83,8 +83,8 @@ unsafe extern "C" fn pindown_allocate(
     hints: *const c_char,
     out: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> c_int {
-    // SAFETY: the contract.
     call_for(out, || {
+        // SAFETY: the contract.
         Ok(context_of(context)?.allocate(size, &unsafe { text(hints) }?.parse()?)?.as_ptr().cast())
     })
 }

@@ -194,7 +194,7 @@ unsafe extern "C" fn pindown_shared_remove_root(
 }
 
 /// Registers all of the blocks with every rail of `context`, so that pinning one is a hit. That
-/// lasts, and uses the context's devices, until the pool is closed.
+/// lasts until the pool is closed.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_shared_register(
     pool: Option<&Shared>,

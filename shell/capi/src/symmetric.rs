@@ -8,7 +8,7 @@ use std::ptr;
 use pindown::{Error, ErrorKind, Exchange, NodeExchange, Settings, SymmetricHeap, Target};
 
 use crate::boundary::{self, Outcome, call, call_for, call_for_sized, given, read_sized};
-use crate::context::{Handle, context_of};
+use crate::context::Handle;
 use crate::devices::{self, Domain, Keys};
 
 /// A heap of one size in every process (PE) of a job, where the same calls give the same offsets.
@@ -128,7 +128,11 @@ where
         )?)))),
         Err(_) => {
             let reason = Error::new(ErrorKind::InvalidInput, boundary::last_error());
-            Err(connect(&Settings::default())
+            let mut usable = Settings::load().unwrap_or_default();
+            // SAFETY: as above.
+            let pairs = unsafe { boundary::text(settings) }.unwrap_or_default().split(',');
+            pairs.for_each(|pair| drop(usable.apply(pair)));
+            Err(connect(&usable)
                 .map_or(reason.clone(), |exchange| SymmetricHeap::refuse(exchange, reason))
                 .into())
         }
@@ -206,7 +210,9 @@ extern "C" fn pindown_symmetric_register(
     heap: Option<&mut Symmetric>,
     context: Option<&Handle>,
 ) -> c_int {
-    call(|| Ok(given(heap, "the symmetric heap")?.0.register(context_of(context)?)?))
+    let is_null = || Error::new(ErrorKind::InvalidInput, "the context is null; pass one");
+    let context = context.map(|handle| &handle.context).ok_or_else(is_null);
+    call(|| Ok(given(heap, "the symmetric heap")?.0.register_or_refuse(context)?))
 }
 
 /// A block of at least `size` bytes. An `alignment` of 0 means 64. Collective.
@@ -229,8 +235,8 @@ unsafe extern "C" fn pindown_symmetric_reallocate(
     alignment: usize,
     out: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> c_int {
-    // SAFETY: the program gives the block up, as it does to `realloc`.
     call_for(out, || {
+        // SAFETY: the program gives the block up, as it does to `realloc`.
         Ok(unsafe { heap_of(heap)?.reallocate(block.cast(), size, alignment.max(1)) }?
             .as_ptr()
             .cast())

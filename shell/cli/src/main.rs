@@ -15,7 +15,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use pindown::Settings;
 
 /// Measures and checks memory registration on this host.
@@ -24,39 +24,55 @@ use pindown::Settings;
 struct Arguments {
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    sources: Sources,
+}
+
+// Before the command and after it. As global flags, the later would replace the earlier.
+#[derive(Args)]
+#[command(next_help_heading = "Settings")]
+struct Sources {
     /// Read settings from this TOML file [default: the one that PINDOWN_CONFIG names].
-    #[arg(long, global = true, value_name = "FILE")]
+    #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Set these, over the file and the PINDOWN_* variables.
-    #[arg(long, global = true, value_name = "NAME=VALUE,...")]
+    #[arg(long, value_name = "NAME=VALUE,...")]
     set: Vec<String>,
+}
+
+#[derive(Args)]
+struct Configured<O: Args> {
+    #[command(flatten)]
+    options: O,
+    #[command(flatten)]
+    sources: Sources,
 }
 
 #[derive(Subcommand)]
 enum Command {
     /// Move data through registered buffers, and compare the ways of registering them.
-    Transfer(transfer::Options),
+    Transfer(Configured<transfer::Options>),
     /// Replace pinned pages in every known way, and check that no monitor hands out a stale key.
-    Verify(verify::Options),
+    Verify(Configured<verify::Options>),
     /// Say why registration is slow or failing on this host, and how to fix it.
-    Doctor(doctor::Options),
+    Doctor(Configured<doctor::Options>),
     /// Show each setting's value, and where it came from.
-    Settings(settings::Options),
+    Settings(Configured<settings::Options>),
     /// List this user's shared segments, and remove those that killed jobs left behind.
-    Segments(segments::Options),
+    Segments(Configured<segments::Options>),
     /// Print the completions for a shell.
     Completions { shell: clap_complete::Shell },
 }
 
 impl Arguments {
-    fn settings(&self) -> anyhow::Result<Settings> {
-        let mut settings =
-            if self.config.is_some() { Settings::default() } else { Settings::load()? };
-        if let Some(path) = &self.config {
+    fn settings(&self, later: &Sources) -> anyhow::Result<Settings> {
+        let config = later.config.as_ref().or(self.sources.config.as_ref());
+        let mut settings = if config.is_some() { Settings::default() } else { Settings::load()? };
+        if let Some(path) = config {
             settings.read_file(path)?;
             settings.read_environment()?;
         }
-        settings.apply(&self.set.join(","))?;
+        settings.apply(&[&self.sources.set[..], &later.set].concat().join(","))?;
         for warning in settings.warnings() {
             let _ = writeln!(io::stderr(), "pindown: warning: {warning}");
         }
@@ -65,12 +81,12 @@ impl Arguments {
 
     fn run(&self) -> anyhow::Result<()> {
         match &self.command {
-            Command::Transfer(options) => transfer::run(options, self.settings()?),
-            Command::Verify(options) if options.worker => verify::work(options),
-            Command::Verify(options) => verify::run(options, self.settings()?),
-            Command::Doctor(options) => doctor::run(options, &self.settings()?),
-            Command::Settings(options) => settings::run(options, &self.settings()?),
-            Command::Segments(options) => segments::run(options, self.settings()?),
+            Command::Transfer(it) => transfer::run(&it.options, self.settings(&it.sources)?),
+            Command::Verify(it) if it.options.worker => verify::work(&it.options),
+            Command::Verify(it) => verify::run(&it.options, self.settings(&it.sources)?),
+            Command::Doctor(it) => doctor::run(&it.options, &self.settings(&it.sources)?),
+            Command::Settings(it) => settings::run(&it.options, &self.settings(&it.sources)?),
+            Command::Segments(it) => segments::run(&it.options, self.settings(&it.sources)?),
             Command::Completions { shell } => {
                 // The generator panics if it cannot write.
                 let mut script = Vec::new();

@@ -50,6 +50,14 @@ fn code_overrides_variables_which_override_the_file() {
 }
 
 #[test]
+fn flags_before_and_after_the_command_both_count() {
+    let output =
+        pindown(&["--set", "min_size=1", "settings", "--json", "--set", "max_size=2"], &[]);
+    let report = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(["min_size", "max_size"].map(|name| of(&report, name)[0]), ["1", "2"]);
+}
+
+#[test]
 fn values_and_files_are_read_as_people_write_them() {
     let text = "\u{FEFF}# Tuning\r\nmax_bytes = ' 512 MiB '\r\nMIN-SIZE = '1.5G'\r\nmax_size = 'Unlimited'\r\n\
         fragment_size = 0x1000\r\nwiden_rights = 'TRUE'\r\nuse_mem_hooks = -1\r\ncheck_leases = 'yes'\r\ntimeout = 0.5";

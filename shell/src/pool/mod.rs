@@ -157,7 +157,7 @@ impl Pool {
         self.store.name.as_deref()
     }
 
-    /// What it holds.
+    /// What it holds. It takes time in proportion to the blocks.
     pub fn statistics(&self) -> Result<PoolStatistics, Error> {
         self.store.statistics()
     }

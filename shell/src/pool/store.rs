@@ -76,7 +76,7 @@ impl Store {
         // SAFETY: the pages are fresh, do not move, and are dropped after the heap.
         let storage = unsafe { Storage::from_zeroed(pages.start(), bytes) };
         let heap = Heap::new(strategy, Handover::default(), Anonymous, 0);
-        let class_bytes = (max_bytes / 512).min(1 << 20);
+        let class_bytes = (max_bytes / 128).min(4 << 20);
         let heap = Carver::new(heap, chunks.window(), MAX_READERS, class_bytes, storage)
             .ok_or(OutOfMemory { bytes })?;
         let (checks_leases, process) =

@@ -244,7 +244,9 @@ impl SharedPool {
     /// returns the keys. They work until the last clone of this handle is dropped.
     pub fn register(&self, context: &Context, access: Access) -> Result<Vec<Keys>, Error> {
         let data = self.0.heap()?.data();
-        if locked(&self.0.registrations).iter().any(|it| it.is_with(context)) {
+        // Held throughout, and only by this call.
+        let mut registrations = locked(&self.0.registrations);
+        if registrations.iter().any(|it| it.is_with(context)) {
             return Err(invalid(
                 "the shared pool is registered with that context already; pin a block for its keys",
             ));
@@ -253,7 +255,7 @@ impl SharedPool {
             .unwrap_or(Span::ALL);
         let registration = Registration::new(context, span, access)?;
         let keys = registration.keys.clone();
-        locked(&self.0.registrations).push(registration);
+        registrations.push(registration);
         Ok(keys)
     }
 

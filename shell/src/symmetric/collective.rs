@@ -32,10 +32,12 @@ type Carver = Concurrent<'static, Whole, Anonymous, SpinLock>;
 
 /// A call, as every PE has to make it.
 #[derive(Clone, Copy)]
-enum Call {
+pub(super) enum Call {
     Allocate = 1,
     Free,
     Reallocate,
+    Barrier,
+    Register,
 }
 
 /// One reader's stacks depend only on the calls, so the offsets do too.
@@ -86,7 +88,13 @@ impl Collective {
 
     /// The barrier of a call, which under `check_collectives` also compares the PEs' arguments.
     #[inline]
-    fn meet(&mut self, call: Call, block: usize, size: usize, align: usize) -> Result<(), Error> {
+    pub(super) fn meet(
+        &mut self,
+        call: Call,
+        block: usize,
+        size: usize,
+        align: usize,
+    ) -> Result<(), Error> {
         if self.checks { self.compare(call, block, size, align) } else { self.team.barrier() }
     }
 
@@ -116,7 +124,9 @@ impl Collective {
             [calls[0], calls[first]].map(|[call, offset, size, align]| match call {
                 1 => format!("allocate({size}, {align})"),
                 2 => format!("free(offset {})", offset as i64),
-                _ => format!("reallocate(offset {}, {size}, {align})", offset as i64),
+                3 => format!("reallocate(offset {}, {size}, {align})", offset as i64),
+                4 => "barrier".into(),
+                _ => "register".into(),
             });
         Err(invalid(format_args!(
             "PE 0 called {usual}, but PE {first} called {other}; {} PEs differ from PE 0, starting with {:?}; make the same calls in all",

@@ -1,30 +1,45 @@
 //! One PE's memory, from the first back end that works.
 
 use pindown_core::shared::Backing;
-use pindown_hal::{Pages, Segment, host};
+use pindown_hal::{Pages, Process, Segment, host};
 
 use crate::registration::{Registration, announce_release};
 use crate::shared::backend::{self, first_that_works};
 use crate::statistics::Fallbacks;
 use crate::{
-    Access, Backend, Context, Error, ErrorKind, Monitor, PageSize, Settings, Span, Switch,
+    Access, Backend, Context, Error, ErrorKind, Keys, Monitor, PageSize, Settings, Span, Switch,
     SymmetricBackend,
 };
 
-pub(super) const RIGHTS: Access =
-    Access::REMOTE_READ.union(Access::REMOTE_WRITE).union(Access::ATOMIC);
+const RIGHTS: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE).union(Access::ATOMIC);
 
 #[derive(Debug)]
 enum Mapping {
     Shareable(Box<Segment>),
-    Private(Pages),
+    Private(Unshared),
+}
+
+#[derive(Debug)]
+struct Unshared {
+    pages: Option<Pages>,
+    span: Span,
+    process: &'static Process,
+}
+
+impl Drop for Unshared {
+    fn drop(&mut self) {
+        // In a forked child, something else may have been mapped at those addresses.
+        std::mem::forget(self.pages.take_if(|_| self.process.is_inherited()));
+    }
 }
 
 /// The fields are dropped in this order, so that it is deregistered before it is unmapped.
 #[derive(Debug)]
 pub(super) struct Memory {
-    /// The last is the one that peers know of.
+    /// At most one with each context.
     pub(super) registrations: Vec<Registration>,
+    /// The one that peers know of.
+    pub(super) current: usize,
     pub(super) context: Option<Context>,
     mapping: Mapping,
     pub(super) backend: SymmetricBackend,
@@ -81,7 +96,12 @@ impl Maker<'_> {
             ));
         }
         let pages = self.place.take()?.into_writable(self.len);
-        Ok(Mapping::Private(pages.or(Err(pindown_core::OutOfMemory { bytes: self.len }))?))
+        let pages = pages.or(Err(pindown_core::OutOfMemory { bytes: self.len }))?;
+        Ok(Mapping::Private(Unshared {
+            span: pages.span(),
+            pages: Some(pages),
+            process: Process::current()?,
+        }))
     }
 
     fn verbs(&mut self) -> Result<Memory, Error> {
@@ -94,7 +114,7 @@ impl Maker<'_> {
             (Context::open(&settings)?, self.fallbacks, self.settings.shared_mr);
         let registered = |mapping: Mapping| {
             let mut memory = Memory::new(mapping, SymmetricBackend::Verbs);
-            memory.registrations.push(Registration::new(&context, memory.span(), RIGHTS)?);
+            memory.register(&context)?;
             Ok(memory)
         };
         let share = || {
@@ -113,7 +133,7 @@ impl Maker<'_> {
 
 impl Memory {
     fn new(mapping: Mapping, backend: SymmetricBackend) -> Self {
-        Self { registrations: Vec::new(), context: None, mapping, backend }
+        Self { registrations: Vec::new(), current: 0, context: None, mapping, backend }
     }
 
     pub(super) fn make(
@@ -136,11 +156,23 @@ impl Memory {
         })
     }
 
+    pub(super) fn register(&mut self, context: &Context) -> Result<(), Error> {
+        self.current = self.registrations.iter().take_while(|it| !it.is_with(context)).count();
+        if self.current == self.registrations.len() {
+            self.registrations.push(Registration::new(context, self.span(), RIGHTS)?);
+        }
+        Ok(())
+    }
+
+    pub(super) fn keys(&self) -> &[Keys] {
+        self.registrations.get(self.current).map_or(&[], |registration| &registration.keys)
+    }
+
     /// All that is mapped, which huge pages may make more than the heap.
     pub(super) fn span(&self) -> Span {
         match &self.mapping {
             Mapping::Shareable(segment) => segment.span(),
-            Mapping::Private(pages) => pages.span(),
+            Mapping::Private(unshared) => unshared.span,
         }
     }
 

@@ -16,15 +16,14 @@ use std::sync::{Mutex, MutexGuard};
 use pindown_core::symmetric::{Peer, Translation};
 use pindown_hal::Process;
 
-use crate::registration::Registration;
 use crate::statistics::Fallbacks;
 use crate::sync::locked;
 use crate::{
     Context, Error, ErrorKind, Exchange, Keys, PageSize, Remote, Settings, Span, SymmetricBackend,
     Target,
 };
-use collective::{Books, Collective};
-use memory::{Memory, RIGHTS};
+use collective::{Books, Call, Collective};
+use memory::Memory;
 use setup::Attached;
 use team::Team;
 
@@ -41,7 +40,7 @@ fn unique_name() -> String {
 ///
 /// So a local pointer names the matching object in every PE. The calls that say so are collective:
 /// every PE makes them in the same order with the same arguments, and each includes a barrier.
-/// Blocks are multiples of 64 bytes.
+/// Blocks are multiples of 64 bytes. Once the exchange has failed, every collective call does.
 ///
 /// ```
 /// use pindown::{NodeExchange, Settings, SymmetricHeap};
@@ -114,25 +113,44 @@ impl SymmetricHeap {
     /// Registers the heap with every rail of the runtime's own `context`, for reads, writes and
     /// atomics, and exchanges the keys. Translations give those from now on. Collective.
     pub fn register(&mut self, context: &Context) -> Result<(), Error> {
-        drop(self.collective()?);
-        let (team, before) = (&mut locked(&self.collective).team, self.memory.registrations.len());
-        let registered = Registration::new(context, self.memory.span(), RIGHTS)
-            .map(|it| self.memory.registrations.push(it));
-        let all = setup::describe(team, registered.map(|()| &self.memory), self.span.len());
+        self.register_or_refuse(Ok(context))
+    }
+
+    /// For the C library, where one PE may have no context, and the others must not wait for it.
+    #[doc(hidden)]
+    pub fn register_or_refuse(&mut self, context: Result<&Context, Error>) -> Result<(), Error> {
+        self.collective()?.meet(Call::Register, 0, 0, 0)?;
+        let (memory, team) = (&mut self.memory, &mut locked(&self.collective).team);
+        let (count, current) = (memory.registrations.len(), memory.current);
+        let registered = context.and_then(|context| memory.register(context));
+        let all = setup::describe(team, registered.map(|()| &*memory), self.span.len());
         let peers = all.and_then(|all| setup::peers(&all, (self.rank, self.span), &self.attached));
-        self.peers = peers.inspect_err(|_| self.memory.registrations.truncate(before))?;
+        self.peers = peers.inspect_err(|_| {
+            memory.registrations.truncate(count);
+            memory.current = current;
+        })?;
         Ok(())
     }
 
     #[inline]
-    fn collective(&self) -> Result<MutexGuard<'_, Collective>, Error> {
+    fn require_own(&self) -> Result<(), Error> {
         if self.process.is_inherited() {
             return Err(Error::new(
                 ErrorKind::Inherited,
                 "this symmetric heap was inherited through fork; a child is no PE",
             ));
         }
-        Ok(locked(&self.collective))
+        Ok(())
+    }
+
+    #[inline]
+    fn collective(&self) -> Result<MutexGuard<'_, Collective>, Error> {
+        self.require_own().map(|()| locked(&self.collective))
+    }
+
+    #[inline]
+    fn translation(&self) -> Result<Translation<'_>, Error> {
+        self.require_own().map(|()| Translation::new(self.span, &self.peers))
     }
 
     /// A block of at least `size` bytes, aligned to `align`, a power of two. Collective.
@@ -167,7 +185,7 @@ impl SymmetricHeap {
 
     /// Returns once every PE has called it. Then each sees what the others have `put`.
     pub fn barrier(&self) -> Result<(), Error> {
-        self.collective()?.team.barrier()
+        self.collective()?.meet(Call::Barrier, 0, 0, 0)
     }
 
     /// Where PE `pe` has the `len` bytes that are at `address` here. It takes constant time.
@@ -179,7 +197,7 @@ impl SymmetricHeap {
         len: usize,
         pe: usize,
     ) -> Result<Target<'_>, Error> {
-        Ok(Translation::new(self.span, &self.peers).target(address.addr(), len, pe)?)
+        Ok(self.translation()?.target(address.addr(), len, pe)?)
     }
 
     /// The same, but through the network even if the PE is attached, as its atomics may need.
@@ -190,7 +208,7 @@ impl SymmetricHeap {
         len: usize,
         pe: usize,
     ) -> Result<Remote<'_>, Error> {
-        Ok(Translation::new(self.span, &self.peers).remote(address.addr(), len, pe)?)
+        Ok(self.translation()?.remote(address.addr(), len, pe)?)
     }
 
     #[inline]
@@ -272,7 +290,7 @@ impl SymmetricHeap {
 
     /// This PE's own keys for all of its heap, one for each rail.
     pub fn keys(&self) -> &[Keys] {
-        self.memory.registrations.last().map_or(&[], |registration| &registration.keys)
+        self.memory.keys()
     }
 
     /// Each thing that was tried and could not be had, with the reason. They are logged too.

@@ -75,13 +75,16 @@ pub(super) fn place(team: &mut Team, len: usize, settings: &Settings) -> Result<
     let page = host::huge_page_size()
         .filter(|_| settings.use_hugepages != Switch::Off)
         .map_or(UNIT, |it| it.bytes());
-    let span_at = |start: usize| {
-        Span::new(start, if start.is_multiple_of(page) { len.next_multiple_of(page) } else { len })
-    };
     let mut refuser = 0;
     for candidate in symmetric::candidates(len) {
-        let span = span_at(settings.start_address.unwrap_or(candidate.start()));
-        let reserved = span.and_then(|span| Pages::reserve_at(span).ok());
+        let start = settings.start_address.unwrap_or(candidate.start());
+        let roomy =
+            Span::new(start, len.next_multiple_of(page)).filter(|_| start.is_multiple_of(page));
+        let reserved = roomy
+            .into_iter()
+            .chain(Span::new(start, len))
+            .find_map(|it| Pages::reserve_at(it).ok());
+        let span = reserved.as_ref().map(Pages::span).or(Span::new(start, len));
         let answers =
             team.gather(&[u8::from(reserved.is_some() || settings.start_address.is_some())])?;
         match answers.iter().position(|&answer| answer == 0) {
@@ -107,13 +110,7 @@ pub(super) fn describe(
     len: usize,
 ) -> Result<Vec<HeapDescriptor>, Error> {
     let mine = ready.and_then(|memory| {
-        let rkeys: Vec<_> = memory
-            .registrations
-            .last()
-            .iter()
-            .flat_map(|it| &it.keys)
-            .map(|keys| keys.rkey)
-            .collect();
+        let rkeys: Vec<_> = memory.keys().iter().map(|keys| keys.rkey).collect();
         let segment = memory.segment().map(|segment| segment.descriptor().clone());
         HeapDescriptor::new(
             memory.span().start() as u64,

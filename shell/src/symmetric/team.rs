@@ -12,28 +12,42 @@ pub(super) struct Team {
     exchange: Box<dyn Exchange<Error = Error> + Send>,
     pub(super) rank: usize,
     pub(super) size: usize,
+    /// After a failure of the exchange the PEs are out of step, so it stays.
+    failure: Option<Error>,
 }
 
 impl Team {
     pub(super) fn new(exchange: Box<dyn Exchange<Error = Error> + Send>) -> Result<Self, Error> {
         match (exchange.rank(), exchange.size()) {
-            (rank, size) if rank < size && size <= 1 << 24 => Ok(Self { exchange, rank, size }),
+            (rank, size) if rank < size && size <= 1 << 24 => {
+                Ok(Self { exchange, rank, size, failure: None })
+            }
             (rank, size) => Err(invalid(format_args!(
                 "the exchange has rank {rank} of {size}; give a rank below a size of at most 16777216"
             ))),
         }
     }
 
+    fn with_exchange(
+        &mut self,
+        call: impl FnOnce(&mut dyn Exchange<Error = Error>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        if self.failure.is_none() {
+            self.failure = call(&mut *self.exchange).err();
+        }
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
     #[inline]
     pub(super) fn barrier(&mut self) -> Result<(), Error> {
-        if self.size == 1 { Ok(()) } else { self.exchange.barrier() }
+        if self.size == 1 { Ok(()) } else { self.with_exchange(|it| it.barrier()) }
     }
 
     /// Everyone's `mine`, which is equally long in all.
     pub(super) fn gather(&mut self, mine: &[u8]) -> Result<Vec<u8>, Error> {
         let mut all = vec![0; mine.len() * self.size];
         if !mine.is_empty() {
-            self.exchange.all_gather(mine, &mut all)?;
+            self.with_exchange(|it| it.all_gather(mine, &mut all))?;
         }
         Ok(all)
     }

@@ -175,7 +175,11 @@ fn replay(strategy: Strategy, bytes: &[u8]) -> Vec<Offset> {
         assert_eq!(model.heap.audit(), Ok(()));
         let expected = model.live.iter().map(|(&offset, shadow)| (offset, shadow.size));
         assert!(model.heap.blocks().map(|block| (block.offset, block.size)).eq(expected));
-        assert_eq!(model.heap.statistics().segment_bytes, source.bytes());
+        let statistics = model.heap.statistics();
+        assert_eq!(
+            (statistics.segment_bytes, statistics.blocks),
+            (source.bytes(), model.live.len())
+        );
     }
 
     while let Some(&offset) = model.live.keys().next() {
