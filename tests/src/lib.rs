@@ -280,3 +280,12 @@ pub fn until(mut condition: impl FnMut() -> bool) {
         thread::sleep(Duration::from_micros(200));
     }
 }
+
+/// The manual's examples, which have to compile.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/rust.md")]
+#[doc = include_str!("../../docs/bare-metal.md")]
+#[doc = include_str!("../../docs/shared-pools.md")]
+#[doc = include_str!("../../docs/symmetric-heap.md")]
+struct Manual;

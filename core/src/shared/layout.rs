@@ -51,6 +51,10 @@ pub(super) struct Header {
     pub(super) log: [[AtomicU32; 2]; LOG_ENTRIES],
 }
 
+// The format's version 1.
+const _: () =
+    assert!(core::mem::offset_of!(Header, depots) == 4352 && size_of::<Header>() == 94_468);
+
 /// Hints at spare blocks of one class.
 #[repr(C)]
 pub(super) struct Depot {

@@ -7,6 +7,7 @@
 pub mod cache;
 pub mod descriptors;
 pub mod heap;
+pub mod parsers;
 pub mod rails;
 pub mod rig;
 pub mod shared;

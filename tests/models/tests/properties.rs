@@ -62,3 +62,8 @@ fn descriptors_come_back_whole_or_not_at_all() {
 fn plans_and_pipelines_tile_their_messages_and_leak_nothing() {
     for_random_scripts(1500, pindown_models::rails::check);
 }
+
+#[test]
+fn settings_read_back_what_they_show() {
+    for_random_scripts(200, pindown_models::parsers::check);
+}

@@ -17,8 +17,11 @@ const KEYS: usize = 64;
 static mut MEMORY: [MaybeUninit<u8>; 16 << 20] = [MaybeUninit::uninit(); _];
 
 /// The page source. A kernel with a page allocator implements `Source` over that instead.
-// SAFETY: nothing else names `MEMORY`.
-pub static PAGES: Arena<'static> = Arena::new(unsafe { &mut *(&raw mut MEMORY) });
+pub static PAGES: Arena<'static> = {
+    let memory = &raw mut MEMORY;
+    // SAFETY: nothing else names it.
+    Arena::new(unsafe { &mut *memory })
+};
 
 /// Stands in for a card's table of regions. Each entry is the start of one, or 0.
 pub struct Card([AtomicUsize; KEYS]);
