@@ -16,6 +16,8 @@
 #![deny(unsafe_code)]
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+#[cfg(doctest)]
+mod attempts;
 mod backend;
 mod context;
 mod engine;

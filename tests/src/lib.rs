@@ -12,6 +12,11 @@ use std::{any, env, fs, io, ptr, thread};
 use pindown::{Access, Backend, CacheError, Context, Device, Keys, Lease, Monitor, Settings, Span};
 use pindown_hal::{Endpoint, Loopback, Pages, host};
 
+/// How long the soak test runs: a second, or `TEST_SOAK_SECONDS`.
+pub fn soak_time() -> Duration {
+    Duration::from_secs(env::var("TEST_SOAK_SECONDS").map_or(1, |text| text.parse().unwrap()))
+}
+
 /// Runs the calling test's `body` in a fresh process, which has two minutes.
 pub fn isolated<F: FnOnce()>(body: F) {
     isolated_with(&[], body);
@@ -36,7 +41,7 @@ pub fn isolated_with<F: FnOnce()>(variables: &[(&str, &str)], body: F) {
     child.args([name, "--exact", "--include-ignored", "--nocapture", "--quiet"]).env(MARK, "1");
     let mut child =
         child.envs(variables.iter().copied()).stdout(std::process::Stdio::null()).spawn().unwrap();
-    let deadline = Instant::now() + Duration::from_secs(120);
+    let deadline = Instant::now() + Duration::from_secs(120) + soak_time();
     while child.try_wait().unwrap().is_none() && Instant::now() < deadline {
         thread::sleep(Duration::from_millis(5));
     }
@@ -289,3 +294,15 @@ pub fn until(mut condition: impl FnMut() -> bool) {
 #[doc = include_str!("../../docs/shared-pools.md")]
 #[doc = include_str!("../../docs/symmetric-heap.md")]
 struct Manual;
+
+/// Seeded numbers.
+#[derive(Debug)]
+pub struct Random(pub u64);
+
+impl Random {
+    /// The next, from 0 to below `bound`.
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (self.0 >> 33) as usize % bound
+    }
+}

@@ -7,20 +7,11 @@ use std::time::Duration;
 
 use pindown::{Access, Backend, Context, ErrorKind, Monitor, Settings, SharedPool};
 use pindown_tests::{
-    Child, arrives, isolated, on_real_devices, own_job, settings, shared_counter, until,
+    Child, Random, arrives, isolated, on_real_devices, own_job, settings, shared_counter, until,
 };
 
 const MIB: usize = 1 << 20;
 const MAILBOXES: usize = 256;
-
-struct Random(u64);
-
-impl Random {
-    fn below(&mut self, bound: usize) -> usize {
-        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        (self.0 >> 33) as usize % bound
-    }
-}
 
 /// `count` words at `offset`. Every process uses these blocks only through atomics.
 fn words(pool: &SharedPool, offset: u64, count: usize) -> &[AtomicU64] {

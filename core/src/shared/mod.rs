@@ -173,8 +173,16 @@ impl<'s, A: Attachment> Heap<'s, A> {
             .ok_or(Error::Limit("there is no such slot"))?;
         attachment.before_store();
         let (token, follows_a_death) = lock::enter(attachment.slot(), state);
-        let heap =
-            Self { marks, hints, layout, header, words, token, readers: 0.into(), attachment };
+        let heap = Self {
+            marks,
+            hints,
+            layout,
+            header,
+            words,
+            token,
+            readers: AtomicUsize::new(0),
+            attachment,
+        };
         if follows_a_death {
             heap.reclaim()?;
         }
