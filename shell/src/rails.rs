@@ -135,7 +135,7 @@ impl Pipeline<'_> {
 #[inline]
 fn turn() -> usize {
     thread_local!(static TURN: Cell<usize> = const { Cell::new(0) });
-    TURN.replace(TURN.get().wrapping_add(1)).wrapping_add(readers::number())
+    TURN.replace(TURN.get().wrapping_add(1))
 }
 
 impl Context {

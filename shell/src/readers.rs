@@ -46,7 +46,7 @@ impl Drop for ReturnNumber {
 
 /// The calling thread's number, which is past the end of any cache's slots if it has none.
 #[inline(always)]
-pub(crate) fn number() -> usize {
+fn number() -> usize {
     NUMBER.get()
 }
 

@@ -218,6 +218,11 @@ static void rails(void)
     CHECK(pindown_transfer_end(transfer) == pieces[2].length && registered == deregistered);
 
     CHECK(!pindown_pin_on(context, 0, buffer, 60000, 0, &lease));
+    CHECK(!pindown_pipeline(context, buffer, 60000, 0, &transfer));
+    CHECK(!pindown_transfer_next(transfer, pieces, sizeof *pieces) && pieces->length < 60000);
+    CHECK(pindown_transfer_end(transfer) == 0);
+    struct ibv_pd *domain;
+    CHECK(pindown_protection_domain(context, 0, &domain) == ENOENT);
     CHECK(!pindown_route(context, buffer, 60000, 0, &transfer));
     for (size_t index = 0; index < 3; index++)
         CHECK(!pindown_transfer_next(transfer, &pieces[index], sizeof *pieces));

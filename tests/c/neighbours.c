@@ -48,6 +48,9 @@ int main(int argc, char **argv)
     else
         start_ucx();
 
+    pindown_symmetric *heap = NULL;
+    CHECK(!is_mpi || !pindown_symmetric_open_pmix("symmetric_size=1m", &heap));
+    CHECK(!is_mpi || (!pindown_symmetric_barrier(heap) && !pindown_symmetric_close(heap)));
     CHECK(!pindown_open("use_mem_hooks=auto", &counting, &after));
     is_monitored(before);
     is_monitored(after);

@@ -131,8 +131,9 @@ fn unmaps_that_nobody_reads_use_bounded_memory_and_lose_nothing(monitor: Monitor
     let persistent = context.pin_persistent(vouched.at(0), 1, WRITE).unwrap().keys();
     first.replace();
     let before = status_bytes("RssAnon");
-    // An event costs two context switches, so userfaultfd gets fewer: still many times the journal.
-    for _ in 0..if monitor == Monitor::Hooks { 1_000_000 } else { 50_000 } {
+    // An event costs two context switches, so userfaultfd gets fewer outside the long runs.
+    let is_long = pindown_tests::soak_time().as_secs() > 1;
+    for _ in 0..if monitor == Monitor::Hooks || is_long { 1_000_000 } else { 50_000 } {
         // SAFETY: the page is ours.
         unsafe { libc::madvise(noise.at(0).cast(), page(), libc::MADV_DONTNEED) };
     }
@@ -198,6 +199,9 @@ fn memory_can_be_freed_in_a_registrar_and_in_the_allocator(monitor: Monitor) {
             buffer.replace();
             assert_ne!(buffer.pin(context).unwrap().keys(), keys);
             drop((numbering(&under(monitor)), context.statistics(), context.collect()));
+            let block = context.pool(&Default::default()).unwrap().block(1000).unwrap();
+            assert!(context.find(block.as_ptr()).is_some());
+            drop((block, context.trim()));
         }
     };
     thread::scope(|scope| [scope.spawn(work), scope.spawn(work)].len());

@@ -9,7 +9,7 @@ use pindown::{
 };
 use pindown_core::symmetric::candidates;
 use pindown_hal::{Location, Pages};
-use pindown_tests::{Child, isolated, numbering, own_job, shared_counter};
+use pindown_tests::{Child, isolated, isolated_with, numbering, own_job, shared_counter};
 
 const MIB: usize = 1 << 20;
 
@@ -107,23 +107,36 @@ fn sixty_four_pes_set_up() {
     isolated(|| job(64, |rank, settings| pass_round(&open(rank, 64, settings).unwrap())));
 }
 
+/// Each PE is a program of its own, so that the kernel lays each out at random.
 #[test]
 fn all_move_on_when_one_has_the_first_candidate_taken() {
-    isolated(|| {
+    let pe = || {
         let [first, second] = [0, 1].map(|index| candidates(MIB).nth(index).unwrap());
-        job(3, |rank, settings| {
-            let obstacle = Span::new(first.end() - 65_536, 65_536).unwrap();
-            let obstacle = (rank == 1)
-                .then(|| Pages::reserve_at(obstacle).unwrap().into_writable(65_536).unwrap());
-            // SAFETY: the pages are this process's own, here and below.
-            obstacle.iter().for_each(|pages| unsafe { pages.start().write(42) });
-            let heap = open(rank, 3, settings).unwrap();
-            assert_eq!(heap.span(), second);
-            pass_round(&heap);
-            // SAFETY: as above.
-            assert!(obstacle.iter().all(|pages| unsafe { pages.start().read() } == 42));
-        });
-    });
+        let rank = std::env::var("TEST_RANK").unwrap().parse().unwrap();
+        let obstacle = Span::new(first.end() - 65_536, 65_536).unwrap();
+        let obstacle = (rank == 1)
+            .then(|| Pages::reserve_at(obstacle).unwrap().into_writable(65_536).unwrap());
+        // SAFETY: the pages are this process's own, here and below.
+        obstacle.iter().for_each(|pages| unsafe { pages.start().write(42) });
+        let heap = open(rank, 3, &Settings::load().unwrap()).unwrap();
+        assert_eq!(heap.span(), second);
+        pass_round(&heap);
+        // SAFETY: as above.
+        assert!(obstacle.iter().all(|pages| unsafe { pages.start().read() } == 42));
+    };
+    let job = own_job(0).job.unwrap();
+    let start = |rank| {
+        isolated_with(
+            &[("TEST_RANK", rank), ("PINDOWN_JOB", &job), ("SHMEM_SYMMETRIC_SIZE", "1m")],
+            pe,
+        )
+    };
+    match std::env::var_os("TEST_RANK") {
+        Some(_) => start(""),
+        None => std::thread::scope(|scope| {
+            drop(["0", "1", "2"].map(|rank| scope.spawn(move || start(rank))))
+        }),
+    }
 }
 
 #[test]
@@ -186,6 +199,11 @@ fn a_peer_that_is_not_attached_is_reached_by_its_keys_though_its_base_is_ours() 
                 (other.statistics().unwrap().cache.regions, heap.keys()[0].rkey),
                 (0, rank as u64)
             );
+
+            settings.max_bytes = Some(4 * MIB);
+            let rails = [(); 2].map(|()| pindown::Device::custom(pindown_tests::Numbering::new()));
+            heap.register(&pindown::Context::with_rails(rails, settings).unwrap()).unwrap();
+            assert_eq!(heap.translate_remote(block, 8, 1 - rank).unwrap().rkeys, [0, 0]);
             drop(heap);
             assert_eq!(context.statistics().unwrap().cache.regions, 0);
         });
@@ -353,6 +371,18 @@ fn shared_mr_huge_pages_and_a_sysv_id_of_0() {
                     open(rank, 1, settings).ok().map(|heap| heap.page_size().bytes()),
                     page_size
                 );
+            });
+        }
+        for wish in ["on", "auto"] {
+            job(1, |rank, settings| {
+                let exchange = NodeExchange::open(rank, 1, settings).unwrap();
+                pindown_tests::forbid(libc::SYS_shmget, libc::ENOSYS);
+                settings
+                    .apply(&format!(
+                        "symmetric_backend=verbs,shm_directory=/dev/null/x,shared_mr={wish}"
+                    ))
+                    .unwrap();
+                assert_eq!(SymmetricHeap::open(exchange, settings).is_ok(), wish == "auto");
             });
         }
         assert!(pindown_tests::in_child(|| {

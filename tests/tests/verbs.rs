@@ -36,6 +36,14 @@ fn devices_are_found_by_name_and_port() {
     let first = open(None).unwrap();
     let (name, port) = first.port().unwrap();
     assert_eq!(first.fork_safety(), &ForkSafety::Copied);
+    let rate =
+        std::fs::read_to_string(format!("/sys/class/infiniband/{name}/ports/{port}/rate")).unwrap();
+    let link = Device::Verbs(open(None).unwrap()).link();
+    assert!(
+        rate.starts_with(&format!("{} Gb/sec", f64::from(link.bandwidth) / 1000.0)),
+        "{rate} {link:?}"
+    );
+    assert_ne!(link.max_piece, pindown::Link::UNKNOWN.max_piece);
     let (with_port, bad_port) = (format!("{name}:{port}"), format!("{name}:99"));
     for wanted in [name, &with_port] {
         assert_eq!(open(Some(wanted)).unwrap().port(), Some((name, port)));

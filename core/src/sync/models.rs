@@ -205,7 +205,10 @@ fn a_free_from_another_thread_against_taking_its_stack() {
             heap.free(reader(0), blocks[1]).unwrap();
         });
         heap.drain_all(Reader::SHARED, machine);
-        assert!(heap.allocate(Reader::SHARED, PAGE, 1).is_err() || card.has_ended(0));
+        let has_all = heap.allocate(Reader::SHARED, PAGE, 1).is_ok();
+        assert!(!has_all || card.has_ended(0));
         other.join().unwrap();
+        heap.drain_all(reader(0), machine);
+        assert!(has_all || heap.allocate(Reader::SHARED, PAGE, 1).is_ok(), "a block was lost");
     });
 }

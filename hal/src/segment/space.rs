@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use pindown_core::PageSize;
@@ -12,19 +13,22 @@ use super::Location;
 use crate::error::checked;
 use crate::{Error, ErrorKind, host};
 
-/// The magic numbers of NFS, SMB (three), Lustre, GPFS, Ceph, 9p, AFS, BeeGFS and PanFS.
-const NETWORKED: [u32; 11] = [
-    0x6969,
-    0x517B,
-    0xFF53_4D42,
-    0xFE53_4D42,
-    0x0BD0_0BD0,
-    0x4750_4653,
-    0x00C3_6400,
-    0x0102_1997,
-    0x5346_414F,
-    0x1983_0326,
-    0xAAD7_AAEA,
+/// How the names of their types start.
+const NETWORKED: [&str; 14] = [
+    "nfs",
+    "cifs",
+    "smb",
+    "lustre",
+    "gpfs",
+    "ceph",
+    "9p",
+    "afs",
+    "beegfs",
+    "panfs",
+    "wekafs",
+    "virtiofs",
+    "fuse.sshfs",
+    "fuse.gluster",
 ];
 const TMPFS: u32 = 0x0102_1994;
 const HUGETLBFS: u32 = 0x9584_58F6;
@@ -45,9 +49,11 @@ pub struct FileSystem {
 impl FileSystem {
     /// The one that holds `path`.
     pub fn of(path: &Path) -> io::Result<Self> {
-        Self::of_file(&File::open(path)?)
+        let file = File::open(path)?;
+        Ok(Self { is_networked: is_networked(&file) == Some(true), ..Self::of_file(&file)? })
     }
 
+    /// It leaves `is_networked` false.
     pub(super) fn of_file(file: &File) -> io::Result<Self> {
         // SAFETY: zeros are a valid `statfs64`, which the call fills.
         let status = unsafe {
@@ -61,10 +67,23 @@ impl FileSystem {
                 .unwrap_or_else(host::page_size),
             free_bytes: (status.f_blocks != 0)
                 .then(|| status.f_bavail.saturating_mul(block as u64)),
-            is_networked: NETWORKED.contains(&magic),
+            is_networked: false,
             is_in_memory: [TMPFS, HUGETLBFS].contains(&magic),
         })
     }
+}
+
+/// By the table of mounts, since some of them pass the server's magic number through.
+fn is_networked(file: &File) -> Option<bool> {
+    let device = file.metadata().ok()?.dev();
+    let (device, mounts) = (
+        format!("{}:{}", libc::major(device), libc::minor(device)),
+        std::fs::read("/proc/self/mountinfo").ok()?,
+    );
+    let mounts = String::from_utf8_lossy(&mounts);
+    let (_, kind) =
+        mounts.lines().find(|line| line.split(' ').nth(2) == Some(&device))?.split_once(" - ")?;
+    Some(NETWORKED.iter().any(|name| kind.starts_with(name)))
 }
 
 /// Gives `file` all of its pages, so that touching one never raises `SIGBUS`.

@@ -88,6 +88,8 @@ int main(int argc, char **argv)
         free(to);
     }
 
+    struct ibv_pd *adopted;
+    CHECK(!pindown_protection_domain(cache, 0, &adopted) && adopted == pd);
     pindown_statistics seen;
     CHECK(!pindown_get_statistics(cache, 0, &seen, sizeof seen) && seen.hits >= 12);
     printf("every byte arrived, with %d hits and %d misses under %s\n", (int)seen.hits,

@@ -395,6 +395,7 @@ int pindown_pin(pindown *context,
 
 /**
  * Releases a lease. Releasing it or a copy again, or one whose pin failed, does nothing.
+ * Two threads must not release copies of one lease at the same moment.
  */
 void pindown_unpin(pindown *context, pindown_lease *lease);
 

@@ -244,3 +244,12 @@ extern "C" fn pindown_version() -> *const c_char {
 pub(crate) fn last_error() -> String {
     LAST_ERROR.try_with(|last| last.borrow().to_string_lossy().into_owned()).unwrap_or_default()
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_panic_becomes_an_error() {
+        assert_eq!(super::call(|| std::panic::resume_unwind(Box::new(()))), libc::ENOTRECOVERABLE);
+        assert!(super::last_error().contains("bug"));
+    }
+}

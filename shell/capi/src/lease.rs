@@ -165,6 +165,7 @@ extern "C" fn pin_slowly(
 }
 
 /// Releases a lease. Releasing it or a copy again, or one whose pin failed, does nothing.
+/// Two threads must not release copies of one lease at the same moment.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_unpin(context: Option<&Handle>, lease: Option<&mut Ticket>) {
     call(|| {
