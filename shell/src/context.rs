@@ -4,7 +4,6 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use pindown_core::cache::{RawLease, Reader};
 use pindown_core::{Access, Span};
 use pindown_hal::{Canary, Device, Error};
 
@@ -26,7 +25,7 @@ pub struct Context {
     pub(crate) engine: Arc<Engine>,
     /// Both are the engine's. Here a hit reaches them with one load less.
     first: NonNull<Cache>,
-    canary: Canary,
+    pub(crate) canary: Canary,
 }
 
 // SAFETY: `first` stands for a reference into the engine, which threads may share.
@@ -47,7 +46,7 @@ impl Context {
     }
 
     #[inline(always)]
-    fn first(&self) -> &Cache {
+    pub(crate) fn first(&self) -> &Cache {
         // SAFETY: the engine is alive, and its caches never move.
         unsafe { self.first.as_ref() }
     }
@@ -86,8 +85,12 @@ impl Context {
         len: usize,
         access: Access,
     ) -> Result<Lease<'_>, CacheError> {
-        Ok(match self.try_pin_as(readers::current(), address, len, access) {
-            Some(lease) => lease,
+        let hit = match self.canary.is_intact() {
+            true => self.first().try_hit(readers::current(), address.addr(), len, access),
+            false => None,
+        };
+        Ok(match hit {
+            Some(lease) => Lease::untracked(lease, &self.engine, address.addr(), len),
             None => Lease::new(
                 self.pin_slowly(address, len, access)?,
                 &self.engine,
@@ -95,26 +98,6 @@ impl Context {
                 len,
             ),
         })
-    }
-
-    /// The few instructions that `pin` starts with. The C library has its own way on from them.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn try_pin(&self, address: *const u8, len: usize, access: Access) -> Option<Lease<'_>> {
-        self.try_pin_as(readers::current_in_library(), address, len, access)
-    }
-
-    #[inline(always)]
-    fn try_pin_as(
-        &self,
-        reader: Reader,
-        address: *const u8,
-        len: usize,
-        access: Access,
-    ) -> Option<Lease<'_>> {
-        self.canary.is_intact().then_some(())?;
-        let lease = self.first().try_hit(reader, address.addr(), len, access)?;
-        Some(Lease::untracked(lease, &self.engine, address.addr(), len))
     }
 
     #[cold]
@@ -227,25 +210,6 @@ impl Context {
     /// Whether this is a forked child's copy, on which every call fails or does nothing.
     pub fn is_inherited(&self) -> bool {
         self.engine.is_inherited()
-    }
-
-    /// For the C library: returns whether the lease was still held.
-    ///
-    /// # Safety
-    /// Its `Lease` was this context's and was forgotten, and no other thread releases a copy at the same time.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub unsafe fn release_raw(&self, lease: RawLease) -> bool {
-        // SAFETY: the caller's promise.
-        unsafe { Cache::release_raw(lease, || self.engine.unchecked_caches().as_slice()) }
-    }
-
-    /// For the C library: whether a raw lease, a shared pool or a symmetric heap still uses it.
-    #[doc(hidden)]
-    pub fn is_in_use(&self) -> bool {
-        // Relaxed: only a count.
-        self.engine.registrations.load(std::sync::atomic::Ordering::Relaxed) != 0
-            || self.engine.unchecked_caches().any(Cache::has_slot_leases)
     }
 
     /// Like dropping it, but says whether everything was deregistered. Owned leases, pools and blocks

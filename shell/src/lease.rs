@@ -6,7 +6,6 @@ use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 use std::{fmt, ptr};
 
-use pindown_core::cache::RawLease;
 use pindown_core::{Access, Span};
 use pindown_hal::Keys;
 
@@ -25,7 +24,7 @@ pub struct Lease<'c> {
     engine: &'c Arc<Engine>,
     address: usize,
     len: usize,
-    is_tracked: bool,
+    pub(crate) is_tracked: bool,
 }
 
 /// A [`Lease`] that borrows nothing, to ride along with a transfer in flight.
@@ -81,15 +80,8 @@ impl<'c> Lease<'c> {
     }
 
     #[inline(always)]
-    fn inner(&self) -> &CoreLease<'c> {
+    pub(crate) fn inner(&self) -> &CoreLease<'c> {
         &self.inner
-    }
-
-    /// For the C library: what `Context::release_raw` needs once the lease has been forgotten.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn raw(&self) -> Option<RawLease> {
-        self.inner.raw().filter(|_| !self.is_tracked)
     }
 
     /// Frees it from the borrow of its context.

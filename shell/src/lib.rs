@@ -21,6 +21,7 @@ mod attempts;
 mod backend;
 mod context;
 mod engine;
+mod for_c;
 mod launcher;
 mod lease;
 mod limits;
@@ -39,11 +40,11 @@ mod sync;
 pub use context::Context;
 pub use lease::{Lease, OwnedLease};
 pub use pindown_core::DescriptorError;
-#[doc(hidden)]
-pub use pindown_core::cache::RawLease;
 pub use pindown_core::cache::{
     Error as CacheError, Limit, Misses, Request, Statistics as CacheStatistics,
 };
+#[doc(hidden)]
+pub use pindown_core::cache::{RawLease, Refusal};
 pub use pindown_core::rails::{Link, RailKey, Stopped};
 pub use pindown_core::shared::{
     Backing, Bound, PoolSize, SegmentDescriptor, Statistics as SharedStatistics,

@@ -7,6 +7,7 @@
 
 use super::lease::Hold;
 use super::lookup::{CaughtUp, Request};
+use super::raw::Refusal;
 use super::reader::Slot;
 use super::region::{CLOSED, FENCED, LAGGING, ONE_LEASE, Region, UNTOUCHED, objections_to};
 use super::{Cache, Lease, Reader};
@@ -54,28 +55,41 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         request: Request,
         objections: usize,
     ) -> Option<Lease<'_, R::Key>> {
+        self.hit_or_refusal(reader, request, objections).map_err(|refusal| self.clear(refusal)).ok()
+    }
+
+    #[inline(always)]
+    pub(super) fn hit_or_refusal(
+        &self,
+        reader: Reader,
+        request: Request,
+        objections: usize,
+    ) -> Result<Lease<'_, R::Key>, Refusal<'_>> {
         let Request { address, len, access } = request;
-        let slots = self.readers.get(reader.0)?;
-        if !self.is_drained() {
-            return None;
-        }
-        let slot = slots.current_if_free()?;
+        let slots =
+            self.readers.get(reader.0).filter(|_| self.is_drained()).ok_or(Refusal::CLEAN)?;
+        let slot = slots.current_if_free().ok_or(Refusal::CLEAN)?;
         let region = self.mark(slot, self.index.for_address(address));
         let objections = objections | objections_to(access) | CLOSED | UNTOUCHED | FENCED;
         if region.state() & objections != 0 || !region.covers(address, len) {
-            self.unmark(slot, region);
-            return None;
+            return Err(Refusal(Some(slot)));
         }
         slots.count_hit();
         // SAFETY: the state was read after the mark, and was open.
-        Some(unsafe { self.hold(region, Some(slot)).confirm() })
+        Ok(unsafe { self.hold(region, Some(slot)).confirm() })
+    }
+
+    /// Takes back the mark that a refused hit may have left.
+    #[inline(always)]
+    pub fn clear(&self, refusal: Refusal<'_>) {
+        refusal.0.inspect(|slot| self.unmark(slot));
     }
 
     /// Out of line, so that the hit can keep its hold in registers.
     #[cold]
     #[inline(never)]
-    fn unmark(&self, slot: &Slot, region: &Region<R::Key>) {
-        drop(self.hold(region, Some(slot)));
+    fn unmark(&self, slot: &Slot) {
+        drop(self.regions.get(slot.id() as usize).map(|region| self.hold(region, Some(slot))));
     }
 
     #[inline(always)]

@@ -38,7 +38,7 @@ pub use environment::{Environment, Host, Monitor, Notice, Unwatched};
 pub use error::{Error, Limit};
 pub use lease::Lease;
 pub use lookup::Request;
-pub use raw::RawLease;
+pub use raw::{RawLease, Refusal};
 pub use reader::Reader;
 pub use statistics::{Misses, Statistics};
 

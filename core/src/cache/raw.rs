@@ -1,12 +1,12 @@
-//! Leases as plain numbers, for languages that copy them freely.
+//! What a C library needs: leases as plain numbers, which can be copied, and a hit with no call.
 #![allow(unsafe_code, reason = "ends a lease that has no owner in Rust")]
 
 use core::ptr;
 
 use super::lease::{free_slot, release_fenced};
 use super::reader::{Slot, Slots};
-use super::region::Region;
-use super::{Cache, Lease};
+use super::region::{LAGGING, Region};
+use super::{Cache, Lease, Reader, Request};
 use crate::{Lock, Registrar};
 
 /// A lease that has a slot.
@@ -18,6 +18,17 @@ pub struct RawLease {
     pub region: usize,
     /// Tells it from the slot's other leases.
     pub generation: u32,
+}
+
+/// A hit that failed. Pass it to [`Cache::clear`], or its reader loses a slot.
+#[must_use]
+#[derive(Debug)]
+#[repr(transparent)]
+pub struct Refusal<'c>(pub(super) Option<&'c Slot>);
+
+impl Refusal<'_> {
+    /// One that has left nothing to clear.
+    pub const CLEAN: Self = Self(None);
 }
 
 impl<K: Copy> Lease<'_, K> {
@@ -34,6 +45,16 @@ impl<K: Copy> Lease<'_, K> {
 }
 
 impl<R: Registrar, L: Lock> Cache<'_, R, L> {
+    /// [`try_hit`](Self::try_hit) with no call in it, for a function that has to save no register.
+    #[inline(always)]
+    pub fn try_hit_in_leaf(
+        &self,
+        reader: Reader,
+        request: Request,
+    ) -> Result<Lease<'_, R::Key>, Refusal<'_>> {
+        self.hit_or_refusal(reader, request, LAGGING)
+    }
+
     /// Releases a raw lease, and returns whether it was still held. `caches` is seldom called.
     ///
     /// # Safety

@@ -35,6 +35,7 @@ impl Reader {
 const SLOTS: usize = 16;
 
 /// Holds the id of a leased region, or `FREE`. Only its reader fills it; anyone may free it.
+#[derive(Debug)]
 #[repr(C)]
 pub(super) struct Slot {
     id: AtomicU32,
@@ -61,6 +62,11 @@ impl Slot {
     pub(super) fn free(&self) {
         // Release: the holder's use of the key comes before the deregistration.
         self.id.store(Self::FREE, Release);
+    }
+
+    pub(super) fn id(&self) -> u32 {
+        // Relaxed: the caller marked it.
+        self.id.load(Relaxed)
     }
 
     #[inline(always)]

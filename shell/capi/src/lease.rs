@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::{ptr, slice};
 
-use pindown::{Access, CacheError, Context, Lease, RailKey, RawLease, Request};
+use pindown::{Access, CacheError, Context, Lease, RailKey, RawLease, Refusal, Request};
 
 use crate::boundary::{Outcome, call, call_for, failure, given, rights};
 use crate::context::Handle;
@@ -53,8 +53,8 @@ impl Ticket {
     }
 
     #[inline(always)]
-    fn in_slot(handle: &Handle, lease: Lease<'_>, raw: RawLease) -> Self {
-        let mut ticket = Self::describing(handle, &ManuallyDrop::new(lease));
+    fn in_slot(handle: &Handle, lease: &Lease<'_>, raw: RawLease) -> Self {
+        let mut ticket = Self::describing(handle, lease);
         ticket.internal[1..4].copy_from_slice(&[
             raw.slot as u64,
             raw.region as u64,
@@ -65,7 +65,7 @@ impl Ticket {
 
     fn new(handle: &Handle, lease: Lease<'_>) -> Outcome<Self> {
         if let Some(raw) = lease.raw() {
-            return Ok(Self::in_slot(handle, lease, raw));
+            return Ok(Self::in_slot(handle, &ManuallyDrop::new(lease), raw));
         }
         let mut ticket = Self::describing(handle, &lease);
         ticket.internal[2] = keep(handle, lease)?;
@@ -139,18 +139,25 @@ extern "C" fn pindown_pin(
     access: u32,
     out: Option<&mut MaybeUninit<Ticket>>,
 ) -> c_int {
-    let mut out = out;
+    let (mut out, mut refusal) = (out, Refusal::CLEAN);
     if let (Some(handle), Some(out), Some(access)) = (context, &mut out, Access::from_bits(access))
-        && let Some(lease) = handle.context.try_pin(address.cast(), length, access)
-        && let Some(raw) = lease.raw()
     {
-        out.write(Ticket::in_slot(handle, lease, raw));
-        return 0;
+        match handle.context.try_pin(address.cast(), length, access) {
+            Err(refused) => refusal = refused,
+            // Such a hit always has a slot.
+            Ok(lease) => {
+                let lease = ManuallyDrop::new(lease);
+                out.write(
+                    lease.raw().map_or(Ticket::NONE, |raw| Ticket::in_slot(handle, &lease, raw)),
+                );
+                return 0;
+            }
+        }
     }
-    pin_slowly(context, address, length, access, out)
+    pin_slowly(context, address, length, access, out, refusal)
 }
 
-/// It has the signature of `pindown_pin`, which can then jump to it.
+/// It has the calling convention of `pindown_pin`, which can then jump to it.
 #[inline(never)]
 extern "C" fn pin_slowly(
     context: Option<&Handle>,
@@ -158,8 +165,10 @@ extern "C" fn pin_slowly(
     length: usize,
     access: u32,
     out: Out<'_>,
+    refusal: Refusal<'_>,
 ) -> c_int {
     pinning(context, access, out, |context, access| {
+        context.clear(refusal);
         context.pin(address.cast(), length, access).map(RailKey::Leased)
     })
 }

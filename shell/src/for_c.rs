@@ -1,0 +1,56 @@
+//! What only the C library calls. It is hidden, and no part of the Rust API.
+#![allow(unsafe_code, reason = "ends a lease that has no owner in Rust")]
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::engine::Cache;
+use crate::{Access, Context, Lease, RawLease, Refusal, Request, readers};
+
+#[doc(hidden)]
+impl Lease<'_> {
+    /// What `Context::release_raw` needs once the lease has been forgotten.
+    #[inline(always)]
+    pub fn raw(&self) -> Option<RawLease> {
+        self.inner().raw().filter(|_| !self.is_tracked)
+    }
+}
+
+#[doc(hidden)]
+impl Context {
+    /// The few instructions that `pin` starts with. They make no call.
+    #[inline(always)]
+    pub fn try_pin(
+        &self,
+        address: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Lease<'_>, Refusal<'_>> {
+        self.canary.is_intact().then_some(()).ok_or(Refusal::CLEAN)?;
+        let request = Request::new(address.addr(), len, access);
+        let lease = self.first().try_hit_in_leaf(readers::current_in_library(), request)?;
+        Ok(Lease::untracked(lease, &self.engine, address.addr(), len))
+    }
+
+    /// Has to follow a `try_pin` that failed.
+    pub fn clear(&self, refusal: Refusal<'_>) {
+        self.first().clear(refusal);
+    }
+
+    /// Returns whether the lease was still held.
+    ///
+    /// # Safety
+    /// Its `Lease` was this context's and was forgotten, and no other thread releases a copy at
+    /// the same time.
+    #[inline(always)]
+    pub unsafe fn release_raw(&self, lease: RawLease) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { Cache::release_raw(lease, || self.engine.unchecked_caches().as_slice()) }
+    }
+
+    /// Whether a raw lease, a shared pool or a symmetric heap still uses it.
+    pub fn is_in_use(&self) -> bool {
+        // Relaxed: only a count.
+        self.engine.registrations.load(Relaxed) != 0
+            || self.engine.unchecked_caches().any(Cache::has_slot_leases)
+    }
+}
