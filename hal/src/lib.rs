@@ -1,6 +1,6 @@
 //! Linux bindings of the traits in `pindown-core`. They make system calls and take no decisions.
 //!
-//! Most programs use the `pindown` crate, which chooses among these and wires them together.
+//! Programs use the `pindown` crate, which chooses among these and wires them together.
 
 #![deny(unsafe_code)]
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]

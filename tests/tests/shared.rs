@@ -116,6 +116,8 @@ fn survivors_of_kill_9_keep_their_blocks() {
 fn a_stopped_process_is_never_repaired() {
     isolated(|| {
         let mut settings = own_job(32 * MIB);
+        // So that this file's tests fit a container's /dev/shm together.
+        settings.shm_backend = pindown::ShmBackend::Sysv;
         let pool = SharedPool::open("pool", &settings).unwrap();
         pool.publish_root("mailboxes", pool.allocate(8 * MAILBOXES).unwrap()).unwrap();
         let steps = shared_counter();

@@ -104,7 +104,11 @@ fn the_same_calls_give_the_same_addresses_on_every_back_end_and_allocator() {
 
 #[test]
 fn sixty_four_pes_set_up() {
-    isolated(|| job(64, |rank, settings| pass_round(&open(rank, 64, settings).unwrap())));
+    let pe = |rank, settings: &mut Settings| {
+        settings.symmetric_size = MIB / 8;
+        pass_round(&open(rank, 64, settings).unwrap());
+    };
+    isolated(|| job(64, pe));
 }
 
 /// Each PE is a program of its own, so that the kernel lays each out at random.
