@@ -2,9 +2,9 @@
 #![allow(unsafe_code, reason = "has the device read and write memory")]
 
 use std::collections::VecDeque;
+use std::fmt::Display;
 
-use anyhow::Context as _;
-use pindown::{Access, Context};
+use pindown::{Access, Context, Error, ErrorKind};
 use pindown_hal::{Endpoint, Loopback};
 
 use super::report::Mode;
@@ -52,43 +52,63 @@ impl<'c> Sender<'c> {
         }
     }
 
+    /// A pipeline ends when it has no room and nothing in flight, so this starts another from there.
+    ///
     /// # Safety
     /// As for `send`.
-    unsafe fn send_fragments(
+    unsafe fn send_fragments(&mut self, buffers: [*mut u8; 2], len: usize) -> anyhow::Result<()> {
+        let mut sent = 0;
+        while sent < len {
+            let before = sent;
+            let rest = buffers.map(|buffer| buffer.wrapping_add(before));
+            // SAFETY: the caller's promise.
+            patiently(|| match unsafe { self.run_pipeline(rest, len - before, &mut sent) } {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory && sent != before => Ok(()),
+                outcome => outcome,
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Fragments complete in order, and each adds to `sent`.
+    ///
+    /// # Safety
+    /// As for `send`.
+    unsafe fn run_pipeline(
         &mut self,
         [source, target]: [*mut u8; 2],
         len: usize,
-    ) -> anyhow::Result<()> {
-        let (context, mut posted) = (self.context, VecDeque::new());
-        let mut pipeline = context.pipeline(source, len, Access::empty())?;
-        let pin_target = |piece: pindown::Piece| {
-            context.pin_fragment(
-                piece.rail,
-                target.wrapping_add(piece.offset),
-                piece.len as usize,
-                Access::REMOTE_WRITE,
+        sent: &mut usize,
+    ) -> Result<(), Error> {
+        let failed = |reason: &dyn Display| {
+            Error::new(
+                ErrorKind::System(libc::EIO),
+                format_args!("cannot copy a fragment: {reason}"),
             )
         };
-        while !pipeline.is_done() {
-            let piece = posted
-                .pop_front()
-                .map_or_else(|| pipeline.next_fragment(), |piece| Ok(Some(piece)))?;
-            let piece = piece.context("the pipeline has stalled")?;
+        let (context, mut posted) = (self.context, VecDeque::new());
+        let mut pipeline = context.pipeline(source, len, Access::empty())?;
+        while let Some(piece) =
+            posted.pop_front().map_or_else(|| pipeline.next_fragment(), |it| Ok(Some(it)))?
+        {
+            let ([from, to], len) =
+                ([source, target].map(|it| it.wrapping_add(piece.offset)), piece.len as usize);
             // Before more of the source, which would otherwise take all of a small budget.
-            let lease = patiently(|| pin_target(piece))?.lease().context("the rail has no key")?;
+            let lease = context.pin_fragment(piece.rail, to, len, Access::REMOTE_WRITE)?.lease();
+            let (key, lease) =
+                piece.key.zip(lease).ok_or_else(|| failed(&"its rail has no key"))?;
             while let Some(next) = pipeline.next_fragment()? {
                 posted.push_back(next);
             }
-            let from = Endpoint {
-                address: source.wrapping_add(piece.offset),
-                keys: piece.key.context("the rail has no key")?,
-            };
-            let to = Endpoint { address: lease.address(), keys: lease.keys() };
+            let (from, to) = (
+                Endpoint { address: from, keys: key },
+                Endpoint { address: to, keys: lease.keys() },
+            );
             // SAFETY: the caller's promise.
-            unsafe { self.loopbacks[piece.rail].copy(from, to, piece.len as usize) }
-                .context("cannot copy a fragment")?;
-            self.bytes_by_rail[piece.rail] += u64::from(piece.len);
+            unsafe { self.loopbacks[piece.rail].copy(from, to, len) }.map_err(|it| failed(&it))?;
+            self.bytes_by_rail[piece.rail] += len as u64;
             pipeline.complete(piece.offset)?;
+            *sent += len;
         }
         Ok(())
     }
