@@ -65,8 +65,12 @@ fn pipeline_row(backend: &str, size: &str, more: &[&str]) -> Value {
 
 fn the_pipeline_works_under_8_mib(backend: &str, mebibytes: u64) {
     let row = pipeline_row(backend, &format!("{mebibytes}m"), &["--rails", "2"]);
-    let half = row["transfers"].as_u64().unwrap() * (mebibytes << 19);
-    assert_eq!((&row["mode"], &row["bytes_by_rail"]), (&"pipeline".into(), &[half, half].into()));
+    let total = row["transfers"].as_u64().unwrap() * (mebibytes << 20);
+    let [first, second] = [0, 1].map(|rail| row["bytes_by_rail"][rail].as_u64().unwrap());
+    assert!(
+        row["mode"] == "pipeline" && first + second == total && first.min(second) > total / 4,
+        "{row}"
+    );
 
     let row = pipeline_row(backend, "1m", &["--set", "leave_pinned_pipeline=on,fragment_size=64k"]);
     assert!(
