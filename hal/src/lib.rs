@@ -25,6 +25,7 @@ mod segment;
 mod signals;
 mod slots;
 mod system_call;
+mod thread;
 mod userfaultfd;
 #[cfg(feature = "verbs")]
 mod verbs;

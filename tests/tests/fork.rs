@@ -67,6 +67,35 @@ fn a_child_that_closes_everything_leaves_the_parents_keys_alone(backend: Backend
     assert!(keys.iter().all(|&keys| buffer.receives(&context, keys).unwrap()));
 }
 
+/// Rust's threads take a lock of the whole process as they start and end.
+#[test]
+fn a_child_can_open_a_context_though_threads_were_starting_at_the_fork() {
+    isolated(|| {
+        let (settings, is_over) =
+            (settings(Backend::Auto, Monitor::Userfaultfd), AtomicBool::new(false));
+        let start_threads = || {
+            while !is_over.load(Relaxed) {
+                [(); 40]
+                    .map(|()| thread::spawn(|| ()))
+                    .into_iter()
+                    .for_each(|it| it.join().unwrap());
+            }
+        };
+        let child = || {
+            // SAFETY: it only brings the child's deadline forward.
+            unsafe { libc::alarm(10) };
+            std::mem::forget(numbering(&settings));
+        };
+        let all_opened = thread::scope(|scope| {
+            let _threads = [scope.spawn(start_threads), scope.spawn(start_threads)];
+            let all_opened = (0..200).all(|_| in_child(child));
+            is_over.store(true, Relaxed);
+            all_opened
+        });
+        assert!(all_opened);
+    });
+}
+
 #[test]
 fn the_parent_can_close_and_unmap_while_a_child_lives_even_after_a_raw_clone() {
     isolated(|| {

@@ -7,7 +7,6 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicUsize};
-use std::thread::{self, JoinHandle};
 use std::{io, ops::ControlFlow};
 
 use pindown_core::Span;
@@ -15,6 +14,7 @@ use pindown_core::journal::{Event, Journal};
 
 use super::descriptor::{self, Descriptor};
 use crate::signals::with_signals_blocked;
+use crate::thread::Thread;
 use crate::{Mappings, Pages, host};
 
 /// The open descriptor, for the fork handler. Relaxed: it guards no memory.
@@ -36,7 +36,7 @@ struct Orders {
 pub(super) struct Reader {
     pub(super) descriptor: Descriptor,
     orders: Arc<Orders>,
-    thread: JoinHandle<()>,
+    thread: Thread,
 }
 
 /// A child's copy of the descriptor would keep the parent's watches alive.
@@ -87,8 +87,7 @@ impl Reader {
             // First, since it frees any thread that is still waiting, and this one is about to free.
             drop(open);
         };
-        let builder = thread::Builder::new().name("pindown-monitor".into());
-        let thread = with_signals_blocked(|| builder.spawn(run))?;
+        let thread = with_signals_blocked(|| Thread::spawn(c"pindown-monitor", run))?;
 
         let span = reported.recv().map_err(io::Error::other).and_then(|span| span);
         let result = span.and_then(|span| self_test(descriptor, span));
@@ -102,7 +101,7 @@ impl Reader {
             Ok(()) => Ok(Self { descriptor, orders, thread }),
             Err(error) => {
                 if orders.has_unmapped.load(Acquire) {
-                    let _ = thread.join();
+                    thread.join();
                 }
                 Err(error)
             }
@@ -117,7 +116,7 @@ impl Reader {
         let Ok((page, span)) = watched_page(self.descriptor) else { return Err(self) };
         self.orders.last_page.store(span.start(), Release);
         drop(page);
-        let _ = self.thread.join();
+        self.thread.join();
         Ok(())
     }
 
@@ -163,7 +162,7 @@ fn read_until_told(descriptor: Descriptor, journal: &Journal, orders: &Orders) {
         } else if descriptor.is_quiet() {
             return;
         } else {
-            thread::yield_now();
+            std::thread::yield_now();
         }
     }
 }

@@ -7,6 +7,7 @@
 pub mod cache;
 pub mod descriptors;
 pub mod heap;
+#[cfg(target_pointer_width = "64")]
 pub mod parsers;
 pub mod rails;
 pub mod rig;

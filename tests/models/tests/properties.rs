@@ -64,6 +64,7 @@ fn plans_and_pipelines_tile_their_messages_and_leak_nothing() {
 }
 
 #[test]
+#[cfg(target_pointer_width = "64")]
 fn settings_read_back_what_they_show() {
     for_random_scripts(200, pindown_models::parsers::check);
 }

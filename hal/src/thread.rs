@@ -1,0 +1,55 @@
+//! A thread that can be started in a forked child.
+//!
+//! One of `std`'s cannot: it takes a lock as it starts, which a thread of the parent may have held.
+#![allow(unsafe_code, reason = "calls pthreads")]
+
+use std::ffi::{CStr, c_void};
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{io, ptr};
+
+/// Dropping it lets the thread run on.
+#[derive(Debug)]
+pub(crate) struct Thread(libc::pthread_t);
+
+impl Thread {
+    /// `name` has at most 15 bytes.
+    pub(crate) fn spawn<F: FnOnce() + Send + 'static>(
+        name: &'static CStr,
+        work: F,
+    ) -> io::Result<Self> {
+        extern "C" fn start<F: FnOnce()>(given: *mut c_void) -> *mut c_void {
+            // SAFETY: it is the box from below, and the name ends in a zero.
+            let work = unsafe {
+                let (name, work) = *Box::from_raw(given.cast::<(&CStr, F)>());
+                libc::pthread_setname_np(libc::pthread_self(), name.as_ptr());
+                work
+            };
+            let _ = catch_unwind(AssertUnwindSafe(work));
+            ptr::null_mut()
+        }
+        let (given, mut thread) = (Box::into_raw(Box::new((name, work))), MaybeUninit::uninit());
+        // SAFETY: on success the thread owns the box and the id is set. Otherwise the box is ours.
+        unsafe {
+            match libc::pthread_create(thread.as_mut_ptr(), ptr::null(), start::<F>, given.cast()) {
+                0 => Ok(Self(thread.assume_init())),
+                code => {
+                    drop(Box::from_raw(given));
+                    Err(io::Error::from_raw_os_error(code))
+                }
+            }
+        }
+    }
+
+    pub(crate) fn join(self) {
+        // SAFETY: the thread has been neither joined nor detached, and will not be again.
+        unsafe { libc::pthread_join(ManuallyDrop::new(self).0, ptr::null_mut()) };
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        // SAFETY: as in `join`.
+        unsafe { libc::pthread_detach(self.0) };
+    }
+}
