@@ -31,11 +31,11 @@ fn forking_while_threads_pin_and_unmap(backend: Backend) {
             assert!(is_monitored(&numbering(&settings), &buffer));
         };
         let round = |_| {
-            let keys = buffer.pin(&context).unwrap().keys();
+            let lease = buffer.pin(&context).unwrap();
             // SAFETY: the command is a C string.
             in_child(child)
                 && unsafe { libc::system(c"true".as_ptr()) } == 0
-                && buffer.receives(&context, keys).unwrap()
+                && buffer.receives(&context, lease.keys()).unwrap()
         };
         let lease = buffer.pin(&context).unwrap();
         let is_sound = thread::scope(|scope| {
