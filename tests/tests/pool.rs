@@ -305,18 +305,21 @@ fn a_preference_falls_back_and_says_so_and_a_requirement_fails() {
 
 #[test]
 fn leaks_are_listed_at_close_as_far_as_asked() {
-    let listed = |show_leaks| {
-        stderr_of(|| {
-            let (_context, pool) = plain(|it| it.show_leaks = show_leaks);
-            (0..3).for_each(|_| _ = pool.allocate(128).unwrap());
-            drop(pool.block(128));
-        })
-    };
-    assert_eq!(listed(0), "");
-    assert_eq!(listed(-1).matches("128 bytes at 0x").count(), 3);
-    assert!(
-        listed(1).ends_with("still allocated\npindown: and 2 more blocks, of 256 bytes in all\n")
-    );
+    isolated(|| {
+        let listed = |show_leaks| {
+            stderr_of(|| {
+                let (_context, pool) = plain(|it| it.show_leaks = show_leaks);
+                (0..3).for_each(|_| _ = pool.allocate(128).unwrap());
+                drop(pool.block(128));
+            })
+        };
+        assert_eq!(listed(0), "");
+        assert_eq!(listed(-1).matches("128 bytes at 0x").count(), 3);
+        assert!(
+            listed(1)
+                .ends_with("still allocated\npindown: and 2 more blocks, of 256 bytes in all\n")
+        );
+    });
 }
 
 #[test]

@@ -56,8 +56,10 @@ fn raw(location: &Location) -> Segment {
 
 #[test]
 fn every_back_end_conforms() {
-    on_each_backend(|settings, backing| {
-        conformance::attachment(|| raw(&location(settings, backing))).unwrap()
+    isolated(|| {
+        on_each_backend(|settings, backing| {
+            conformance::attachment(|| raw(&location(settings, backing))).unwrap()
+        });
     });
 }
 
@@ -194,80 +196,96 @@ fn liveness_works_on_a_file_system_that_is_not_in_memory() {
 
 #[test]
 fn a_failed_attach_says_why_and_removes_nothing() {
-    let mut settings = own_job(MIB);
-    settings.timeout = Duration::from_millis(20);
-    let segment = raw(&location(&settings, Backing::Mmap));
-    let file =
-        fs::File::options().write(true).open(location(&settings, Backing::Mmap).path()).unwrap();
-    let write = |bytes: &[u8]| std::os::unix::fs::FileExt::write_all_at(&file, bytes, 0).unwrap();
-    let refusal = |words: &str| {
-        let error = SharedPool::attach(segment.descriptor(), &settings).unwrap_err();
-        assert!(error.to_string().contains(words) && listed(&settings).len() == 1, "{error}");
-        error.kind()
-    };
-    assert_eq!(refusal("not ready"), ErrorKind::TimedOut);
-    write(b"something else");
-    assert_eq!(refusal("not a shared pool"), ErrorKind::Corrupt);
-    write(b"pindpool\x02\0\0\0");
-    assert_eq!(refusal("version 2"), ErrorKind::Version);
-    for len in [65_536, 1, 0] {
-        file.set_len(len).unwrap();
-        assert_eq!(refusal("truncated"), ErrorKind::Corrupt);
-    }
+    isolated(|| {
+        let mut settings = own_job(MIB);
+        settings.timeout = Duration::from_millis(20);
+        let segment = raw(&location(&settings, Backing::Mmap));
+        let file = fs::File::options()
+            .write(true)
+            .open(location(&settings, Backing::Mmap).path())
+            .unwrap();
+        let write =
+            |bytes: &[u8]| std::os::unix::fs::FileExt::write_all_at(&file, bytes, 0).unwrap();
+        let refusal = |words: &str| {
+            let error = SharedPool::attach(segment.descriptor(), &settings).unwrap_err();
+            assert!(error.to_string().contains(words) && listed(&settings).len() == 1, "{error}");
+            error.kind()
+        };
+        assert_eq!(refusal("not ready"), ErrorKind::TimedOut);
+        write(b"something else");
+        assert_eq!(refusal("not a shared pool"), ErrorKind::Corrupt);
+        write(b"pindpool\x02\0\0\0");
+        assert_eq!(refusal("version 2"), ErrorKind::Version);
+        for len in [65_536, 1, 0] {
+            file.set_len(len).unwrap();
+            assert_eq!(refusal("truncated"), ErrorKind::Corrupt);
+        }
+    });
 }
 
 #[test]
 fn a_descriptor_does_not_reach_a_later_pool_of_the_same_name() {
-    on_each_backend(|settings, _| {
-        let old = SharedPool::open("pool", settings).unwrap();
-        old.remove().unwrap();
-        let new = SharedPool::open("pool", settings).unwrap();
-        assert_eq!(
-            SharedPool::attach(old.descriptor(), settings).unwrap_err().kind(),
-            ErrorKind::NotFound
-        );
-        old.allocate(1).unwrap();
-        drop(old);
-        assert_eq!(
-            SharedPool::attach(new.descriptor(), settings).unwrap().statistics().unwrap().blocks,
-            0
-        );
+    isolated(|| {
+        on_each_backend(|settings, _| {
+            let old = SharedPool::open("pool", settings).unwrap();
+            old.remove().unwrap();
+            let new = SharedPool::open("pool", settings).unwrap();
+            assert_eq!(
+                SharedPool::attach(old.descriptor(), settings).unwrap_err().kind(),
+                ErrorKind::NotFound
+            );
+            old.allocate(1).unwrap();
+            drop(old);
+            assert_eq!(
+                SharedPool::attach(new.descriptor(), settings)
+                    .unwrap()
+                    .statistics()
+                    .unwrap()
+                    .blocks,
+                0
+            );
+        });
     });
 }
 
 #[test]
 fn names_stay_names_and_nothing_that_was_planted_is_followed() {
-    let mut settings = own_job(MIB);
-    settings.job.as_mut().unwrap().push_str("/../..\n\0é");
-    let pool = SharedPool::open("../x", &settings).unwrap();
-    let path = file_of(&pool);
-    let directory = path.parent().unwrap();
-    let mode = |path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
-    assert_eq!(
-        (directory.parent().unwrap().to_str(), mode(directory), mode(&path)),
-        (Some("/dev/shm"), 0o700, 0o600)
-    );
-    for name in ["", &"x".repeat(81)] {
-        assert_eq!(SharedPool::open(name, &settings).unwrap_err().kind(), ErrorKind::InvalidInput);
-    }
+    isolated(|| {
+        let mut settings = own_job(MIB);
+        settings.job.as_mut().unwrap().push_str("/../..\n\0é");
+        let pool = SharedPool::open("../x", &settings).unwrap();
+        let path = file_of(&pool);
+        let directory = path.parent().unwrap();
+        let mode = |path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
+        assert_eq!(
+            (directory.parent().unwrap().to_str(), mode(directory), mode(&path)),
+            (Some("/dev/shm"), 0o700, 0o600)
+        );
+        for name in ["", &"x".repeat(81)] {
+            assert_eq!(
+                SharedPool::open(name, &settings).unwrap_err().kind(),
+                ErrorKind::InvalidInput
+            );
+        }
 
-    let default = SharedPool::open(SharedPool::DEFAULT_NAME, &settings).unwrap();
-    assert_eq!(file_of(&default), directory.join(format!("shared_mem_pool.{}", host::name())));
-    drop(pool);
-    let bait = directory.join("bait");
-    symlink(&bait, &path).unwrap();
-    assert!(SharedPool::open("../x", &settings).is_err() && !bait.exists());
-    fs::remove_file(&path).unwrap();
-    fs::write(&path, "theirs").unwrap();
-    fs::set_permissions(&path, fs::Permissions::from_mode(0o666)).unwrap();
-    assert_eq!(
-        SharedPool::open("../x", &settings).unwrap_err().kind(),
-        ErrorKind::System(libc::EACCES)
-    );
-    assert_eq!(fs::read_to_string(&path).unwrap(), "theirs");
-    fs::remove_file(&path).unwrap();
-    drop(default);
-    assert!(!directory.exists());
+        let default = SharedPool::open(SharedPool::DEFAULT_NAME, &settings).unwrap();
+        assert_eq!(file_of(&default), directory.join(format!("shared_mem_pool.{}", host::name())));
+        drop(pool);
+        let bait = directory.join("bait");
+        symlink(&bait, &path).unwrap();
+        assert!(SharedPool::open("../x", &settings).is_err() && !bait.exists());
+        fs::remove_file(&path).unwrap();
+        fs::write(&path, "theirs").unwrap();
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o666)).unwrap();
+        assert_eq!(
+            SharedPool::open("../x", &settings).unwrap_err().kind(),
+            ErrorKind::System(libc::EACCES)
+        );
+        assert_eq!(fs::read_to_string(&path).unwrap(), "theirs");
+        fs::remove_file(&path).unwrap();
+        drop(default);
+        assert!(!directory.exists());
+    });
 }
 
 #[test]
