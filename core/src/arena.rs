@@ -46,7 +46,7 @@ unsafe impl Source for Arena<'_> {
             let start = (base + low).checked_next_multiple_of(layout.align())? - base;
             (high.checked_sub(start)? >= layout.size()).then_some((index, start))
         });
-        let start = gap.and_then(|(index, start)| {
+        let start = gap.filter(|_| layout.size() != 0).and_then(|(index, start)| {
             lent.insert(index, start..start + layout.size()).ok().map(|()| start)
         });
         let start = start.ok_or(OutOfMemory { bytes: layout.size() })?;

@@ -98,6 +98,7 @@ pub fn source<S: Source>(source: &S, page_size: PageSize) -> Result<(), Violatio
             unsafe { source.release(piece, layout) };
         }
     }
+    require(source.acquire(layout(0, 1)?).is_err(), "an empty piece is an error")?;
     let absurd = layout(isize::MAX as usize - 8 * page, page)?;
     require(source.acquire(absurd).is_err(), "an impossible size is an error")
 }

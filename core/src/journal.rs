@@ -30,8 +30,8 @@ pub struct Entry {
 /// A ring of the latest events, which every attached cache reads before its next hit.
 ///
 /// Recording takes no lock, allocates nothing and never waits, so it is safe inside an allocator
-/// or an interrupt handler. A cache that falls more than a ring behind drops all that it cached.
-/// A zeroed journal is an empty one.
+/// or an interrupt handler. A cache that falls more than a ring behind drops every region that its
+/// caller does not vouch for. A zeroed journal is an empty one.
 ///
 /// ```
 /// use pindown_core::Span;
@@ -80,8 +80,23 @@ pub(crate) enum Next {
     Overflow,
 }
 
+/// Writes its event when it is dropped, so that no cache waits for a fetch that has panicked.
+struct Fetching<'j> {
+    journal: &'j Journal,
+    ticket: usize,
+    event: Option<Event>,
+}
+
+impl Drop for Fetching<'_> {
+    fn drop(&mut self) {
+        self.journal.write(self.ticket, self.event);
+        // Release: the event comes before the count drops.
+        self.journal.fetching.fetch_sub(1, Release);
+    }
+}
+
 impl Journal {
-    /// Adds `event`. No hit that begins afterwards misses it.
+    /// Adds `event`. Every pin that begins afterwards applies it first.
     pub fn record(&self, event: Event) {
         self.write(self.take_ticket(), Some(event));
     }
@@ -89,11 +104,11 @@ impl Journal {
     /// Adds the event that `fetch` returns. Pins wait from before `fetch` is called until it
     /// returns, for a monitor whose very reading of an event lets the releasing thread go on.
     pub fn record_with(&self, fetch: impl FnOnce() -> Option<Event>) {
-        // Relaxed: taking the ticket publishes it. Release: the event comes before the count drops.
+        // Relaxed: taking the ticket publishes it.
         self.fetching.fetch_add(1, Relaxed);
-        let ticket = self.take_ticket();
-        self.write(ticket, fetch());
-        self.fetching.fetch_sub(1, Release);
+        let event = Some(Event::Suspected(Span::ALL));
+        let mut fetching = Fetching { journal: self, ticket: self.take_ticket(), event };
+        fetching.event = fetch();
     }
 
     fn take_ticket(&self) -> usize {
@@ -128,6 +143,7 @@ impl Journal {
     }
 
     /// The last event, unless it is still being written.
+    #[doc(hidden)]
     pub fn latest(&self) -> Option<Event> {
         let mut cursor = self.end();
         cursor.ticket = cursor.ticket.wrapping_sub(1);
@@ -197,4 +213,28 @@ impl Journal {
 /// Compares counters that wrap.
 pub(crate) fn is_before(a: usize, b: usize) -> bool {
     (a.wrapping_sub(b) as isize) < 0
+}
+
+#[cfg(all(test, not(loom)))]
+#[expect(clippy::unwrap_used, reason = "a test")]
+mod tests {
+    use super::{Entry, Journal, Relaxed};
+    use crate::cache::{Cache, Config, Environment, Reader};
+    use crate::{Access, PageSize, Storage, sim};
+
+    #[test]
+    fn a_cache_that_is_behind_by_half_of_all_tickets_is_emptied() {
+        let journal = Journal::<[Entry; 4]>::new();
+        let device = sim::Device::<4, 4>::new(0x1000, PageSize::KIB_4);
+        let (mut environment, mut bytes) =
+            (Environment::BARE, [const { core::mem::MaybeUninit::uninit() }; 8192]);
+        environment.journal = &journal;
+        let config = Config::new(PageSize::KIB_4, 4, 1 << 20);
+        let cache: Cache<_> =
+            Cache::new(&device, config, environment, Storage::new(&mut bytes)).unwrap();
+        let key = || cache.pin(Reader::SHARED, 0x1000, 1, Access::empty()).unwrap().key();
+        let old = key();
+        journal.head.fetch_add(usize::MAX / 2 + 10, Relaxed);
+        assert_ne!(key(), old);
+    }
 }

@@ -19,6 +19,9 @@
 //! # Ok::<(), pindown_core::cache::Error>(())
 //! ```
 //!
+//! What this reference shows is stable. Items that it hides serve pindown's other crates, and may
+//! change in any release.
+//!
 //! [`Cache`]: cache::Cache
 
 #![no_std]
@@ -50,6 +53,7 @@ pub use access::Access;
 pub use arena::Arena;
 pub use lock::{Lock, SpinLock};
 pub use registrar::{DeviceError, DeviceLimits, Registrar};
+#[doc(hidden)]
 pub use size::parse_size;
 pub use source::{OutOfMemory, Source};
 pub use span::{PageSize, Span};

@@ -7,7 +7,27 @@ use crate::{Access, Span};
 ///
 /// Any thread may call it, and several at once. No lock of the cache is held meanwhile, so it may
 /// be slow, free memory, and call [`Cache::invalidate`](crate::cache::Cache::invalidate).
+/// If it panics, that region stays charged for good.
 /// [`conformance::registrar`](crate::conformance::registrar) checks an implementation.
+///
+/// ```
+/// use pindown_core::{Access, DeviceError, Registrar, Span};
+///
+/// /// A card that reaches all memory by its address.
+/// struct Direct;
+///
+/// impl Registrar for Direct {
+///     type Key = usize;
+///
+///     fn register(&self, pages: Span, _: Access) -> Result<usize, DeviceError> {
+///         Ok(pages.start())
+///     }
+///
+///     unsafe fn deregister(&self, _: usize, _: Span) -> Result<(), DeviceError> {
+///         Ok(())
+///     }
+/// }
+/// ```
 pub trait Registrar: Sync {
     /// What a transfer needs in order to name a region.
     type Key: Copy + Send + Sync;

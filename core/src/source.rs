@@ -12,7 +12,7 @@ use core::ptr::NonNull;
 /// A piece fits the layout that was asked for, reads as zeros, and is the caller's alone to read
 /// and write until it is released, wherever the source is moved meanwhile.
 pub unsafe trait Source {
-    /// Gets a piece. The size is not 0.
+    /// Gets a piece. A size of 0 is an error.
     fn acquire(&self, layout: Layout) -> Result<NonNull<u8>, OutOfMemory>;
 
     /// Takes a piece back.

@@ -57,7 +57,7 @@ pub struct FixedBuffers {
 }
 
 impl FixedBuffers {
-    /// Makes a ring of its own, which only a [`Loopback`](crate::Loopback) submits to.
+    /// Makes a ring of its own, which pins for real but which the program cannot submit to.
     pub fn open() -> Result<Self, Error> {
         let ring = IoUring::new(4).map_err(|cause| {
             let remedy = "allow it in the container's profile and in kernel.io_uring_disabled, \
@@ -144,6 +144,7 @@ impl Registrar for FixedBuffers {
     type Key = Keys;
 
     fn register(&self, pages: Span, _: Access) -> Result<Keys, DeviceError> {
+        self.process.require_own()?;
         let slot = locked(&self.slots).take()?;
         self.ring.set(slot, pointer_to(pages), pages.len()).map_err(|cause| {
             locked(&self.slots).give_back(slot);
@@ -157,6 +158,7 @@ impl Registrar for FixedBuffers {
     }
 
     unsafe fn deregister(&self, keys: Keys, _: Span) -> Result<(), DeviceError> {
+        self.process.require_own()?;
         let slot = keys.lkey as u32;
         self.ring.set(slot, ptr::null_mut(), 0).map_err(device_error)?;
         locked(&self.slots).give_back(slot);

@@ -157,3 +157,10 @@ pub fn nap(round: u32) -> Duration {
     long_naps.map_or_else(|| pause(round), |_| std::thread::sleep(LONGEST));
     LONGEST * long_naps.unwrap_or(0)
 }
+
+/// The size of a transparent huge page, if the kernel has them.
+pub fn transparent_page_size() -> Option<PageSize> {
+    let text =
+        std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size").ok()?;
+    PageSize::new(text.trim().parse().ok()?)
+}

@@ -1,6 +1,8 @@
 //! Linux bindings of the traits in `pindown-core`. They make system calls and take no decisions.
 //!
-//! Programs use the `pindown` crate, which chooses among these and wires them together.
+//! This crate has no API of its own. Programs use the `pindown` crate, which chooses among the
+//! bindings and re-exports the types that this reference shows. Everything else may change in any
+//! release.
 
 #![deny(unsafe_code)]
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
@@ -12,6 +14,7 @@ mod device;
 mod error;
 mod fixed_buffers;
 mod hooks;
+#[doc(hidden)]
 pub mod host;
 mod lock;
 mod loopback;
@@ -34,17 +37,26 @@ mod window;
 pub use device::{Device, Keys};
 pub use error::{Error, ErrorKind};
 pub use fixed_buffers::FixedBuffers;
-pub use hooks::{Canary, Hooks, keep_freed_memory};
-pub use lock::FutexLock;
-pub use loopback::{Endpoint, Loopback};
-pub use mappings::{Mapping, Mappings};
-pub use memory::{Anonymous, Pages};
 pub use mlock::Mlock;
 #[cfg(feature = "pmix")]
 pub use pmix::Pmix;
-pub use process::Process;
-pub use segment::{Blueprint, FileSystem, Location, Segment, SegmentStatus};
-pub use userfaultfd::Userfaultfd;
+pub use segment::SegmentStatus;
 #[cfg(feature = "verbs")]
-pub use verbs::{ForkSafety, Port, QueuePair, Verbs};
-pub use window::{PageKind, Window};
+pub use verbs::{ForkSafety, Verbs};
+pub use window::PageKind;
+
+#[cfg(feature = "verbs")]
+#[doc(hidden)]
+pub use verbs::{Port, QueuePair};
+#[doc(hidden)]
+pub use {
+    hooks::{Canary, Hooks, keep_freed_memory},
+    lock::{FutexLock, locked},
+    loopback::{Endpoint, Loopback},
+    mappings::{Mapping, Mappings},
+    memory::{Anonymous, Pages},
+    process::Process,
+    segment::{Blueprint, FileSystem, Location, Segment},
+    userfaultfd::Userfaultfd,
+    window::Window,
+};

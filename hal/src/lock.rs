@@ -70,6 +70,6 @@ unsafe impl Lock for FutexLock {
 }
 
 /// Locks a mutex whose holders do not panic, so that poison says nothing.
-pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -28,7 +28,8 @@ enum Path<'d> {
     #[cfg(feature = "verbs")]
     /// The sender and the receiver, unless a failure has ended them.
     Rdma(&'d crate::Verbs, Option<Box<[crate::QueuePair<'d>; 2]>>),
-    Ring(&'d Mutex<IoUring>, Pipe),
+    /// The pipe too is gone after a failure, since what is left in it would spoil the next copy.
+    Ring(&'d Mutex<IoUring>, Option<Pipe>),
     Processor,
 }
 
@@ -49,8 +50,10 @@ impl<'d> Loopback<'d> {
             Device::Verbs(verbs) => Path::Rdma(verbs, Some(connected(verbs)?)),
             Device::IoUring(buffers) => Path::Ring(
                 buffers.own_ring().ok_or_else(foreign)?,
-                Pipe::new()
-                    .map_err(|cause| Error::system("make a pipe", cause, "raise ulimit -n"))?,
+                Some(
+                    Pipe::new()
+                        .map_err(|cause| Error::system("make a pipe", cause, "raise ulimit -n"))?,
+                ),
             ),
             Device::Mlock(_) => Path::Processor,
             Device::Custom(_) => return Err(foreign()),
@@ -64,8 +67,11 @@ impl<'d> Loopback<'d> {
     /// Both ranges are mapped and do not overlap, and nothing else uses `to` or writes `from`
     /// during the call. The same holds for the pages that the keys pinned, if those are others.
     pub unsafe fn copy(&mut self, from: Endpoint, to: Endpoint, len: usize) -> io::Result<()> {
-        let piece = match &self.path {
-            Path::Ring(_, pipe) => pipe.capacity,
+        let piece = match &mut self.path {
+            Path::Ring(_, kept) => {
+                let pipe = kept.take().map_or_else(Pipe::new, Ok)?;
+                kept.insert(pipe).capacity
+            }
             _ => LARGEST_PIECE,
         };
         for offset in (0..len).step_by(piece) {
@@ -83,8 +89,12 @@ impl<'d> Loopback<'d> {
                     unsafe { pairs[0].write(from, to, len)? };
                     *kept = Some(pairs);
                 }
-                // SAFETY: the caller's promise.
-                Path::Ring(ring, pipe) => unsafe { pipe.pass(&mut locked(ring), from, to, len)? },
+                Path::Ring(ring, kept) => {
+                    let pipe = kept.take().ok_or(io::ErrorKind::BrokenPipe)?;
+                    // SAFETY: the caller's promise.
+                    unsafe { pipe.pass(&mut locked(ring), from, to, len)? };
+                    *kept = Some(pipe);
+                }
                 // SAFETY: the caller's promise.
                 Path::Processor => unsafe {
                     to.address.copy_from_nonoverlapping(from.address, len as usize)
@@ -98,8 +108,10 @@ impl<'d> Loopback<'d> {
 #[cfg(feature = "verbs")]
 fn connected(verbs: &crate::Verbs) -> Result<Box<[crate::QueuePair<'_>; 2]>, Error> {
     let [mut sender, mut receiver] = [crate::QueuePair::new(verbs)?, crate::QueuePair::new(verbs)?];
-    let outcome =
-        sender.connect(receiver.address()).and_then(|()| receiver.connect(sender.address()));
+    // SAFETY: each is the other's peer, and only `copy` posts to them.
+    let outcome = unsafe {
+        sender.connect(receiver.address()).and_then(|()| receiver.connect(sender.address()))
+    };
     outcome.map_err(|cause| {
         Error::system("connect two queue pairs", cause, "check the port with ibv_devinfo")
     })?;
@@ -127,7 +139,7 @@ impl Pipe {
     /// # Safety
     /// As for [`Loopback::copy`].
     unsafe fn pass(
-        &mut self,
+        &self,
         ring: &mut IoUring,
         from: Endpoint,
         to: Endpoint,
@@ -137,25 +149,29 @@ impl Pipe {
         let write = opcode::WriteFixed::new(input, from.address, len, from.keys.lkey as u16);
         let read = opcode::ReadFixed::new(output, to.address, len, to.keys.lkey as u16);
         // SAFETY: the caller's promise.
-        let result = unsafe {
+        unsafe {
             complete(ring, &write.build(), len).and_then(|()| complete(ring, &read.build(), len))
-        };
-        if result.is_err() {
-            // What is left in it would spoil the next copy.
-            *self = Self::new()?;
         }
-        result
     }
 }
 
 /// # Safety
 /// The kernel may use the operation's buffer until this returns.
 unsafe fn complete(ring: &mut IoUring, operation: &squeue::Entry, len: u32) -> io::Result<()> {
+    // An operation that a failure left behind must never be submitted.
+    if !ring.submission().is_empty() {
+        return Err(io::Error::other("the io_uring has failed before; open the device again"));
+    }
     // SAFETY: the caller's promise.
     unsafe { ring.submission().push(operation) }.map_err(io::Error::other)?;
     loop {
         match ring.submit_and_wait(1) {
-            Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
+            // Once the kernel has the operation, there is no way out but its completion.
+            Err(error)
+                if error.kind() != io::ErrorKind::Interrupted && !ring.submission().is_empty() =>
+            {
+                return Err(error);
+            }
             _ => {}
         }
         match ring.completion().next().map(|completion| completion.result()) {

@@ -155,6 +155,9 @@ impl Pages {
 
     /// Maps more than is needed if `align` calls for it, and trims both ends.
     fn map_as(len: usize, align: usize, protection: i32, flags: i32) -> io::Result<Self> {
+        if len == 0 || !align.is_power_of_two() {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
         let page = host::page_size().bytes();
         let too_large = || io::Error::from_raw_os_error(libc::ENOMEM);
         let len = len.checked_next_multiple_of(page).ok_or_else(too_large)?;

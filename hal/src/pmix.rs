@@ -200,6 +200,11 @@ impl Pmix {
         })?;
         checked("PMIx_Fence", status)
     }
+
+    fn require_own(&self) -> Result<(), Error> {
+        let message = "this exchange was inherited through fork; a child is no PE";
+        self.process.require_own().map_err(|_| Error::new(ErrorKind::Inherited, message))
+    }
 }
 
 impl Exchange for Pmix {
@@ -216,6 +221,11 @@ impl Exchange for Pmix {
     fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<(), Error> {
         /// For the process, since keys outlast this value. Relaxed: it guards no memory.
         static ROUND: AtomicUsize = AtomicUsize::new(0);
+        if mine.len().checked_mul(self.size) != Some(all.len()) {
+            let message = "all_gather needs room for exactly every PE's bytes; check both lengths";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        self.require_own()?;
         if mine.is_empty() {
             return Ok(());
         }
@@ -242,7 +252,7 @@ impl Exchange for Pmix {
     }
 
     fn barrier(&mut self) -> Result<(), Error> {
-        self.fence(false)
+        self.require_own().and_then(|()| self.fence(false))
     }
 }
 

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use pindown_core::Lock;
 use pindown_core::journal::{Entry, Event, Journal};
+use pindown_core::{DeviceError, Lock};
 
 use crate::lock::locked;
 use crate::{Error, FutexLock, Pages};
@@ -90,6 +90,12 @@ impl Process {
     #[inline]
     pub fn is_inherited(&self) -> bool {
         !self.is_ours.load(Relaxed)
+    }
+
+    /// Keeps a forked child from changing a device that it shares with its parent.
+    #[inline]
+    pub(crate) fn require_own(&self) -> Result<(), DeviceError> {
+        if self.is_inherited() { Err(DeviceError::Other(libc::ECHILD)) } else { Ok(()) }
     }
 
     /// Where this process's releases of memory and its forks are recorded.

@@ -34,13 +34,6 @@ impl PageKind {
             Self::Transparent(size) | Self::Hugetlb(size) => size,
         }
     }
-
-    /// Transparent huge pages, if the kernel has them.
-    pub fn transparent() -> Option<Self> {
-        let text =
-            std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size").ok()?;
-        PageSize::new(text.trim().parse().ok()?).map(Self::Transparent)
-    }
 }
 
 impl std::fmt::Display for PageKind {
@@ -79,6 +72,9 @@ impl Window {
     /// # Safety
     /// `part` is inside the window, is whole pages of `kind`, and nothing uses it.
     pub unsafe fn fill(&self, part: Span, kind: PageKind, node: Option<u32>) -> io::Result<bool> {
+        if self.is_lost(part) {
+            return Err(io::ErrorKind::AddrInUse.into());
+        }
         // SAFETY: the caller's promise.
         unsafe { self.try_fill(part, kind, node).inspect_err(|_| self.clear(part)) }
     }
@@ -122,7 +118,7 @@ impl Window {
         }
     }
 
-    /// Keeps `part` out of forked children.
+    /// Keeps `part` out of forked children, which then must not drop or clear the window.
     pub fn hide_from_children(&self, part: Span) -> io::Result<()> {
         if !self.span().covers(part) {
             return Err(io::ErrorKind::InvalidInput.into());

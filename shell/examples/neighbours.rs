@@ -36,8 +36,11 @@ fn write_by_rdma(
     let mine = [to_next.address(), from_previous.address()];
     Pmix::open(settings.timeout)?
         .all_gather(mine.as_flattened(), addresses.as_flattened_mut().as_flattened_mut())?;
-    to_next.connect(addresses[next][1])?;
-    from_previous.connect(addresses[previous][0])?;
+    // SAFETY: the peers write nothing but the inbox, as below.
+    unsafe {
+        to_next.connect(addresses[next][1])?;
+        from_previous.connect(addresses[previous][0])?;
+    }
     heap.barrier()?;
 
     let (remote, keys) = (heap.translate_remote(inbox, LEN, next)?, heap.keys()[0]);
@@ -59,7 +62,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         (settings.hca_name, settings.device) = (Some(device.clone()), Some(device));
     }
     let mut heap = SymmetricHeap::open(exchange, &settings)?;
-    let [outbox, inbox] = [heap.allocate(LEN, 1)?.as_ptr(), heap.allocate(LEN, 1)?.as_ptr()];
+    let [outbox, inbox] = [heap.allocate(LEN)?.as_ptr(), heap.allocate(LEN)?.as_ptr()];
     let message_of =
         |rank: usize| (0..LEN).map(|index| (index % 251 + rank + 1) as u8).collect::<Vec<_>>();
     // SAFETY: no other PE uses the outbox.

@@ -1,4 +1,5 @@
-//! Attempts to reach undefined behaviour from safe code, none of which may compile.
+//! Attempts to reach undefined behaviour from safe code, none of which may compile. Rustdoc checks
+//! the error codes only under `RUSTC_BOOTSTRAP=1`, which `.ci/run` sets once.
 //!
 //! A lease that outlives its context:
 //! ```compile_fail,E0505
@@ -22,7 +23,7 @@
 //!     let _ = context.free(buffer.as_mut_ptr());
 //! }
 //! ```
-//! Writing a buffer while its lease says that a device may be reading it:
+//! Writing a buffer while a lease borrows it:
 //! ```compile_fail,E0502
 //! fn attempt(mut buffer: pindown::Buffer) {
 //!     let lease = buffer.lease();
@@ -48,6 +49,53 @@
 //!     let remote = heap.translate_remote(&0, 1, 0);
 //!     let _ = heap.register(context);
 //!     drop(remote);
+//! }
+//! ```
+//! A pipeline that outlives its context:
+//! ```compile_fail,E0505
+//! fn attempt(context: pindown::Context) {
+//!     let pipeline = context.pipeline(&0, 1, pindown::Access::empty());
+//!     drop(context);
+//!     drop(pipeline);
+//! }
+//! ```
+//! A heap's context that outlives the heap:
+//! ```compile_fail,E0505
+//! fn attempt(heap: pindown::SymmetricHeap) {
+//!     let context = heap.context();
+//!     drop(heap);
+//!     context.map(pindown::Context::flush);
+//! }
+//! ```
+//! Deregistering a key behind the cache's back:
+//! ```compile_fail,E0133
+//! fn attempt(device: &pindown::Device, lease: pindown::Lease<'_>) {
+//!     let _ = pindown::Registrar::deregister(device, lease.keys(), lease.region());
+//! }
+//! ```
+//! A registrar that is freed before its context:
+//! ```compile_fail,E0597
+//! fn attempt(local: pindown::Device) -> pindown::Device {
+//!     pindown::Device::custom(&local)
+//! }
+//! ```
+//! Moving a shared block while another thread uses it:
+//! ```compile_fail,E0133
+//! fn attempt(pool: &pindown::SharedPool) {
+//!     let _ = pool.reallocate(64, 1000, 1);
+//! }
+//! ```
+//! The same in the core:
+//! ```compile_fail,E0133
+//! use pindown_core::{cache::Reader, shared};
+//! fn attempt(heap: &shared::Heap<'_, impl shared::Attachment>) {
+//!     let _ = heap.reallocate(Reader::SHARED, 64, 1000, 1);
+//! }
+//! ```
+//! Writing into another PE's memory:
+//! ```compile_fail,E0133
+//! fn attempt(heap: &pindown::SymmetricHeap, block: *mut u8) {
+//!     let _ = heap.put(block, &0, 1, 0);
 //! }
 //! ```
 //! A reader's slots for two threads:

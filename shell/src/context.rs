@@ -20,6 +20,22 @@ use crate::{CacheError, Rail, Request, Settings, backend, readers};
 /// or a peer holds an rkey, the memory belongs to the device. A key covers whole pages.
 ///
 /// In a forked child, every call on an inherited context fails or does nothing.
+///
+/// ```
+/// use pindown::{Access, Context, Settings};
+///
+/// let mut settings = Settings::default();
+/// settings.set("monitor", "manual")?;
+/// let context = Context::open(&settings)?;
+/// let buffer = vec![0_u8; 8192];
+/// for _ in 0..3 {
+///     let _lease = context.pin(buffer.as_ptr(), buffer.len(), Access::REMOTE_READ)?;
+/// }
+/// assert_eq!(context.statistics()?.cache.hits, 2);
+/// // Under `manual`, the program says when a buffer goes.
+/// context.revoke(buffer.as_ptr(), buffer.len())?;
+/// # Ok::<(), pindown::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Context {
     pub(crate) engine: Arc<Engine>,
@@ -215,7 +231,12 @@ impl Context {
     /// Like dropping it, but says whether everything was deregistered. Owned leases, pools and blocks
     /// keep their regions and the device until they are dropped.
     pub fn close(self) -> Result<(), CacheError> {
-        match self.flush().and(self.engine.pools.trim(&self.engine).map(drop)) {
+        let (engine, flushed) = (&self.engine, self.flush());
+        let pools = match Arc::strong_count(engine) == 1 && !self.is_inherited() {
+            true => engine.pools.close(engine),
+            false => engine.pools.trim(engine).map(drop),
+        };
+        match flushed.and(pools) {
             Err(CacheError::Inherited) => Ok(()),
             result => result,
         }

@@ -2,7 +2,6 @@
 #![allow(unsafe_code, reason = "the caches borrow from the struct that owns them")]
 
 use std::mem::ManuallyDrop;
-use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
 
 use pindown_core::cache::{self, Budget, Environment};
@@ -37,8 +36,8 @@ pub(crate) struct Engine {
     /// With a monitor, and once it has been lost.
     pub(crate) networks: [Network; 2],
     pub(crate) pools: Pools,
-    /// The shared pools and symmetric heaps that are registered here.
-    pub(crate) registrations: AtomicUsize,
+    /// Each shared pool and symmetric heap that is registered here has a clone.
+    pub(crate) registrations: Arc<()>,
     /// Present under `check_leases`.
     pub(crate) leased: Option<LeasedRanges>,
     pub(crate) page_size: PageSize,
@@ -114,7 +113,7 @@ impl Engine {
             canary,
             networks,
             pools,
-            registrations: 0.into(),
+            registrations: Arc::default(),
             leased: settings.check_leases.then(LeasedRanges::default),
             page_size: common.page_size,
             fears_fork: fork_hazard.is_some(),
@@ -204,7 +203,8 @@ impl Drop for Engine {
             self.pools.abandon();
             return;
         }
-        self.pools.close(self);
+        // A failure has been logged, and there is nobody else to tell.
+        let _ = self.pools.close(self);
         // SAFETY: they are not used again.
         unsafe { ManuallyDrop::drop(&mut self.caches) };
     }

@@ -1,10 +1,13 @@
 //! What only the C library calls. It is hidden, and no part of the Rust API.
 #![allow(unsafe_code, reason = "ends a lease that has no owner in Rust")]
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering::Acquire, fence};
+
+pub use pindown_core::cache::{RawLease, Refusal, Release};
 
 use crate::engine::Cache;
-use crate::{Access, Context, Lease, RawLease, Refusal, Request, readers};
+use crate::{Access, Context, Lease, Request, readers};
 
 #[doc(hidden)]
 impl Lease<'_> {
@@ -36,21 +39,27 @@ impl Context {
         self.first().clear(refusal);
     }
 
-    /// Returns whether the lease was still held.
+    /// Releases a raw lease, with no call.
     ///
     /// # Safety
     /// Its `Lease` was this context's and was forgotten, and no other thread releases a copy at
     /// the same time.
     #[inline(always)]
-    pub unsafe fn release_raw(&self, lease: RawLease) -> bool {
+    pub unsafe fn release_raw(&self, lease: RawLease) -> Release {
         // SAFETY: the caller's promise.
-        unsafe { Cache::release_raw(lease, || self.engine.unchecked_caches().as_slice()) }
+        unsafe { Cache::release_raw(lease) }
+    }
+
+    /// Has to follow a release that is unfinished.
+    pub fn finish_release(&self, lease: RawLease) {
+        self.engine.unchecked_caches().for_each(|cache| cache.finish_release(lease));
     }
 
     /// Whether a raw lease, a shared pool or a symmetric heap still uses it.
     pub fn is_in_use(&self) -> bool {
-        // Relaxed: only a count.
-        self.engine.registrations.load(Relaxed) != 0
-            || self.engine.unchecked_caches().any(Cache::has_slot_leases)
+        let is_registered = Arc::strong_count(&self.engine.registrations) > 1;
+        // Acquire: pairs with the drop of the last registration's token.
+        fence(Acquire);
+        is_registered || self.engine.unchecked_caches().any(Cache::has_slot_leases)
     }
 }

@@ -84,7 +84,7 @@ impl<'c> Lease<'c> {
         &self.inner
     }
 
-    /// Frees it from the borrow of its context.
+    /// Frees it from the borrow of its context, or of its block.
     pub fn into_owned(self) -> Result<OwnedLease, CacheError> {
         self.owning(None)
     }

@@ -12,6 +12,20 @@
 //! println!("rkey {:#x}", lease.keys().rkey);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! | For | Start at |
+//! | --- | --- |
+//! | The key of any buffer | [`Context::pin`] |
+//! | Memory that is registered already | [`Pool`] |
+//! | A large message over several devices | [`Context::route`] |
+//! | Memory that a node's processes share | [`SharedPool`] |
+//! | One heap in every process of a job | [`SymmetricHeap`] |
+//!
+//! The cache's calls fail with a [`CacheError`], which allocates nothing and has the figures as
+//! fields. Everything else fails with an [`Error`], into which `?` converts the other errors.
+//!
+//! What this reference shows is stable. Items that it hides serve the C library, and may change in
+//! any release.
 
 #![deny(unsafe_code)]
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
@@ -21,7 +35,8 @@ mod attempts;
 mod backend;
 mod context;
 mod engine;
-mod for_c;
+#[doc(hidden)]
+pub mod for_c;
 mod launcher;
 mod lease;
 mod limits;
@@ -35,7 +50,6 @@ mod settings;
 mod shared;
 mod statistics;
 mod symmetric;
-mod sync;
 
 pub use context::Context;
 pub use lease::{Lease, OwnedLease};
@@ -43,20 +57,20 @@ pub use pindown_core::DescriptorError;
 pub use pindown_core::cache::{
     Error as CacheError, Limit, Misses, Request, Statistics as CacheStatistics,
 };
-#[doc(hidden)]
-pub use pindown_core::cache::{RawLease, Refusal};
 pub use pindown_core::rails::{Link, RailKey, Stopped};
 pub use pindown_core::shared::{
-    Backing, Bound, PoolSize, SegmentDescriptor, Statistics as SharedStatistics,
+    Backing, Bound as SizeBound, PoolSize as SharedSize, SegmentDescriptor,
+    Statistics as SharedStatistics,
 };
 pub use pindown_core::symmetric::{Exchange, Remote, Target};
 pub use pindown_core::{Access, DeviceError, DeviceLimits, PageSize, Registrar, Span, Switch};
 #[cfg(feature = "pmix")]
 pub use pindown_hal::Pmix;
-pub use pindown_hal::{Device, Error, ErrorKind, FixedBuffers, Keys, Mlock, PageKind};
+pub use pindown_hal::{
+    Device, Error, ErrorKind, FixedBuffers, Keys, Mlock, PageKind, SegmentStatus,
+};
 #[cfg(feature = "verbs")]
 pub use pindown_hal::{ForkSafety, Verbs};
-pub use pindown_hal::{Location, SegmentStatus};
 pub use pool::{Allocation, Block, Buffer, Hints, Pool, PoolAllocator, PoolStatistics};
 pub use rails::{Choice, Piece, Pipeline, Plan, Rail, Route};
 pub use settings::{

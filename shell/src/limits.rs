@@ -39,8 +39,7 @@ pub(crate) fn config(settings: &Settings, device: &Device) -> Result<Config, Err
     config.widen_rights = settings.widen_rights;
     config.max_readers = MAX_READERS;
     // Four times what can be pinned, since buffers are scattered. Only what is used is resident.
-    config.index_pages =
-        (max_bytes / page_size.bytes() * 4).clamp(1 << 16, 1 << 24).next_power_of_two();
+    config.index_pages = (max_bytes / 4096 * 4).clamp(1 << 16, 1 << 24).next_power_of_two();
     config.validate().map_err(invalid)?;
     Ok(config)
 }

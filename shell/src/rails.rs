@@ -2,10 +2,12 @@
 
 use std::cell::Cell;
 
+use pindown_core::cache::Reader;
 use pindown_core::rails::{self, Link, Rails};
 use pindown_hal::FutexLock;
 
 use crate::engine::Engine;
+use crate::lease::CoreLease;
 use crate::{Access, CacheError, Context, Device, Keys, Lease, RailKey, Request, Stopped, readers};
 
 /// What one work request carries: a rail, a part of the message, and its keys.
@@ -60,6 +62,17 @@ impl Drop for Tracked<'_> {
 }
 
 /// A message that is shared out over rails by their bandwidth. Its keys work until it is dropped.
+///
+/// ```
+/// # use pindown::{Access, Context, Route, Settings};
+/// # let context = Context::open(&Settings::default())?;
+/// let message = vec![1_u8; 64 << 10];
+/// if let Route::Direct(plan) = context.route(message.as_ptr(), message.len(), Access::empty())? {
+///     // Post each piece on `piece.rail` with `piece.key`, and keep the plan until all have arrived.
+///     assert_eq!(plan.pieces().map(|piece| piece.len).sum::<u32>(), 64 << 10);
+/// }
+/// # Ok::<(), pindown::Error>(())
+/// ```
 #[derive(Debug)]
 #[must_use = "the regions may be deregistered as soon as the plan is dropped"]
 pub struct Plan<'c> {
@@ -107,7 +120,7 @@ impl Pipeline<'_> {
     /// complete first. A failure releases every fragment.
     pub fn next_fragment(&mut self) -> Result<Option<Piece>, Stopped> {
         self.engine.check_monitors();
-        self.inner.next(readers::assigned())
+        self.inner.next_fragment(readers::assigned())
     }
 
     /// Releases the fragment that starts `offset` bytes into the message. Any order will do.
@@ -195,13 +208,8 @@ impl Context {
         if let Some(plan) = self.try_plan(turn, request) {
             return Ok(Choice::Rails(plan));
         }
-        Ok(match self.rails().choose(readers::assigned(), turn, request)? {
-            rails::Choice::Rails(inner) => {
-                Choice::Rails(Plan { inner, _tracked: Tracked::new(&self.engine, request) })
-            }
-            rails::Choice::Unregistered => Choice::Unregistered,
-            rails::Choice::TooLittleBandwidth => Choice::TooLittleBandwidth,
-        })
+        let choice = self.rails().choose_rails(readers::assigned(), turn, request)?;
+        Ok(choice.map(|inner| Plan { inner, _tracked: Tracked::new(&self.engine, request) }))
     }
 
     /// The message as fragments, whatever is registered.
@@ -216,6 +224,22 @@ impl Context {
         Ok(Pipeline { inner, engine: &self.engine, _tracked: Tracked::new(&self.engine, request) })
     }
 
+    fn on_rail<'c>(
+        &'c self,
+        pin: impl FnOnce(
+            &Rails<'c, 'static, Device, FutexLock>,
+            Reader,
+            usize,
+            Request,
+        ) -> Result<RailKey<CoreLease<'c>>, CacheError>,
+        rail: usize,
+        request: Request,
+    ) -> Result<RailKey<Lease<'c>>, CacheError> {
+        let (key, (address, len)) =
+            (pin(&self.rails(), readers::assigned(), rail, request)?, request.buffer());
+        Ok(key.map(|lease| Lease::new(lease, &self.engine, address, len)))
+    }
+
     /// A key on one rail, registered now if need be, whatever `leave_pinned` says.
     pub fn pin_on(
         &self,
@@ -224,11 +248,7 @@ impl Context {
         len: usize,
         access: Access,
     ) -> Result<RailKey<Lease<'_>>, CacheError> {
-        let request = Request::new(address.expose_provenance(), len, access);
-        Ok(self
-            .rails()
-            .register(readers::assigned(), rail, request)?
-            .map(|it| Lease::new(it, &self.engine, address.addr(), len)))
+        self.on_rail(Rails::pin_on, rail, Request::new(address.expose_provenance(), len, access))
     }
 
     /// A key for one fragment on one rail, as the receiver of a pipeline needs. It stays cached
@@ -240,25 +260,25 @@ impl Context {
         len: usize,
         access: Access,
     ) -> Result<RailKey<Lease<'_>>, CacheError> {
-        let request = Request::new(address.expose_provenance(), len, access);
-        Ok(self
-            .rails()
-            .fragment(readers::assigned(), rail, request)?
-            .map(|it| Lease::new(it, &self.engine, address.addr(), len)))
+        self.on_rail(
+            Rails::pin_fragment,
+            rail,
+            Request::new(address.expose_provenance(), len, access),
+        )
     }
 
     /// The smallest region of one rail that covers the buffer, or under `leave_pinned` a new one.
-    pub fn tightest_on(
+    pub fn pin_tightest(
         &self,
         rail: usize,
         address: *const u8,
         len: usize,
         access: Access,
     ) -> Result<RailKey<Lease<'_>>, CacheError> {
-        let request = Request::new(address.expose_provenance(), len, access);
-        Ok(self
-            .rails()
-            .tightest(readers::assigned(), rail, request)?
-            .map(|it| Lease::new(it, &self.engine, address.addr(), len)))
+        self.on_rail(
+            Rails::pin_tightest,
+            rail,
+            Request::new(address.expose_provenance(), len, access),
+        )
     }
 }

@@ -3,7 +3,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU16, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Weak};
 
 use pindown_core::cache::Reader;
@@ -15,10 +15,10 @@ pub(crate) const MAX_READERS: usize = 1024;
 const UNASSIGNED: usize = usize::MAX;
 const GOES_WITHOUT: usize = usize::MAX - 1;
 
-/// The identity of the thread that has each number, or 0.
-static OWNERS: [AtomicUsize; MAX_READERS] = [const { AtomicUsize::new(0) }; _];
-/// By a hash of a thread's identity, the number that it probably has. Relaxed: it is only a hint.
-static GUESSES: [AtomicU16; 1 << 12] = [const { AtomicU16::new(0) }; _];
+static IS_TAKEN: [AtomicBool; MAX_READERS] = [const { AtomicBool::new(false) }; _];
+/// By a hash of a thread's identity, its `base` plus its number, unless another's entry is there.
+/// Relaxed: a thread can use only an entry that it stored itself.
+static DIRECTORY: [AtomicUsize; 1 << 12] = [const { AtomicUsize::new(0) }; _];
 
 thread_local! {
     /// It has no destructor, so that reading it is one instruction.
@@ -37,9 +37,12 @@ struct ReturnNumber(RefCell<Vec<Weak<dyn KeepsBlocks>>>);
 impl Drop for ReturnNumber {
     fn drop(&mut self) {
         self.0.take().iter().filter_map(Weak::upgrade).for_each(|keeper| keeper.take_back());
-        if let Some(owner) = OWNERS.get(NUMBER.replace(GOES_WITHOUT)) {
+        if let Some(is_taken) = IS_TAKEN.get(number()) {
+            let (entry, base) = own_entry();
+            let _ =
+                entry.compare_exchange(base + NUMBER.replace(GOES_WITHOUT), 0, Relaxed, Relaxed);
             // Release: this thread's use of the slots comes before the next owner's.
-            owner.store(0, Release);
+            is_taken.store(false, Release);
         }
     }
 }
@@ -57,22 +60,21 @@ pub(crate) fn current() -> Reader {
     unsafe { Reader::new(number()) }
 }
 
+/// The calling thread's place in the directory, and its base. Identities are multiples of 8, so the
+/// bases of two living threads are at least `MAX_READERS` apart.
 #[inline(always)]
-fn guess_for(identity: usize) -> &'static AtomicU16 {
-    &GUESSES[((identity as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 52) as usize]
+fn own_entry() -> (&'static AtomicUsize, usize) {
+    let identity = host::thread_identity();
+    let hash = (identity as u32).wrapping_mul(0x9E37_79B9) >> 20;
+    (&DIRECTORY[hash as usize], identity.wrapping_mul(MAX_READERS / 8))
 }
 
 /// The same or no reader, for a shared library, where reading a thread-local is a call.
 #[inline(always)]
 pub(crate) fn current_in_library() -> Reader {
-    let identity = host::thread_identity();
-    let number = usize::from(guess_for(identity).load(Relaxed)) % MAX_READERS;
-    // Relaxed: no other living thread stores this identity.
-    match OWNERS[number].load(Relaxed) == identity {
-        // SAFETY: as in `current`.
-        true => unsafe { Reader::new(number) },
-        false => Reader::SHARED,
-    }
+    let (entry, base) = own_entry();
+    // SAFETY: as in `current`. Any other thread's entry gives a number that names no slots.
+    unsafe { Reader::new(entry.load(Relaxed).wrapping_sub(base)) }
 }
 
 /// The same as `current`, after giving the thread a number if it is due one.
@@ -102,13 +104,13 @@ fn assign() {
     // First, because arranging for the destructor allocates, and the allocator may call back.
     NUMBER.set(GOES_WITHOUT);
     if AT_EXIT.try_with(|_| ()).is_ok() {
-        let identity = host::thread_identity();
         // Acquire: pairs with `ReturnNumber`. The relaxed load only saves a write.
-        let claim = |owner: &AtomicUsize| {
-            owner.load(Relaxed) == 0
-                && owner.compare_exchange(0, identity, Acquire, Relaxed).is_ok()
-        };
-        NUMBER.set(OWNERS.iter().position(claim).unwrap_or(GOES_WITHOUT));
-        guess_for(identity).store(number() as u16, Relaxed);
+        let claim =
+            |is_taken: &AtomicBool| !is_taken.load(Relaxed) && !is_taken.swap(true, Acquire);
+        if let Some(number) = IS_TAKEN.iter().position(claim) {
+            NUMBER.set(number);
+            let (entry, base) = own_entry();
+            entry.store(base + number, Relaxed);
+        }
     }
 }

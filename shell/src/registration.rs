@@ -1,7 +1,6 @@
 //! Shared memory that is registered with a context for as long as it is mapped.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use pindown_core::journal::Event;
 use pindown_hal::Process;
@@ -15,6 +14,8 @@ pub(crate) struct Registration {
     span: Span,
     /// For each rail.
     pub(crate) keys: Vec<Keys>,
+    /// Last, so that the context counts as in use until `engine` has been let go.
+    _token: Arc<()>,
 }
 
 impl Registration {
@@ -25,10 +26,10 @@ impl Registration {
                 "that memory is not whole pages of the context's page_size; lower it",
             ));
         }
-        // Relaxed: only a count, which the program orders before a close.
-        context.engine.registrations.fetch_add(1, Relaxed);
+        let (engine, _token) =
+            (Arc::clone(&context.engine), Arc::clone(&context.engine.registrations));
         // Made first, so that a failure rolls the other rails back.
-        let mut registration = Self { engine: Arc::clone(&context.engine), span, keys: Vec::new() };
+        let mut registration = Self { engine, span, keys: Vec::new(), _token };
         registration.keys = context.engine.pin_owned(span, access | Access::LOCAL_WRITE)?;
         Ok(registration)
     }
@@ -43,8 +44,6 @@ impl Drop for Registration {
         // What is leased goes with its last lease, and failures are logged. Until then the device
         // keeps the shared pages themselves, which unmapping does not free.
         let _ = self.engine.on_every_rail(|cache| cache.revoke_owned(self.span));
-        // Relaxed: as in `new`.
-        self.engine.registrations.fetch_sub(1, Relaxed);
     }
 }
 

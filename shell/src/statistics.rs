@@ -3,7 +3,8 @@
 use std::fmt::Display;
 use std::sync::Mutex;
 
-use crate::sync::locked;
+use pindown_hal::locked;
+
 use crate::{CacheStatistics, Monitor};
 
 /// The state of a [`Context`](crate::Context).

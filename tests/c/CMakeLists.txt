@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.16)
 project(clients C)
-find_package(pindown 0.1 REQUIRED)
+find_package(pindown 1.0 REQUIRED)
 find_package(Threads REQUIRED)
 
 add_executable(api_shared api.c)

@@ -11,7 +11,7 @@ static pindown *context;
 static pindown_lease leases[10000];
 static char logged[256];
 
-static void keep_log(const char *message) { snprintf(logged, sizeof logged, "%s", message); }
+static void keep_log(void *user, const char *message) { snprintf((char *)user, sizeof logged, "%s", message); }
 
 static pindown_statistics counters(void)
 {
@@ -22,7 +22,7 @@ static pindown_statistics counters(void)
 
 static void settings(void)
 {
-    CHECK(!pindown_set_log(keep_log) && pindown_set_log(keep_log) == EBUSY);
+    CHECK(!pindown_set_log(keep_log, logged) && pindown_set_log(keep_log, logged) == EBUSY);
     CHECK(pindown_open("max_byte=1", &counting, &context) == EINVAL && !context && SAYS("max_bytes"));
     CHECK(pindown_open("\xff", &counting, &context) == EINVAL && SAYS("UTF-8"));
     CHECK(pindown_open("config=/dev/null/x", &counting, &context) == ENOTDIR);
@@ -68,7 +68,7 @@ static void cache(void)
         CHECK(!pindown_pin(context, buffer, 1, 0, &other));
         pindown_unpin(context, &lease);
         pindown_unpin(context, &copy);
-        CHECK(SAYS("unpin each once") && pindown_close(context) == EBUSY);
+        CHECK(strstr(logged, "unpin each once") && !SAYS("unpin") && pindown_close(context) == EBUSY);
         pindown_unpin(context, &other);
     }
 
@@ -112,6 +112,32 @@ static void cache(void)
     CHECK(!pindown_close(context) && registered == deregistered);
 }
 
+static int invalidating(void *user, const pindown_keys *keys)
+{
+    CHECK(!pindown_invalidate(context, keys->handle, 1));
+    return counting.deregister_range(user, keys);
+}
+
+/* What outlasts a context, and what runs while it closes. */
+static void closing(void)
+{
+    char *buffer = fresh(NULL);
+    pindown_registrar registrar = counting;
+    pindown_lease lease, stale;
+    void *block;
+    registrar.deregister_range = invalidating;
+    memset(&stale, 0, sizeof stale);
+    for (int round = 0; round < 20; round++) {
+        CHECK(!pindown_open("monitor=manual", &registrar, &context));
+        CHECK(!pindown_allocate(context, 1, NULL, &block) && !pindown_pin(context, buffer, 1, 0, &lease));
+        pindown_unpin(context, &stale);
+        CHECK(pindown_close(context) == EBUSY);
+        stale = lease;
+        pindown_unpin(context, &lease);
+        CHECK(!pindown_close(context) && registered == deregistered);
+    }
+}
+
 static void nulls(void)
 {
     pindown_lease lease;
@@ -128,7 +154,7 @@ static void nulls(void)
     pindown_unpin(context, NULL);
     CHECK(pindown_invalidate(NULL, NULL, 0) && pindown_flush(NULL) && pindown_trim(NULL));
     CHECK(pindown_get_statistics(context, 0, NULL, 8) && pindown_fallbacks(context, NULL, 8));
-    CHECK(pindown_pin_batch(context, NULL, 1, NULL) && pindown_pool_allocate(NULL, 1, &block));
+    CHECK(pindown_pin_batch(context, NULL, 1, NULL) && pindown_pool_allocate(NULL, 1, 0, &block));
     CHECK(pindown_shared_allocate(NULL, 1, 0, &offset) && pindown_symmetric_barrier(NULL));
     CHECK(pindown_symmetric_open(NULL, NULL, 40, &heap) && pindown_transfer_complete(NULL, 0));
     CHECK(!pindown_free(context, NULL) && !pindown_close(context) && !pindown_close(NULL));
@@ -144,9 +170,9 @@ static void pools(void)
     CHECK(!pindown_open("monitor=none,check_leases=on", &counting, &context));
     CHECK(pindown_allocate(context, 1, "colour=red", &block) == EINVAL && SAYS("numa_node"));
     CHECK(!pindown_get_pool(context, "access=remote_write,alignment=4k", &pool));
-    CHECK(!pindown_pool_allocate(pool, 10, &block) && !pindown_allocate(context, 0, NULL, &other));
+    CHECK(!pindown_pool_allocate(pool, 10, 0, &block) && !pindown_allocate(context, 0, NULL, &other));
     strcpy((char *)block, "kept");
-    CHECK(!pindown_pool_reallocate(pool, block, 100000, &block) && !strcmp((char *)block, "kept"));
+    CHECK(!pindown_pool_reallocate(pool, block, 100000, 0, &block) && !strcmp((char *)block, "kept"));
     CHECK(!pindown_find(context, (char *)block + 99999, &found, sizeof found) && found.base == block);
     CHECK(!pindown_pin(context, block, 10, PINDOWN_REMOTE_WRITE, &lease) && (uintptr_t)block % 4096 == 0);
     CHECK(lease.keys.rkey == found.keys[0].rkey && pindown_free(context, block) == EBUSY);
@@ -167,7 +193,7 @@ static void pools(void)
     CHECK(!pindown_shared_reallocate(first, offset, 9000, 4096, &offset));
     CHECK(!pindown_shared_publish_root(first, "r", offset, &root) && !pindown_shared_root(second, "r", &root));
     CHECK(!pindown_shared_address(second, root, 10, &block) && !strcmp((char *)block, "shared"));
-    CHECK(!pindown_shared_offset(second, block, &root) && root == offset);
+    CHECK(!pindown_shared_offset_of(second, block, &root) && root == offset);
     CHECK(!pindown_shared_register(second, context, PINDOWN_REMOTE_READ));
     CHECK(!pindown_lookup(context, block, 10, PINDOWN_REMOTE_READ, &lease));
     pindown_unpin(context, &lease);
@@ -206,9 +232,12 @@ static void rails(void)
     three[0].bandwidth = 200, three[1].bandwidth = three[2].bandwidth = 100;
     const char *text = "monitor=manual,leave_pinned=off,fragment_size=4k,min_pipeline_size=0";
     CHECK(pindown_open_rails(text, three, 3, 8, &context) == EINVAL);
+    three[2].reserved = 1;
+    CHECK(pindown_open_rails(text, three, 3, sizeof *three, &context) == EINVAL && SAYS("reserved"));
+    three[2].reserved = 0;
     CHECK(!pindown_open_rails(text, three, 3, sizeof *three, &context));
     CHECK(pindown_choose_rails(context, buffer, LENGTH, 0, &transfer) == ERANGE);
-    CHECK(pindown_tightest_on(context, 1, buffer, 1, 0, &lease) == ENOENT);
+    CHECK(pindown_pin_tightest(context, 1, buffer, 1, 0, &lease) == ENOENT);
     CHECK(!pindown_pin_fragment(context, 2, buffer, 1, 0, &lease) && !lease.region_length);
 
     CHECK(!pindown_route(context, buffer, LENGTH, 0, &transfer) && pindown_close(context) == EBUSY);
@@ -237,6 +266,7 @@ int main(void)
 {
     settings();
     cache();
+    closing();
     nulls();
     pools();
     rails();

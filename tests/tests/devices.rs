@@ -8,7 +8,7 @@ use pindown::{
     Registrar,
 };
 use pindown_core::conformance;
-use pindown_hal::{Anonymous, FutexLock, host};
+use pindown_hal::{Anonymous, FutexLock, Pages, host};
 use pindown_tests::{
     Buffer, forbid, hole, isolated, limit_memlock, on_real_devices, page, settings, status_bytes,
 };
@@ -165,4 +165,13 @@ fn an_adopted_ring_submits_with_the_keys() {
     let mut received = [0; 5];
     reader.read_exact(&mut received).unwrap();
     assert_eq!(&received, b"fixed");
+}
+
+#[test]
+fn a_reservation_needs_a_length_and_a_real_alignment() {
+    assert!(
+        [(0, 8192), (1, 8191), (1, 3)]
+            .iter()
+            .all(|&(len, align)| Pages::reserve(len, align).is_err())
+    );
 }

@@ -4,13 +4,14 @@ use std::io::{Read, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
-use pindown::{Backend, CacheError, Context, Monitor};
+use pindown::{Access, Backend, CacheError, Context, DeviceError, Monitor, Registrar};
 use pindown_tests::{
     Buffer, in_child, is_monitored, isolated, numbering, on_real_devices, settings,
 };
 
 on_real_devices!(
     forking_while_threads_pin_and_unmap,
+    a_child_cannot_register_with_its_parents_device,
     a_child_that_closes_everything_leaves_the_parents_keys_alone
 );
 
@@ -168,4 +169,11 @@ fn libibverbs_protection_extends_to_a_new_mapping_at_an_old_address() {
         drop(old);
         assert!(is_hidden() && buffer.receives(&context, new.keys()).unwrap());
     });
+}
+
+fn a_child_cannot_register_with_its_parents_device(backend: Backend) {
+    let (context, buffer) =
+        (Context::open(&settings(backend, Monitor::None)).unwrap(), Buffer::new(1));
+    let register = || context.device().register(buffer.span(0, 1), Access::empty());
+    assert!(in_child(|| assert_eq!(register(), Err(DeviceError::Other(libc::ECHILD)))));
 }

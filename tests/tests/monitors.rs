@@ -1,6 +1,7 @@
 //! What holds under every monitor. The ways of releasing pages are the cases of `pindown verify`.
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::os::fd::AsRawFd;
 use std::sync::OnceLock;
 use std::{fs, ptr, thread};
 
@@ -13,7 +14,7 @@ use pindown_core::{Lock, Storage};
 use pindown_hal::{FutexLock, Process, host};
 use pindown_tests::{
     Buffer, Numbering, entries, forbid, is_monitored, isolated, numbering, page, settings,
-    status_bytes,
+    status_bytes, until,
 };
 
 const WRITE: Access = Access::REMOTE_WRITE;
@@ -200,7 +201,7 @@ fn memory_can_be_freed_in_a_registrar_and_in_the_allocator(monitor: Monitor) {
             assert_ne!(buffer.pin(context).unwrap().keys(), keys);
             drop((numbering(&under(monitor)), context.statistics(), context.collect()));
             let block = context.pool(&Default::default()).unwrap().block(1000).unwrap();
-            assert!(context.find(block.as_ptr()).is_some());
+            assert!(context.find(block.address()).is_some());
             drop((block, context.trim()));
         }
     };
@@ -331,5 +332,30 @@ fn disable_sbrk_keeps_freed_blocks_cached() {
             context.pin(block.as_ptr().wrapping_add(4 << 20), 1, WRITE).unwrap().keys()
         };
         assert_eq!((keys(), context.statistics().unwrap().monitor), (keys(), Monitor::Both));
+    });
+}
+
+#[test]
+fn a_descriptor_that_the_program_takes_away_leaves_no_stale_key() {
+    isolated(|| {
+        let (context, buffer) = (numbering(&under(Monitor::Userfaultfd)), Buffer::new(1));
+        assert!(is_monitored(&context, &buffer));
+        let kept = Buffer::new(1);
+        let old = kept.pin(&context).unwrap().keys();
+        let is_ours = |number: &i32| {
+            let link = fs::read_link(format!("/proc/self/fd/{number}"));
+            link.is_ok_and(|it| it.to_string_lossy().contains("userfaultfd"))
+        };
+        // This file answers an unknown request as a quiet monitor does.
+        let (other, number) =
+            (fs::File::open("/dev/urandom").unwrap(), (0..1024).find(is_ours).unwrap());
+        let threads = entries("/proc/self/task");
+        // SAFETY: the monitor has to cope with losing it.
+        unsafe { libc::close(number) };
+        buffer.replace();
+        until(|| entries("/proc/self/task") < threads);
+        // SAFETY: nothing owns that number now.
+        unsafe { libc::dup2(other.as_raw_fd(), number) };
+        assert_ne!(kept.pin(&context).unwrap().keys(), old);
     });
 }

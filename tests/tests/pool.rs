@@ -173,7 +173,7 @@ fn overwriting_every_chunk_leaves_the_allocator_intact() {
             };
         }
         assert!(
-            kept.iter().all(|block| context.find(block.as_ptr()).unwrap().base == block.as_ptr())
+            kept.iter().all(|block| context.find(block.address()).unwrap().base == block.address())
         );
     }
     context.trim().unwrap();
@@ -401,8 +401,8 @@ fn receives(context: &Context, hints: &Hints) -> PageKind {
     let block = context.pool(hints).unwrap().block(100_000).unwrap();
     let keys = block.lease().unwrap().keys();
     // SAFETY: the block is the test's own.
-    assert!(unsafe { arrives(context, block.as_ptr().add(99_999), keys) }.unwrap());
-    context.find(block.as_ptr()).unwrap().pages
+    assert!(unsafe { arrives(context, block.address().add(99_999), keys) }.unwrap());
+    context.find(block.address()).unwrap().pages
 }
 
 fn data_arrives_in_pool_memory_also_after_a_trim(backend: Backend) {
@@ -446,4 +446,12 @@ fn data_arrives_in_huge_pages_and_a_shortage_is_an_error() {
         let error = context.allocate(100 * MIB, &huge("require=on,transparent=off")).unwrap_err();
         assert!(error.to_string().contains("hugepages"), "{error}");
     });
+}
+
+#[test]
+fn closing_says_so_if_the_key_of_a_live_block_stays() {
+    let (context, ledgers) = with_ledgers(1);
+    context.allocate(1, &Hints::default()).unwrap();
+    ledgers[0].refuse(true);
+    assert!(matches!(context.close(), Err(CacheError::Deregister { .. })));
 }

@@ -134,7 +134,7 @@ fn a_rail_that_fails_is_skipped_and_one_without_keys_always_serves() {
 fn without_leave_pinned_less_than_half_of_the_bandwidth_is_not_worth_using() {
     let context = open([200, 100, 300].map(rail), "leave_pinned=off");
     assert!(matches!(context.choose_rails(BUFFER, MIB, READ), Ok(Choice::Unregistered)));
-    assert!(matches!(context.tightest_on(0, BUFFER, MIB, READ), Ok(RailKey::Unregistered)));
+    assert!(matches!(context.pin_tightest(0, BUFFER, MIB, READ), Ok(RailKey::Unregistered)));
     let _first = context.pin_on(0, BUFFER, MIB, READ).unwrap();
     assert!(matches!(context.choose_rails(BUFFER, MIB, READ), Ok(Choice::TooLittleBandwidth)));
     let _second = context.pin_on(1, BUFFER, MIB, READ).unwrap();
@@ -151,7 +151,7 @@ fn the_tightest_region_is_found_or_made() {
         drop(context.pin_persistent(BUFFER.wrapping_sub(len / 4), len, READ).unwrap());
     }
     let found =
-        |len| context.tightest_on(0, BUFFER, len, READ).unwrap().lease().unwrap().region().len();
+        |len| context.pin_tightest(0, BUFFER, len, READ).unwrap().lease().unwrap().region().len();
     assert_eq!([1, MIB, 2 * MIB, 5 * MIB].map(found), [MIB, 2 * MIB, 4 * MIB, 5 * MIB]);
 }
 

@@ -7,11 +7,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use pindown::{
-    Backing, ErrorKind, Location, SegmentStatus, Settings, SharedPool, ShmBackend, Switch,
-};
+use pindown::{Backing, ErrorKind, SegmentStatus, Settings, SharedPool, ShmBackend, Switch};
 use pindown_core::conformance;
-use pindown_hal::{Blueprint, Segment, host};
+use pindown_hal::{Blueprint, Location, Segment, host};
 use pindown_tests::{
     Child, entries, in_child, isolated, isolated_with, own_job, shared_counter, until,
 };
@@ -40,7 +38,7 @@ fn location(settings: &Settings, backing: Backing) -> Location {
 fn listed(settings: &Settings) -> Vec<SegmentStatus> {
     let mut all = Location::list(&["/dev/shm".into()]);
     all.retain(|it| it.path().to_str().unwrap().contains(settings.job.as_ref().unwrap()));
-    all.iter().map(|it| it.inspect(false).unwrap()).collect()
+    all.iter().map(|it| it.inspect().unwrap()).collect()
 }
 
 fn file_of(pool: &SharedPool) -> PathBuf {
@@ -74,7 +72,7 @@ fn a_block_passes_between_processes_and_the_last_one_out_removes_the_pool() {
             unsafe { pool.address(offset, 1).unwrap().write(42) };
             let [status] = &listed(settings)[..] else { panic!() };
             assert_eq!(
-                (status.location.backing(), status.size, status.used),
+                (status.backing, status.size, status.used),
                 (backing, MIB as u64, Some(100_032))
             );
 
@@ -155,12 +153,12 @@ fn what_a_killed_job_leaves_is_dead_though_its_child_lives_and_is_replaced_or_cl
                 let job = Child::fork(|| hold_with_a_child(settings, stage));
                 until(|| stage.load(SeqCst) == 1);
                 job.signal(libc::SIGSTOP);
-                let status = location(settings, backing).inspect(true).unwrap();
+                let status = location(settings, backing).clean().unwrap();
                 assert!(status.is_alive && !status.was_removed);
                 job.kill();
                 assert!(!listed(settings)[0].is_alive);
                 if cleans {
-                    assert!(location(settings, backing).inspect(true).unwrap().was_removed);
+                    assert!(location(settings, backing).clean().unwrap().was_removed);
                 } else {
                     assert_eq!(
                         SharedPool::open("pool", settings).unwrap().statistics().unwrap().blocks,
@@ -187,9 +185,9 @@ fn liveness_works_on_a_file_system_that_is_not_in_memory() {
             "pool",
         )
         .unwrap();
-        assert!(location.inspect(true).unwrap().is_alive);
+        assert!(location.clean().unwrap().is_alive);
         job.kill();
-        assert!(location.inspect(true).unwrap().was_removed);
+        assert!(location.clean().unwrap().was_removed);
         stage.store(2, SeqCst);
     });
 }

@@ -212,3 +212,19 @@ fn blocks_of_a_registered_pool_receive_data_and_its_books_cannot(backend: Backen
 }
 
 on_real_devices!(blocks_of_a_registered_pool_receive_data_and_its_books_cannot);
+
+#[test]
+fn the_last_handle_leaves_the_pool_though_a_thread_that_used_it_is_exiting() {
+    isolated(|| {
+        let settings = own_job(MIB);
+        for _ in 0..200 {
+            let pool = SharedPool::create("brief", &settings).unwrap();
+            // A scope does not wait for its threads' destructors.
+            let work =
+                || (1..80).for_each(|lines| pool.free(pool.allocate(64 * lines).unwrap()).unwrap());
+            thread::scope(|scope| _ = scope.spawn(work));
+        }
+        let reserved = SharedPool::open("pindown-exchange", &settings);
+        assert_eq!(reserved.unwrap_err().kind(), ErrorKind::InvalidInput);
+    });
+}

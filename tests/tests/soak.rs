@@ -24,7 +24,7 @@ fn memory(context: &Context, random: &mut Random, len: usize) -> (*mut u8, Box<d
         _ => {
             let pool = context.pool(&"access=remote_write".parse::<Hints>().unwrap()).unwrap();
             let block = patiently(|| pool.block(len));
-            (block.as_ptr(), Box::new(block))
+            (block.address(), Box::new(block))
         }
     }
 }

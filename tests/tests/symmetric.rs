@@ -9,7 +9,7 @@ use pindown::{
 };
 use pindown_core::symmetric::candidates;
 use pindown_hal::{Location, Pages};
-use pindown_tests::{Child, isolated, isolated_with, numbering, own_job, shared_counter};
+use pindown_tests::{Child, forbid, isolated, isolated_with, numbering, own_job, shared_counter};
 
 const MIB: usize = 1 << 20;
 
@@ -36,7 +36,7 @@ fn open(rank: usize, size: usize, settings: &Settings) -> Result<SymmetricHeap, 
 /// Each PE writes its rank to the next one, and reads it back.
 fn pass_round(heap: &SymmetricHeap) {
     let (rank, size) = (heap.rank(), heap.size());
-    let inbox = heap.allocate(8, 8).unwrap().as_ptr();
+    let inbox = heap.allocate_aligned(8, 8).unwrap().as_ptr();
     let mut echo = [0; 8];
     // SAFETY: only this PE writes the next one's inbox, and nobody reads it before the barrier.
     unsafe {
@@ -75,8 +75,10 @@ fn the_same_calls_give_the_same_addresses_on_every_back_end_and_allocator() {
                 );
                 let mut blocks = Vec::new();
                 for step in 1..60_usize {
-                    let block =
-                        heap.allocate(step * 7919 % 9000, 1 << (step % 13)).unwrap().as_ptr();
+                    let block = heap
+                        .allocate_aligned(step * 7919 % 9000, 1 << (step % 13))
+                        .unwrap()
+                        .as_ptr();
                     // SAFETY: no other PE uses the block.
                     let block = unsafe {
                         block.write(step as u8);
@@ -94,9 +96,9 @@ fn the_same_calls_give_the_same_addresses_on_every_back_end_and_allocator() {
                     }
                 }
                 pass_round(&heap);
-                assert_eq!(heap.allocate(MIB, 1).unwrap_err().kind(), ErrorKind::OutOfMemory);
+                assert_eq!(heap.allocate(MIB).unwrap_err().kind(), ErrorKind::OutOfMemory);
                 blocks.iter().for_each(|&block| heap.free(block).unwrap());
-                assert!(heap.free(blocks[0]).is_err() && heap.allocate(MIB, 1).is_ok());
+                assert!(heap.free(blocks[0]).is_err() && heap.allocate(MIB).is_ok());
             });
         }
     });
@@ -156,8 +158,8 @@ fn heaps_on_one_node_may_have_different_bases() {
                     && heap.fallbacks().iter().any(|it| it.contains("different"))
             );
             pass_round(&heap);
-            agree(heap.allocate(100, 65_536).unwrap().addr().get() - base, &mut side);
-            assert!(heap.allocate(1, 131_072).is_err());
+            agree(heap.allocate_aligned(100, 65_536).unwrap().addr().get() - base, &mut side);
+            assert!(heap.allocate_aligned(1, 131_072).is_err());
         });
     });
 }
@@ -168,7 +170,7 @@ fn a_peer_that_is_not_attached_is_reached_by_its_keys_though_its_base_is_ours() 
         job(2, |rank, settings| {
             (settings.attach_peers, settings.monitor) = (Switch::Off, Monitor::None);
             let (mut heap, context) = (open(rank, 2, settings).unwrap(), numbering(settings));
-            let block = heap.allocate(8, 8).unwrap().as_ptr();
+            let block = heap.allocate_aligned(8, 8).unwrap().as_ptr();
             assert!(
                 heap.translate(block, 8, 1 - rank)
                     .unwrap_err()
@@ -291,9 +293,7 @@ fn a_death_at_any_step_of_set_up_or_an_absence_fails_the_others_in_time() {
             let left = Location::list(&["/dev/shm".into()]).into_iter();
             left.filter(|it| it.path().to_str().unwrap().contains(settings.job.as_ref().unwrap()))
                 .for_each(|it| {
-                    assert!(
-                        it.inspect(true).is_ok_and(|status| status.was_removed && status.size == 0)
-                    );
+                    assert!(it.clean().is_ok_and(|status| status.was_removed && status.size == 0));
                 });
             if successes.load(SeqCst) != 0 {
                 assert!(calls > 5);
@@ -323,15 +323,15 @@ fn the_checking_mode_names_the_pes_whose_calls_differ() {
         job(4, |rank, settings| {
             settings.check_collectives = true;
             let heap = open(rank, 4, settings).unwrap();
-            let error = heap.allocate(if rank >= 2 { 65 } else { 64 }, 1).unwrap_err().to_string();
+            let error = heap.allocate(if rank >= 2 { 65 } else { 64 }).unwrap_err().to_string();
             assert!(
                 error.contains("PE 2 called allocate(65, 1)") && error.contains("[2, 3]"),
                 "{error}"
             );
-            let block = heap.allocate(64, 1).unwrap().as_ptr();
-            let error = if rank == 3 { heap.free(block).err() } else { heap.allocate(1, 1).err() };
+            let block = heap.allocate(64).unwrap().as_ptr();
+            let error = if rank == 3 { heap.free(block).err() } else { heap.allocate(1).err() };
             assert!(error.unwrap().to_string().contains("PE 3 called free"));
-            let error = if rank == 1 { heap.barrier().err() } else { heap.allocate(1, 1).err() };
+            let error = if rank == 1 { heap.barrier().err() } else { heap.allocate(1).err() };
             assert!(error.unwrap().to_string().contains("PE 1 called barrier"));
             pass_round(&heap);
         });
@@ -351,7 +351,7 @@ fn shared_mr_huge_pages_and_a_sysv_id_of_0() {
                     .apply(&format!("symmetric_backend=auto,hca_name=rxe{rank}:1,{change}"))
                     .unwrap();
                 let heap = open(rank, 2, settings).unwrap();
-                let block = heap.allocate(1, 1).unwrap().as_ptr();
+                let block = heap.allocate(1).unwrap().as_ptr();
                 assert!(
                     heap.backend() == SymmetricBackend::Verbs
                         && heap.translate_remote(block, 1, 1 - rank).is_ok()
@@ -400,5 +400,21 @@ fn shared_mr_huge_pages_and_a_sysv_id_of_0() {
                 pass_round(&heap);
             });
         }));
+    });
+}
+
+#[test]
+fn a_pe_with_no_memory_for_its_books_stays_out_of_step() {
+    isolated(|| {
+        job(2, |rank, settings| {
+            settings.apply("allocator=tlsf,timeout=1").unwrap();
+            let heap = open(rank, 2, settings).unwrap();
+            if rank == 1 {
+                forbid(libc::SYS_mmap, libc::ENOMEM);
+            }
+            let error = (0..10_000).find_map(|_| heap.allocate(64).err()).unwrap();
+            assert_eq!(error.to_string().contains("out of step"), rank == 1);
+            assert_eq!(heap.barrier(), Err(error));
+        });
     });
 }

@@ -64,7 +64,6 @@ pub(super) enum List {
     Free,
     /// Eviction takes from the front.
     Clock,
-    Parked,
     Garbage,
     /// Out of the tree, but the registrar holds it or soon will.
     Retired,
@@ -97,7 +96,6 @@ impl Phase {
         match self {
             Self::Free => Some(List::Free),
             Self::Cached => Some(List::Clock),
-            Self::Parked => Some(List::Parked),
             Self::Garbage => Some(List::Garbage),
             Self::Spoiled | Self::Held | Self::Leaving | Self::Stuck => Some(List::Retired),
             _ => None,
@@ -127,7 +125,7 @@ struct Ends {
 pub(super) struct Books<'s> {
     pub(super) tree: IntervalTree<&'s mut [Node]>,
     records: &'s mut [Record],
-    lists: [Ends; 5],
+    lists: [Ends; 4],
     /// The first id that was never used. Storage from there on is untouched.
     pub(super) unused: u32,
     /// Regions that count against `max_regions`: the registered, and those about to be.

@@ -26,8 +26,8 @@ pub struct Config {
     pub fork_invalidates: bool,
     /// How many numbered [`Reader`](super::Reader)s get slots, at 256 bytes each. Default: 4.
     pub max_readers: usize,
-    /// Pages that the index tells apart, at 4 bytes each: a power of two. Pages that collide
-    /// hit more slowly. Default: 16 for each region.
+    /// Pages of 4 KiB that the index tells apart, at 4 bytes each: a power of two. Pages that
+    /// collide hit more slowly. Default: 16 for each region.
     pub index_pages: usize,
 }
 

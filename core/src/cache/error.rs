@@ -75,7 +75,7 @@ pub enum Error {
         "that memory belongs to a pool, whose key still works; free its blocks and trim the pool"
     )]
     Owned,
-    /// One region has as many leases as it can count: 2^18 on a 32-bit target.
+    /// One region has as many leases as it can count: 2^17 on a 32-bit target.
     #[error("the region has too many leases; release some")]
     TooManyLeases,
     /// The cache belongs to the parent of this forked process.

@@ -3,7 +3,7 @@
 use super::books::{Books, List, Phase};
 use super::merge::Plan;
 use super::miss::{Keep, Miss, refused};
-use super::region::{CLOSED, ONE_LEASE, UNTOUCHED};
+use super::region::{CLOSED, ONE_LEASE, PARKED, UNTOUCHED};
 use super::retire::PATIENCE;
 use super::{Cache, Error, Guard, Limit};
 use crate::{DeviceError, Lock, Registrar, Span};
@@ -143,25 +143,6 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
     /// Closes and returns the region that has gone unused for longest, or nearly so.
     fn turn_clock(&self, books: &mut Books<'_>) -> Option<u32> {
-        self.unpark(books, 2);
-        self.sweep(books).or_else(|| {
-            self.unpark(books, usize::MAX);
-            self.sweep(books)
-        })
-    }
-
-    /// Looks at up to `most` parked regions, and puts those that were released back on the clock.
-    fn unpark(&self, books: &mut Books<'_>, most: usize) {
-        for _ in 0..books.len(List::Parked).min(most) {
-            let Some(id) = books.first(List::Parked) else { break };
-            books.set_phase(
-                id,
-                if self.region(id).state() < ONE_LEASE { Phase::Cached } else { Phase::Parked },
-            );
-        }
-    }
-
-    fn sweep(&self, books: &mut Books<'_>) -> Option<u32> {
         let len = books.len(List::Clock);
         // On the second turn a hit no longer saves a region, or busy ones would never yield.
         for step in 0..2 * len {
@@ -169,8 +150,11 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             let region = self.region(id);
             let state = region.state();
             if state >= ONE_LEASE {
-                books.set_phase(id, Phase::Parked);
-                continue;
+                if region.raise(PARKED) >= ONE_LEASE {
+                    books.set_phase(id, Phase::Parked);
+                    continue;
+                }
+                region.lower(PARKED);
             }
             if state & UNTOUCHED == 0 && step < len {
                 self.raise(books, id, UNTOUCHED);
@@ -179,7 +163,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                 if self.is_idle(books, id) {
                     return Some(id);
                 }
-                region.reopen();
+                region.lower(CLOSED);
             }
             books.set_phase(id, Phase::Cached);
         }

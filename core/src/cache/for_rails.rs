@@ -16,13 +16,8 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         caught_up: &mut CaughtUp,
         stays: bool,
     ) -> Result<Lease<'_, R::Key>, Error> {
-        match self.search(
-            reader,
-            self.pages(request.address, request.len)?,
-            request.access,
-            caught_up,
-            true,
-        )? {
+        let pages = self.pages(request.address, request.len)?;
+        match self.search(reader, pages, request.access, caught_up, true)? {
             Search::Hit(lease) => Ok(lease),
             Search::Miss(books, mut miss) => {
                 miss.stays |= stays;
@@ -38,18 +33,11 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         request: Request,
         caught_up: &mut CaughtUp,
     ) -> Result<Option<Lease<'_, R::Key>>, Error> {
-        Ok(
-            match self.search(
-                reader,
-                self.pages(request.address, request.len)?,
-                request.access,
-                caught_up,
-                false,
-            )? {
-                Search::Hit(lease) => Some(lease),
-                Search::Miss(..) => None,
-            },
-        )
+        let pages = self.pages(request.address, request.len)?;
+        Ok(match self.search(reader, pages, request.access, caught_up, false)? {
+            Search::Hit(lease) => Some(lease),
+            Search::Miss(..) => None,
+        })
     }
 
     /// Leases the smallest region that covers the buffer, if there is one.
@@ -75,6 +63,11 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         books.statistics.hits += 1;
         // SAFETY: the region was valid under the lock when the lease was counted.
         Ok(Some(unsafe { hold.confirm() }))
+    }
+
+    /// Whether one catching up serves both. In doubt, it does not.
+    pub(crate) fn shares_monitor_with(&self, other: &Self) -> bool {
+        core::ptr::eq(self.environment.monitor, other.environment.monitor)
     }
 
     /// On how many rails the buffer could be registered at once.

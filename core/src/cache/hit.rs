@@ -17,6 +17,7 @@ use crate::{Access, Lock, Registrar, Span};
 impl<R: Registrar, L: Lock> Cache<'_, R, L> {
     /// The few instructions that [`pin`](Self::pin) starts with, for an embedder that has work of
     /// its own to do before the rest. `None` does not mean that the buffer is not cached.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn try_hit(
         &self,
@@ -80,6 +81,7 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
     }
 
     /// Takes back the mark that a refused hit may have left.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn clear(&self, refusal: Refusal<'_>) {
         refusal.0.inspect(|slot| self.unmark(slot));

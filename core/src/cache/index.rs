@@ -5,6 +5,8 @@ use super::Config;
 use crate::sync::{Acquire, AtomicU32, Release};
 use crate::{Access, PageSize, Span, Storage};
 
+/// The index has pages of one size, whatever the cache's are, so that the hit shifts by a constant.
+const PAGE: PageSize = PageSize::KIB_4;
 /// Pages of a new region that get their hint at once. The rest get it on first use.
 const EAGER_PAGES: usize = 1 << 16;
 const LAZY_PAGES: usize = 512;
@@ -15,7 +17,8 @@ const LAZY_PAGES: usize = 512;
 pub(super) struct Index<'s> {
     /// By page number modulo the length, so that neighbours share cache lines and resident pages.
     by_page: &'s [AtomicU32],
-    page_size: PageSize,
+    /// One less than its length.
+    mask: usize,
     /// By a hash of the request, for those whose page's hint is taken: by the same buffer under
     /// other rights, by an overlapping region, or by a distant page.
     by_request: &'s [AtomicU32],
@@ -27,18 +30,15 @@ impl<'s> Index<'s> {
     }
 
     pub(super) const fn storage_bytes(config: &Config) -> usize {
-        Storage::bytes_for::<AtomicU32>(config.index_pages).saturating_add(Storage::bytes_for::<
-            AtomicU32,
-        >(
-            Self::request_entries(config),
-        ))
+        let by_request = Storage::bytes_for::<AtomicU32>(Self::request_entries(config));
+        Storage::bytes_for::<AtomicU32>(config.index_pages).saturating_add(by_request)
     }
 
     /// `config` has been validated.
     pub(super) fn new(config: &Config, storage: &mut Storage<'s>) -> Option<Self> {
         Some(Self {
             by_page: storage.take(config.index_pages)?,
-            page_size: config.page_size,
+            mask: config.index_pages - 1,
             by_request: storage.take(Self::request_entries(config))?,
         })
     }
@@ -46,20 +46,21 @@ impl<'s> Index<'s> {
     #[inline(always)]
     fn page_entry(&self, page: usize) -> &AtomicU32 {
         // SAFETY: the length is a power of two, so the masked number is below it.
-        unsafe { self.by_page.get_unchecked(page & (self.by_page.len() - 1)) }
+        unsafe { self.by_page.get_unchecked(page & self.mask) }
     }
 
     #[inline]
     fn request_entry(&self, pages: Span, access: Access) -> &AtomicU32 {
         const GOLDEN: u64 = 0x9E37_79B9_7F4A_7C15;
-        let [first, count] = [pages.start(), pages.len()].map(|n| self.page_size.number(n) as u64);
-        let hash = (first ^ count << 36 ^ u64::from(access.bits()) << 31).wrapping_mul(GOLDEN);
+        let [start, len] = [pages.start(), pages.len()].map(|n| (n as u64).rotate_right(12));
+        let hash =
+            (start ^ len.rotate_left(36) ^ u64::from(access.bits()) << 31).wrapping_mul(GOLDEN);
         &self.by_request[(hash >> 48) as usize & (self.by_request.len() - 1)]
     }
 
     #[inline(always)]
     pub(super) fn for_address(&self, address: usize) -> u32 {
-        self.page_entry(self.page_size.number(address)).load(Acquire)
+        self.page_entry(PAGE.number(address)).load(Acquire)
     }
 
     #[inline]
@@ -81,7 +82,7 @@ impl<'s> Index<'s> {
     }
 
     fn fill(&self, id: u32, start: usize, end: usize, most: usize) {
-        let pages = self.page_size.number(start)..self.page_size.number(end);
+        let pages = PAGE.number(start)..end.div_ceil(PAGE.bytes());
         for page in pages.take(most.min(self.by_page.len())) {
             self.page_entry(page).store(id, Release);
         }

@@ -115,7 +115,9 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     fn drain(&self, books: &mut Guard<'_, 's, L>) {
         let journal = self.environment.journal;
         let (head, mut round) = (journal.head(), 0_u32);
-        while is_before(books.cursor.ticket, head) {
+        // A cursor that seems to be ahead of the journal is behind by over half of all tickets.
+        while is_before(books.cursor.ticket, head) || is_before(journal.head(), books.cursor.ticket)
+        {
             match journal.next(&mut books.cursor) {
                 Next::Event(Some(event)) => self.apply(books, event),
                 Next::Event(None) => {}

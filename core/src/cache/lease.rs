@@ -5,13 +5,13 @@ use core::fmt;
 
 use super::Error;
 use super::reader::Slot;
-use super::region::{DOOMED, FENCED, ONE_LEASE, Region};
+use super::region::{DOOMED, FENCED, ONE_LEASE, PARKED, Region};
 use crate::sync::{SeqCst, compiler_fence, fence};
 use crate::{Access, Span};
 
 /// The cache, as far as a lease needs it.
 pub(super) trait Lessor<K>: Sync {
-    /// Deregisters `region` if it is doomed and has no lease left.
+    /// If `region` has no lease left, deregisters it if it is doomed, or unparks it.
     fn reap(&self, region: &Region<K>);
 }
 
@@ -97,7 +97,7 @@ pub(super) fn free_slot<K: Copy>(slot: &Slot, region: &Region<K>) -> bool {
 #[inline(never)]
 fn release_counted<K: Copy>(region: &Region<K>, lessor: &dyn Lessor<K>) {
     let state = region.uncount();
-    if state & DOOMED != 0 && state < ONE_LEASE {
+    if state & (DOOMED | PARKED) != 0 && state < ONE_LEASE {
         lessor.reap(region);
     }
 }

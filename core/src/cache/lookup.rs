@@ -62,6 +62,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     /// The rest of `pin`, for after [`try_hit`](Self::try_hit) has failed.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn pin_slowly(
         &self,

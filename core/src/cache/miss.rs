@@ -125,7 +125,6 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             (miss.keep, miss.reason) = (Keep::Never, reason_for(why));
         }
         let is_open = self.commit(&mut books, id, key, miss, plan, watched == Ok(Notice::Lagging));
-        let hold = self.hold(self.region(id), None);
         if books.len(List::Garbage) != 0 {
             // As in `register`.
             let _ = self.collect_garbage(&mut books);
@@ -135,7 +134,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             self.index.add_region(id, plan.pages);
         }
         // SAFETY: `commit` published the key with this lease counted.
-        Ok(unsafe { hold.confirm() })
+        Ok(unsafe { self.hold(self.region(id), None).confirm() })
     }
 
     /// Publishes the region, and returns whether it takes lock-free hits.

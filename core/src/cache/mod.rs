@@ -38,7 +38,8 @@ pub use environment::{Environment, Host, Monitor, Notice, Unwatched};
 pub use error::{Error, Limit};
 pub use lease::Lease;
 pub use lookup::Request;
-pub use raw::{RawLease, Refusal};
+#[doc(hidden)]
+pub use raw::{RawLease, Refusal, Release};
 pub use reader::Reader;
 pub use statistics::{Misses, Statistics};
 

@@ -20,7 +20,19 @@ pub struct RawLease {
     pub generation: u32,
 }
 
-/// A hit that failed. Pass it to [`Cache::clear`], or its reader loses a slot.
+/// How far [`Cache::release_raw`] got.
+#[must_use]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Release {
+    /// All the way.
+    Done,
+    /// [`Cache::finish_release`] has to follow.
+    Unfinished,
+    /// The lease had been released already.
+    NotHeld,
+}
+
+/// A hit that failed. Pass it to its cache's [`Cache::clear`], or its reader loses a slot.
 #[must_use]
 #[derive(Debug)]
 #[repr(transparent)]
@@ -31,6 +43,7 @@ impl Refusal<'_> {
     pub const CLEAN: Self = Self(None);
 }
 
+#[doc(hidden)]
 impl<K: Copy> Lease<'_, K> {
     /// What [`Cache::release_raw`] needs once the lease has been forgotten, if it has a slot.
     #[inline(always)]
@@ -44,6 +57,7 @@ impl<K: Copy> Lease<'_, K> {
     }
 }
 
+#[doc(hidden)]
 impl<R: Registrar, L: Lock> Cache<'_, R, L> {
     /// [`try_hit`](Self::try_hit) with no call in it, for a function that has to save no register.
     #[inline(always)]
@@ -55,37 +69,32 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         self.hit_or_refusal(reader, request, LAGGING)
     }
 
-    /// Releases a raw lease, and returns whether it was still held. `caches` is seldom called.
+    /// Releases a raw lease, with no call.
     ///
     /// # Safety
-    /// Its [`Lease`] was forgotten, its cache is among `caches`, and no other thread releases a copy
-    /// at the same time.
+    /// Its [`Lease`] was forgotten, its cache is alive and of this type, and no other thread
+    /// releases a copy at the same time.
     #[inline(always)]
-    pub unsafe fn release_raw<'c>(lease: RawLease, caches: impl FnOnce() -> &'c [Self]) -> bool
-    where
-        Self: 'c,
-    {
+    pub unsafe fn release_raw(lease: RawLease) -> Release {
         // SAFETY: the cache is alive, and both lie in its storage.
-        let (slot, region) = unsafe {
+        let (slot, region): (&Slot, &Region<R::Key>) = unsafe {
             (
-                &*ptr::with_exposed_provenance::<Slot>(lease.slot),
+                &*ptr::with_exposed_provenance(lease.slot),
                 &*ptr::with_exposed_provenance(lease.region),
             )
         };
-        let was_held = slot.end_generation(lease.generation);
-        if was_held && free_slot(slot, region) {
-            Self::finish_release(caches(), region);
+        match slot.end_generation(lease.generation) {
+            true if free_slot(slot, region) => Release::Unfinished,
+            true => Release::Done,
+            false => Release::NotHeld,
         }
-        was_held
     }
 
-    #[cold]
-    #[inline(never)]
-    fn finish_release(caches: &[Self], region: &Region<R::Key>) {
-        let owner = caches
-            .iter()
-            .find(|cache| cache.regions.as_ptr_range().contains(&ptr::from_ref(region)));
-        owner.inspect(|&cache| release_fenced(region, cache));
+    /// Does the rest of an unfinished release, if the lease was this cache's.
+    pub fn finish_release(&self, lease: RawLease) {
+        let offset = lease.region.wrapping_sub(self.regions.as_ptr().addr());
+        let region = self.regions.get(offset / size_of::<Region<R::Key>>());
+        region.inspect(|region| release_fenced(region, self));
     }
 
     /// Whether some lease has a slot, as every raw one has.

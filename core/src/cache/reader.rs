@@ -1,5 +1,8 @@
 //! Per-thread slots, in which a hit marks the region that it uses.
-#![allow(unsafe_code, reason = "only the embedder knows that a number has one user")]
+#![allow(
+    unsafe_code,
+    reason = "only the embedder knows that a number has one user, and the hit skips a bounds check"
+)]
 
 use crate::storage::Zeroable;
 use crate::sync::{Acquire, AtomicU32, AtomicUsize, Relaxed, Release};
@@ -19,8 +22,8 @@ impl Reader {
     /// Reader `number`, counting from 0: a thread's or a processor's.
     ///
     /// # Safety
-    /// One thread at a time passes this number to a cache or a heap, and does not interrupt itself with a
-    /// signal or interrupt handler that does. Any thread may hold and drop the leases.
+    /// One thread at a time passes this number to a cache or a heap, and does not interrupt itself
+    /// with a signal or interrupt handler that does. Any thread may hold and drop the leases.
     #[inline]
     pub const unsafe fn new(number: usize) -> Self {
         Self(number)
@@ -101,7 +104,8 @@ unsafe impl Zeroable for Slots {}
 impl Slots {
     #[inline(always)]
     pub(super) fn current_if_free(&self) -> Option<&Slot> {
-        let slot = &self.slots[self.current.load(Relaxed) as usize % SLOTS];
+        // SAFETY: it is 0, or a position that `any_free` found.
+        let slot = unsafe { self.slots.get_unchecked(self.current.load(Relaxed) as usize) };
         slot.is_free().then_some(slot)
     }
 

@@ -30,8 +30,10 @@ pub(super) const LAGGING: usize = 1 << 11;
 pub(super) const FENCED: usize = 1 << 12;
 /// Whoever releases a lease must see whether it was the last, and if so deregister.
 pub(super) const DOOMED: usize = 1 << 13;
+/// Whoever releases the last counted lease must put it back on the clock.
+pub(super) const PARKED: usize = 1 << 14;
 /// The remaining bits count the leases that hold no slot.
-pub(super) const ONE_LEASE: usize = 1 << 14;
+pub(super) const ONE_LEASE: usize = 1 << 15;
 
 /// The objections that rule a region out for a request.
 #[inline(always)]
@@ -140,9 +142,9 @@ impl<K: Copy> Region<K> {
         self.state.fetch_or(flags, AcqRel)
     }
 
-    pub(super) fn reopen(&self) {
+    pub(super) fn lower(&self, flags: usize) {
         // Relaxed: a read-modify-write carries on the release of `publish`.
-        self.state.fetch_and(!CLOSED, Relaxed);
+        self.state.fetch_and(!flags, Relaxed);
     }
 
     /// Sets the clock bit and adds `leases`, unless the region raises one of `objections`.

@@ -3,7 +3,7 @@
 
 use super::books::{Books, List, NONE, Phase};
 use super::lease::Lessor;
-use super::region::{CLOSED, DOOMED, ONE_LEASE, Region, UNTOUCHED};
+use super::region::{CLOSED, DOOMED, ONE_LEASE, PARKED, Region, UNTOUCHED};
 use super::{Cache, Error, Guard};
 use crate::sync::{SeqCst, fence};
 use crate::{Lock, Registrar};
@@ -129,6 +129,9 @@ impl<R: Registrar, L: Lock> Lessor<R::Key> for Cache<'_, R, L> {
         if is_doomed && self.is_idle(&mut books, id) {
             // A failure is counted and sent to the host.
             let _ = self.deregister(&mut books, id);
+        } else if books.phase(id) == Phase::Parked && region.state() < ONE_LEASE {
+            region.lower(PARKED);
+            books.set_phase(id, Phase::Cached);
         }
     }
 }

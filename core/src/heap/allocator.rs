@@ -27,6 +27,7 @@ pub enum Strategy {
 
 impl Strategy {
     /// Every name that [`from_name`](Self::from_name) takes.
+    #[doc(hidden)]
     pub const NAMES: &[(&str, Self)] = &[
         ("bucket", Self::Bucket),
         ("tlsf", Self::Tlsf),

@@ -36,6 +36,8 @@ unsafe impl Zeroable for u64 {}
 
 pub(super) struct Blocks {
     pub(super) segments: Table<Segment>,
+    /// Every segment below this one is in use.
+    first_gap: usize,
     /// A granule is 2 to the power of this many bytes.
     shift: u32,
     records: Table<Record>,
@@ -55,6 +57,7 @@ impl Blocks {
     pub(super) const fn new(granule: usize) -> Self {
         Self {
             segments: Table::EMPTY,
+            first_gap: 0,
             shift: granule.ilog2(),
             records: Table::EMPTY,
             last_record: 0,
@@ -100,7 +103,8 @@ impl Blocks {
         }
         self.reserve(books)?;
         let used = self.segments.len();
-        let index = self.segments.iter().position(|segment| segment.size == 0).unwrap_or(used);
+        let index = (self.first_gap..used).find(|&it| self.segments[it].size == 0).unwrap_or(used);
+        self.first_gap = index;
         self.segments.reserve(books, (index + 1).max(4), used)?;
         self.by_address.nodes_mut().reserve(books, self.segments.len(), used)?;
         let mut segment = Segment::acquire(source, books, layout, 1 << self.shift, has_slabs)?;
@@ -124,6 +128,7 @@ impl Blocks {
                     (start, self.count) = (extent.end(), self.count - 1);
                 }
                 released += self.segment(index).size;
+                self.first_gap = self.first_gap.min(index as usize);
                 self.segments[index as usize].release(source, books);
             }
         }

@@ -24,6 +24,7 @@ pub(crate) mod tlsf;
 pub(crate) mod words;
 
 pub use allocator::Strategy;
+#[doc(hidden)]
 pub use concurrent::Concurrent;
 pub use error::Error;
 pub use segment::{Block, Offset};

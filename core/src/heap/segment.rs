@@ -59,6 +59,7 @@ impl Offset {
 
 /// A block of a heap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Block {
     /// Where it starts.
     pub offset: Offset,
@@ -131,16 +132,17 @@ impl Segment {
 
     /// The sources are those that `acquire` was given.
     pub(super) fn release(&mut self, source: &dyn Source, books: &dyn Source) {
+        // First, so that a source that panics is not given the piece again.
+        let mut old = core::mem::replace(self, Self::UNUSED);
         if let (Some(base), Ok(layout)) =
-            (NonNull::new(self.base), Layout::from_size_align(self.size, self.align))
+            (NonNull::new(old.base), Layout::from_size_align(old.size, old.align))
         {
-            // SAFETY: the piece came from this source with this layout, and is forgotten below.
+            // SAFETY: the piece came from this source with this layout, and is now unreachable.
             unsafe { source.release(base, layout) };
         }
-        self.starts.words.release(books);
-        self.chains.release(books);
-        self.slabs.release(books);
-        *self = Self::UNUSED;
+        old.starts.words.release(books);
+        old.chains.release(books);
+        old.slabs.release(books);
     }
 
     pub(super) fn span(&self) -> Option<Span> {

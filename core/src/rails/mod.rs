@@ -158,6 +158,7 @@ impl<L> RailKey<L> {
 
 /// Whether a message can go at once, without a pipeline.
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Choice<P> {
     /// It can, by this plan.
     Rails(P),
@@ -165,6 +166,17 @@ pub enum Choice<P> {
     Unregistered,
     /// Those that have carry less than half of the bandwidth. Pipeline it, or copy it.
     TooLittleBandwidth,
+}
+
+impl<P> Choice<P> {
+    /// The same answer, with the plan wrapped.
+    pub fn map<Q>(self, wrap: impl FnOnce(P) -> Q) -> Choice<Q> {
+        match self {
+            Self::Rails(plan) => Choice::Rails(wrap(plan)),
+            Self::Unregistered => Choice::Unregistered,
+            Self::TooLittleBandwidth => Choice::TooLittleBandwidth,
+        }
+    }
 }
 
 /// How a message goes.
@@ -176,10 +188,31 @@ pub enum Route<P, Q> {
     Pipelined(Q),
 }
 
-/// A [`Network`] with its caches, which share one monitor and one budget.
+/// A [`Network`] with its caches, which share one budget.
 ///
 /// Rail `n` has cache `n`. The rails past the last cache need no key. Calls that take a `turn` start
 /// from that rail, modulo their number: count it up, and the load spreads.
+///
+/// ```
+/// use pindown_core::cache::{Cache, Config, Environment, Reader, Request};
+/// use pindown_core::rails::{Link, Network, Policy, Rails, Route};
+/// use pindown_core::{Access, PageSize, Storage, sim};
+///
+/// let card = sim::Device::<64, 8>::new(0x10_0000, PageSize::KIB_4);
+/// let mut bytes = [core::mem::MaybeUninit::uninit(); 8192];
+/// let config = Config::new(PageSize::KIB_4, 8, 1 << 20);
+/// let caches: [Cache<_>; 1] = [Cache::new(card, config, Environment::BARE, Storage::new(&mut bytes))?];
+/// // The second rail has no cache, and so needs no key.
+/// let network = Network::new(&[Link::UNKNOWN; 2], Policy::DEFAULT)?;
+///
+/// let message = Request::new(0x10_0000, 64 << 10, Access::empty());
+/// let Route::Direct(plan) = Rails::new(&network, &caches).route(Reader::SHARED, 0, message)? else {
+///     unreachable!("it fits the limits");
+/// };
+/// let pieces = plan.pieces().map(|piece| (piece.len, piece.key.is_some()));
+/// assert!(pieces.eq([(32 << 10, true), (32 << 10, false)]));
+/// # Ok::<(), pindown_core::cache::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Rails<'c, 's, R: Registrar, L: Lock = SpinLock> {
     network: &'c Network,
@@ -204,7 +237,7 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
     }
 
     /// The smallest region of one rail that covers the buffer, or under `leave_pinned` a new one.
-    pub fn tightest(
+    pub fn pin_tightest(
         &self,
         reader: Reader,
         rail: usize,
@@ -212,13 +245,13 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
     ) -> Result<RailKey<Lease<'c, R::Key>>, Error> {
         let Some(cache) = self.cache(rail)? else { return Ok(RailKey::NotNeeded) };
         match cache.lookup_tightest(request)? {
-            None if self.network.policy.leave_pinned => self.register(reader, rail, request),
+            None if self.network.policy.leave_pinned => self.pin_on(reader, rail, request),
             lease => Ok(lease.map_or(RailKey::Unregistered, RailKey::Leased)),
         }
     }
 
     /// A key on one rail, registered now if need be, whatever `leave_pinned` says.
-    pub fn register(
+    pub fn pin_on(
         &self,
         reader: Reader,
         rail: usize,
@@ -230,7 +263,7 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
 
     /// A key for one fragment on one rail, as the receiver of a pipeline needs. It stays cached
     /// only under `leave_pinned_pipeline`.
-    pub fn fragment(
+    pub fn pin_fragment(
         &self,
         reader: Reader,
         rail: usize,
@@ -247,8 +280,9 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
             .map(RailKey::Leased)
     }
 
-    /// The lock-free start of [`choose`](Self::choose) and [`route`](Self::route), for a message
+    /// The lock-free start of [`choose_rails`](Self::choose_rails) and [`route`](Self::route), for a message
     /// that every rail has cached. `None` does not mean that it is not.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn try_plan(
         &self,
@@ -274,7 +308,7 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
 
     /// Takes the rails that have the message registered, need no key, or under `leave_pinned` can
     /// register it. One that fails is skipped, and that is an error only if none is left.
-    pub fn choose(
+    pub fn choose_rails(
         &self,
         reader: Reader,
         turn: usize,
@@ -323,6 +357,8 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         caught_up: &mut Option<bool>,
     ) -> Result<Option<Lease<'c, R::Key>>, Error> {
         let cache = &self.caches[rail];
+        let caught_up =
+            if cache.shares_monitor_with(&self.caches[0]) { caught_up } else { &mut None };
         // Where the budget holds only some copies, the same rails always get them. Otherwise each
         // turn would evict what the last one registered.
         if self.network.policy.leave_pinned && rank < cache.copies_that_fit(request) {
@@ -338,7 +374,7 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         turn: usize,
         request: Request,
     ) -> Result<Routed<'c, 's, R, L>, Error> {
-        match self.choose(reader, turn, request) {
+        match self.choose_rails(reader, turn, request) {
             Ok(Choice::Rails(plan)) => return Ok(Route::Direct(plan)),
             Err(error) if !error.is_retryable() => return Err(error),
             _ => {}

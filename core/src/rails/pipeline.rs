@@ -24,7 +24,7 @@ struct Flight<'c, K: Copy> {
     _lease: Option<Lease<'c, K>>,
 }
 
-/// Take fragments with [`next`](Self::next) while it gives any, post them, and report each
+/// Call [`next_fragment`](Self::next_fragment) while it gives any, post them, and report each
 /// [`complete`](Self::complete) in any order. Dropping it releases every fragment.
 ///
 /// Fragments end at multiples of their size in the address space, and go round the rails.
@@ -75,7 +75,7 @@ impl<'c, 's, R: Registrar, L: Lock> Pipeline<'c, 's, R, L> {
 
     /// Registers the next fragment. `None` means that there is none left, or that one has to
     /// complete first.
-    pub fn next(&mut self, reader: Reader) -> Result<Option<Piece<R::Key>>, Stopped> {
+    pub fn next_fragment(&mut self, reader: Reader) -> Result<Option<Piece<R::Key>>, Stopped> {
         let (policy, links) = (&self.rails.network.policy, &self.rails.network.links);
         if let Some(cause) = self.failure {
             return Err(Stopped { completed: self.completed, cause });
@@ -91,7 +91,7 @@ impl<'c, 's, R: Registrar, L: Lock> Pipeline<'c, 's, R, L> {
 
         match self
             .rails
-            .fragment(reader, rail, Request::new(start, len, self.access))
+            .pin_fragment(reader, rail, Request::new(start, len, self.access))
             .map(RailKey::lease)
         {
             Ok(lease) => {

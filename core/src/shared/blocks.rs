@@ -1,4 +1,5 @@
 //! Allocating and freeing: each takes effect with one store to the block's mark.
+#![allow(unsafe_code, reason = "copies a block that moves")]
 
 use super::books::Books;
 use super::hints::{DEPTH, Hints};
@@ -77,6 +78,7 @@ impl<A: Attachment> Heap<'_, A> {
     }
 
     /// The lock-free start of [`allocate`](Self::allocate).
+    #[doc(hidden)]
     #[inline(always)]
     pub fn try_allocate(&self, reader: Reader, size: usize, align: usize) -> Option<u64> {
         let class = self.class(size, align)?;
@@ -84,6 +86,7 @@ impl<A: Attachment> Heap<'_, A> {
     }
 
     /// The lock-free start of [`free`](Self::free). Returns whether it did the job.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn try_free(&self, reader: Reader, offset: u64) -> bool {
         // The rotation moves an offset that is inside a granule past the end.
@@ -292,7 +295,10 @@ impl<A: Attachment> Heap<'_, A> {
     }
 
     /// Changes a block's size, in place if it can, and otherwise moves it with its contents.
-    pub fn reallocate(
+    ///
+    /// # Safety
+    /// Meanwhile nothing else uses the block, and nothing frees a block that is not its own.
+    pub unsafe fn reallocate(
         &self,
         reader: Reader,
         offset: u64,
@@ -316,7 +322,11 @@ impl<A: Attachment> Heap<'_, A> {
         })?;
         let Some(old_size) = must_move else { return Ok(offset) };
         let new = self.allocate(reader, size, align)?;
-        self.copy(offset, new, old_size.min(size));
+        let len = old_size.min(size);
+        if let (Some(from), Some(to)) = (self.address(offset, len), self.address(new, len)) {
+            // SAFETY: both ranges are in the data, and the caller's promise makes them its own.
+            unsafe { to.copy_from(from, len) };
+        }
         self.free(reader, offset).map(|()| new).inspect_err(|_| _ = self.free(reader, new))
     }
 

@@ -48,6 +48,7 @@ impl SegmentDescriptor {
 
     /// `identity` tells the segment from a later one at the same path. `None` if the path is
     /// empty, holds a zero, or has more than 477 bytes.
+    #[doc(hidden)]
     pub fn new(backing: Backing, size: u64, identity: [u64; 2], path: &[u8]) -> Option<Self> {
         let path = heapless::Vec::from_slice(path)
             .ok()
@@ -66,6 +67,7 @@ impl SegmentDescriptor {
     }
 
     /// What tells it from a later one at the same path.
+    #[doc(hidden)]
     pub fn identity(&self) -> [u64; 2] {
         self.identity
     }

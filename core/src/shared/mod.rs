@@ -46,7 +46,8 @@ pub const SLOTS: u32 = 1024;
 ///
 /// # Safety
 /// `memory` is always the same initialised bytes, which stay mapped for reading and writing while
-/// the value lives, wherever it is moved. No reference that is not to atomics points into them.
+/// the value lives, wherever it is moved. Outside the blocks that a heap has handed out, they are
+/// used only through atomics.
 pub unsafe trait Attachment {
     /// All of the segment.
     fn memory(&self) -> NonNull<[u8]>;
@@ -64,12 +65,14 @@ pub unsafe trait Attachment {
     fn wait(&self, round: u32) -> bool;
 
     /// For tests of sudden death: whether `before_store` does anything.
+    #[doc(hidden)]
     #[inline(always)]
     fn observes_stores(&self) -> bool {
         false
     }
 
     /// Is called before each store that a heap makes to the segment.
+    #[doc(hidden)]
     #[inline(always)]
     fn before_store(&self) {}
 }
@@ -94,6 +97,19 @@ pub struct Statistics {
 /// any thread of any process may free any. When a process dies, each of its threads loses at most
 /// the one block that it was being given. Overwritten books give errors or wrong blocks, but
 /// never a block outside the data.
+///
+/// ```
+/// use pindown_core::cache::Reader;
+/// use pindown_core::shared::{self, Attachment, Error, Heap};
+/// use pindown_core::{PageSize, Storage, heap::Strategy};
+///
+/// fn first_process(segment: impl Attachment) -> Result<u64, Error> {
+///     shared::format(&segment, Strategy::Bucket, PageSize::KIB_4)?;
+///     let mut bytes = [core::mem::MaybeUninit::uninit(); 128];
+///     let heap = Heap::attach(segment, 0, Storage::new(&mut bytes))?;
+///     heap.publish_root("inbox", heap.allocate(Reader::SHARED, 4096, 64)?)
+/// }
+/// ```
 pub struct Heap<'s, A: Attachment> {
     /// This and the other views borrow from `attachment`, and are never lent for longer than `self`.
     marks: &'s [AtomicU8],
@@ -133,7 +149,8 @@ pub fn format(
 /// The bytes in allocated and spare blocks of the heap in `memory`, without joining it.
 ///
 /// # Safety
-/// `memory` is initialised and mapped during the call, and no reference points into it.
+/// `memory` keeps the promise of an [`Attachment`] during the call.
+#[doc(hidden)]
 pub unsafe fn bytes_in_use(memory: NonNull<[u8]>) -> Result<u64, Error> {
     // SAFETY: the caller's promise, and the layout is for this memory.
     let (words, _) = unsafe { Layout::read(layout::header(memory)?, memory.len())?.arrays(memory) };
@@ -233,13 +250,6 @@ impl<'s, A: Attachment> Heap<'s, A> {
     fn granule_of(&self, offset: u64) -> Option<u32> {
         let granule = offset.checked_sub(self.layout.data_offset as u64)? / GRANULE as u64;
         u32::try_from(granule).ok().filter(|&granule| granule < self.layout.granules)
-    }
-
-    fn copy(&self, from: u64, to: u64, len: usize) {
-        if let (Some(from), Some(to)) = (self.address(from, len), self.address(to, len)) {
-            // SAFETY: both ranges are in the data, to which nothing holds a reference.
-            unsafe { to.copy_from(from, len) };
-        }
     }
 
     /// Merges every spare block into the free memory. It happens by itself after a death, and

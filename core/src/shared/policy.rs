@@ -9,10 +9,13 @@
 /// assert_eq!([1, 4, 5, 16, u64::MAX].map(|n| size(n).bytes >> 20), [128, 128, 160, 512, 512]);
 /// assert_eq!([3, 5, 17].map(|n| size(n).bound), [Some(Bound::Min), None, Some(Bound::Max)]);
 ///
-/// let raised = SizePolicy { min_size: 6 << 30, ..SizePolicy::DEFAULT }.size_for(1000);
+/// let mut policy = SizePolicy::DEFAULT;
+/// policy.min_size = 6 << 30;
+/// let raised = policy.size_for(1000);
 /// assert_eq!((raised.bytes, raised.max_was_raised), (6 << 30, true));
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct SizePolicy {
     /// Bytes for each process on the node.
     pub per_peer_size: u64,

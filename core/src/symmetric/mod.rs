@@ -4,6 +4,7 @@ mod board;
 mod descriptor;
 mod translation;
 
+#[doc(hidden)]
 pub use board::{Board, BoardError};
 pub use descriptor::HeapDescriptor;
 pub use translation::{Error, Peer, Remote, Target, Translation};
@@ -35,6 +36,7 @@ pub trait Exchange {
 
 /// The places that the PEs try in turn for a heap of `len` bytes. They depend on nothing else, and
 /// lie far from where kernels put mappings: first for 47-bit addresses, then for 39 and 32.
+#[doc(hidden)]
 pub fn candidates(len: usize) -> impl Iterator<Item = Span> {
     let areas = [
         (0x2000_0000_0000_u64, 1 << 30, 8),
@@ -61,6 +63,7 @@ pub fn candidates(len: usize) -> impl Iterator<Item = Span> {
 /// assert_eq!(["3.1M", ".5m", "20kk", "0"].map(parse_shmem_size), [3_250_586, 1 << 19, 20 << 10, 0].map(Some));
 /// assert_eq!(["-1", "m", "12 pages"].map(parse_shmem_size), [None; 3]);
 /// ```
+#[doc(hidden)]
 pub fn parse_shmem_size(text: &str) -> Option<usize> {
     parse_size(text.split_inclusive(['k', 'K', 'm', 'M', 'g', 'G', 't', 'T']).next()?)
 }

@@ -69,6 +69,17 @@ pub enum Error {
 }
 
 /// This PE's heap and a [`Peer`] for every PE, itself included. Each call takes constant time.
+///
+/// ```
+/// use pindown_core::Span;
+/// use pindown_core::symmetric::{HeapDescriptor, Peer, Translation};
+///
+/// let theirs = HeapDescriptor::new(0x9000, 4096, [0; 16], &[7], None).unwrap();
+/// let peers = [Peer::new(&theirs, None).unwrap()];
+/// let remote = Translation::new(Span::new(0x1000, 4096).unwrap(), &peers).remote(0x1040, 8, 0)?;
+/// assert_eq!((remote.address, remote.rkeys[0]), (0x9040, 7));
+/// # Ok::<(), pindown_core::symmetric::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Translation<'t> {
     heap: Span,

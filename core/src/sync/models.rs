@@ -171,6 +171,17 @@ fn a_hit_against_invalidation() {
 }
 
 #[test]
+fn the_last_release_against_parking() {
+    check_cache(|cache| {
+        let lease = pin(cache).try_clone().unwrap();
+        let holder = thread::spawn(|| transfer(cache, lease));
+        let has_evicted = cache.evict().unwrap();
+        holder.join().unwrap();
+        assert!(has_evicted || cache.evict().unwrap(), "the region stays parked");
+    });
+}
+
+#[test]
 fn a_lease_outlives_its_thread_whose_slot_goes_to_the_next() {
     check_cache(|cache| {
         let lease = thread::spawn(|| pin(cache)).join().unwrap();

@@ -34,10 +34,10 @@ pub(super) unsafe fn divert(sites: &[(usize, c_long)]) -> io::Result<()> {
             ptr::with_exposed_provenance_mut::<[u8; arch::STUB_BYTES]>(stub_of(index)).write(stub)
         };
     }
-    protect(stubs, 0)?;
+    let is_writable = protect(stubs, 0).and_then(|()| protect(code, libc::PROT_WRITE));
+    // SAFETY: the page is ours, and nothing jumps there yet.
+    is_writable.inspect_err(|_| _ = unsafe { libc::munmap(pointer_to(stubs), stubs.len()) })?;
     arch::flush(stubs);
-
-    protect(code, libc::PROT_WRITE)?;
     with_signals_blocked(|| {
         synchronise();
         for (index, site) in addresses().enumerate() {

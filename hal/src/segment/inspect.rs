@@ -1,5 +1,6 @@
 //! Looking at a segment without joining it.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use pindown_core::shared::{self, Backing, SLOTS};
@@ -15,8 +16,10 @@ const PATIENCE: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SegmentStatus {
-    /// Its name.
-    pub location: Location,
+    /// Its file, or for `posix` the object's name.
+    pub path: PathBuf,
+    /// What it is made of.
+    pub backing: Backing,
     /// The memory that it takes.
     pub size: u64,
     /// The bytes in blocks, if it is a pool.
@@ -30,8 +33,17 @@ pub struct SegmentStatus {
 }
 
 impl Location {
-    /// The state of the segment, after removing it if it is dead and `cleans` is set.
-    pub fn inspect(&self, cleans: bool) -> Result<SegmentStatus, Error> {
+    /// The state of the segment.
+    pub fn inspect(&self) -> Result<SegmentStatus, Error> {
+        self.examine(false)
+    }
+
+    /// The same, after removing it if it is dead.
+    pub fn clean(&self) -> Result<SegmentStatus, Error> {
+        self.examine(true)
+    }
+
+    fn examine(&self, cleans: bool) -> Result<SegmentStatus, Error> {
         let anchor = Anchor::open(self, false).map_err(|cause| self.failure("open", cause))?;
         let gate = match anchor.gate(PATIENCE) {
             Err(error) if error.kind() == ErrorKind::TimedOut => None,
@@ -42,15 +54,17 @@ impl Location {
             Backing::Sysv => sysv::Record::read(&anchor.file).map_or(0, |record| record.len as u64),
             _ => anchor.file.metadata().map_or(0, |status| status.len()),
         };
+        // Without the gate, its maker may still truncate it.
+        let mapped = gate.as_ref().and_then(|_| map(&anchor, None).ok());
         // SAFETY: the mapping lasts for the call, and is used for nothing else.
-        let used = map(&anchor, None)
-            .ok()
-            .and_then(|(memory, _)| unsafe { shared::bytes_in_use(memory.bytes()) }.ok());
+        let used =
+            mapped.and_then(|(memory, _)| unsafe { shared::bytes_in_use(memory.bytes()) }.ok());
         let is_alive = attachments != 0 || gate.is_none();
         let was_removed = cleans && !is_alive;
         if was_removed {
             bury(&anchor)?;
         }
-        Ok(SegmentStatus { location: self.clone(), size, used, attachments, is_alive, was_removed })
+        let (path, backing) = (self.path().into(), self.backing());
+        Ok(SegmentStatus { path, backing, size, used, attachments, is_alive, was_removed })
     }
 }

@@ -76,9 +76,14 @@ fn map(anchor: &Anchor, place: Option<Pages>) -> Result<(Pages, PageSize), Error
         None => Pages::reserve(len, page_size.bytes().max(ALIGNMENT)),
     };
     let place = place.map_err(failed)?;
-    record
-        .map_or_else(|| place.replace_with(&anchor.file), |record| record.attach(&place))
-        .map_err(failed)?;
+    let mapped = record.map_or_else(|| place.replace_with(&anchor.file), |it| it.attach(&place));
+    if let Err(cause) = mapped {
+        // If the failure has left a hole, the addresses may be another thread's by now.
+        if crate::memory::require_mapped(place.span()).is_err() {
+            std::mem::forget(place);
+        }
+        return Err(failed(cause));
+    }
     Ok((place, page_size))
 }
 

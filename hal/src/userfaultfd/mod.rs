@@ -7,12 +7,12 @@ mod reader;
 pub(crate) use reader::close_in_child;
 
 use std::io;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use crate::lock::locked;
 use crate::{Error, Mapping, Process};
 use descriptor::Descriptor;
-use reader::Reader;
+use reader::{Orders, Reader};
 
 /// The process's one reader, and how many hold it.
 #[derive(Default)]
@@ -26,6 +26,7 @@ pub(crate) struct Users {
 /// The first starts a thread. Dropping the last removes every watch, and ends the thread.
 pub struct Userfaultfd {
     descriptor: Descriptor,
+    orders: Arc<Orders>,
     users: &'static Mutex<Users>,
     process: &'static Process,
 }
@@ -41,13 +42,17 @@ impl Userfaultfd {
                 "it needs Linux 5.11 (6.10 on Arm), and a container profile that allows it";
             Error::system("use userfaultfd", cause, remedy)
         })?;
-        let descriptor = guard.reader.insert(reader).descriptor;
+        let (descriptor, orders) = (reader.descriptor, Arc::clone(&reader.orders));
+        guard.reader = Some(reader);
         guard.count += 1;
-        Ok(Self { descriptor, users, process })
+        Ok(Self { descriptor, orders, users, process })
     }
 
     /// Watches all of `mapping`, since watching a part would split it.
     pub fn watch(&self, mapping: Mapping) -> io::Result<()> {
+        if self.orders.has_failed() {
+            return Err(io::Error::from_raw_os_error(libc::EBADF));
+        }
         self.descriptor.watch(mapping.span)
     }
 
@@ -55,7 +60,7 @@ impl Userfaultfd {
     /// system call.
     #[inline]
     pub fn is_quiet(&self) -> bool {
-        self.descriptor.is_quiet()
+        self.descriptor.is_quiet() && !self.orders.has_failed()
     }
 }
 

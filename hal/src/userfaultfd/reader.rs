@@ -26,16 +26,25 @@ const FAILED: u8 = 2;
 
 /// Stores release and loads acquire, so that each side sees the other's system calls as done.
 #[derive(Default)]
-struct Orders {
+pub(super) struct Orders {
     self_test: AtomicU8,
     has_unmapped: AtomicBool,
+    /// The thread has ended untold, so the descriptor's number may be another file's.
+    has_failed: AtomicBool,
     /// The page whose unmapping means "stop", or 0.
     last_page: AtomicUsize,
 }
 
+impl Orders {
+    #[inline]
+    pub(super) fn has_failed(&self) -> bool {
+        self.has_failed.load(Acquire)
+    }
+}
+
 pub(super) struct Reader {
     pub(super) descriptor: Descriptor,
-    orders: Arc<Orders>,
+    pub(super) orders: Arc<Orders>,
     thread: Thread,
 }
 
@@ -50,9 +59,21 @@ pub(crate) fn close_in_child() {
 
 struct Open(OwnedFd);
 
+impl Open {
+    fn unpublish(&self) {
+        let _ = OPEN.compare_exchange(self.0.as_raw_fd(), -1, Relaxed, Relaxed);
+    }
+
+    /// For a number that someone else has closed.
+    fn disown(self) {
+        self.unpublish();
+        std::mem::forget(self);
+    }
+}
+
 impl Drop for Open {
     fn drop(&mut self) {
-        let _ = OPEN.compare_exchange(self.0.as_raw_fd(), -1, Relaxed, Relaxed);
+        self.unpublish();
     }
 }
 
@@ -81,8 +102,14 @@ impl Reader {
             drop(page);
             orders.has_unmapped.store(true, Release);
             (0..).take_while(|_| orders.self_test.load(Acquire) == TESTING).for_each(host::pause);
-            if orders.self_test.load(Acquire) == PASSED {
-                read_until_told(descriptor, journal, &orders);
+            if orders.self_test.load(Acquire) == PASSED
+                && let Err(error) = read_until_told(descriptor, journal, &orders)
+            {
+                orders.has_failed.store(true, Release);
+                journal.record(Event::Suspected(Span::ALL));
+                if error.raw_os_error() == Some(libc::EBADF) {
+                    return open.disown();
+                }
             }
             // First, since it frees any thread that is still waiting, and this one is about to free.
             drop(open);
@@ -110,6 +137,10 @@ impl Reader {
 
     /// Removes the watches and ends the thread. If that cannot be done, the reader lives on.
     pub(super) fn stop(self) -> Result<(), Self> {
+        if self.orders.has_failed() {
+            self.thread.join();
+            return Ok(());
+        }
         if self.unwatch_all().is_none() {
             return Err(self);
         }
@@ -149,10 +180,11 @@ fn self_test(descriptor: Descriptor, unmapped: Span) -> io::Result<()> {
     }
 }
 
-fn read_until_told(descriptor: Descriptor, journal: &Journal, orders: &Orders) {
+/// It fails if the program closes the descriptor, or lowers its limit on descriptors to 0.
+fn read_until_told(descriptor: Descriptor, journal: &Journal, orders: &Orders) -> io::Result<()> {
     let mut is_stopping = false;
-    while let Ok(has_event) = descriptor.wait(if is_stopping { 0 } else { -1 }) {
-        if has_event {
+    loop {
+        if descriptor.wait(if is_stopping { 0 } else { -1 })? {
             journal.record_with(|| {
                 let span = descriptor.read()?;
                 let last_page = orders.last_page.load(Acquire);
@@ -160,7 +192,7 @@ fn read_until_told(descriptor: Descriptor, journal: &Journal, orders: &Orders) {
                 Some(Event::Released(span))
             });
         } else if descriptor.is_quiet() {
-            return;
+            return Ok(());
         } else {
             std::thread::yield_now();
         }

@@ -58,8 +58,9 @@ impl Verbs {
     /// Registers in the program's own `ibv_pd`, which stays the program's.
     ///
     /// # Safety
-    /// `domain` is null or a live `ibv_pd` that outlives this value. The program lets peers use
-    /// a region's remote rights only while that is safe for the memory in it.
+    /// `domain` is null or a live `ibv_pd` that outlives this value, which a context keeps until its
+    /// last owned lease, pool, block and registered heap are gone too. The program lets peers use a
+    /// region's remote rights only while that is safe for the memory in it.
     #[doc(alias = "ibv_pd")]
     pub unsafe fn adopt(domain: *mut c_void, fork_support: Switch) -> Result<Self, Error> {
         let domain = NonNull::new(domain.cast::<sys::ibv_pd>()).ok_or_else(|| {
@@ -142,6 +143,7 @@ impl Registrar for Verbs {
     type Key = Keys;
 
     fn register(&self, pages: Span, access: Access) -> Result<Keys, DeviceError> {
+        self.process.require_own()?;
         let hides_pages = *self.hides_pages.get_or_init(|| fork::hides_pages(self));
         let region = self.register_raw(pages, access).map_err(|cause| {
             // Hiding a hole fails first, and with the code for "out of memory".
@@ -159,6 +161,7 @@ impl Registrar for Verbs {
     }
 
     unsafe fn deregister(&self, keys: Keys, _: Span) -> Result<(), DeviceError> {
+        self.process.require_own()?;
         // SAFETY: the caller promises that the handle is a live `ibv_mr`.
         returned(unsafe { sys::ibv_dereg_mr(keys.handle.cast()) }).map_err(device_error)
     }

@@ -87,7 +87,10 @@ impl<'d> QueuePair<'d> {
     }
 
     /// Takes it through the three states that end with it ready to send to `peer`.
-    pub fn connect(&mut self, peer: [u8; 24]) -> io::Result<()> {
+    ///
+    /// # Safety
+    /// Until the pair is dropped, the peer writes only where that is safe for the memory.
+    pub unsafe fn connect(&mut self, peer: [u8; 24]) -> io::Result<()> {
         let ([gid @ .., a, b, c, d, low, high, _, _], pair) = (peer, self.live()?);
         let mut path = sys::ibv_ah_attr {
             dlid: u16::from_le_bytes([low, high]),
@@ -213,8 +216,13 @@ impl<'d> QueuePair<'d> {
 
     fn destroy(&mut self) {
         if let Some(pair) = NonNull::new(mem::take(&mut self.pair)) {
-            // SAFETY: the pair is ours, and is not used again.
-            unsafe { sys::ibv_destroy_qp(pair.as_ptr()) };
+            let qp_state = sys::ibv_qp_state::IBV_QPS_ERR;
+            let mut stopped = sys::ibv_qp_attr { qp_state, ..Default::default() };
+            // SAFETY: the pair is ours, and is not used again. Either call ends its work.
+            unsafe {
+                sys::ibv_modify_qp(pair.as_ptr(), &mut stopped, Mask::IBV_QP_STATE.0 as i32);
+                sys::ibv_destroy_qp(pair.as_ptr());
+            }
         }
     }
 }

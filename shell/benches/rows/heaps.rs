@@ -142,7 +142,7 @@ impl Allocator for Shared {
 impl Allocator for SymmetricHeap {
     #[inline(always)]
     fn allocate(&mut self, size: usize) -> Option<NonNull<u8>> {
-        SymmetricHeap::allocate(self, size, 16).ok()
+        SymmetricHeap::allocate(self, size).ok()
     }
 
     #[inline(always)]

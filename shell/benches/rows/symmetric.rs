@@ -36,11 +36,11 @@ fn put(is_bare: bool, len: usize) -> f64 {
     let job = std::process::id();
     // SAFETY: this process has one thread, and the child never returns.
     if unsafe { libc::fork() } == 0 {
-        open(1, 2, 2 * len, job).allocate(len, 4096).unwrap();
+        open(1, 2, 2 * len, job).allocate_aligned(len, 4096).unwrap();
         std::process::exit(0);
     }
     let heap = open(0, 2, 2 * len, job);
-    let (block, count) = (heap.allocate(len, 4096).unwrap().as_ptr(), (32 << 20) / len);
+    let (block, count) = (heap.allocate_aligned(len, 4096).unwrap().as_ptr(), (32 << 20) / len);
     let Ok(pindown::Target::Local(theirs)) = heap.translate(block, len, 1) else {
         panic!("the peer is not attached")
     };

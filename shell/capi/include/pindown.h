@@ -8,7 +8,8 @@
  *   "config=PATH" that one.
  * - Any thread may call any function, unless it says otherwise.
  * - A struct that goes with its size may grow at its end. The others never change.
- * - In a forked child, inherited handles give ECHILD, and closing them is harmless.
+ * - In a forked child, inherited handles pin, allocate and free nothing: they give ECHILD. Closing
+ *   them is harmless.
  */
 
 #ifndef PINDOWN_H
@@ -16,6 +17,10 @@
 
 #include <stddef.h>
 #include <stdint.h>
+
+#define PINDOWN_VERSION_MAJOR 1
+#define PINDOWN_VERSION_MINOR 0
+#define PINDOWN_VERSION_PATCH 0
 
 /* The rights of a region. With none, the device can still read it locally, to send. */
 #define PINDOWN_LOCAL_WRITE 1u
@@ -69,6 +74,7 @@ typedef struct pindown_keys {
 /**
  * The program's own way of registering memory. Any thread may call it, and several at once.
  * Both functions return 0 or an errno value. ENOMEM means: evict something and try again.
+ * Of this library, they may call pindown_invalidate.
  */
 typedef struct pindown_registrar {
     void *user;
@@ -101,6 +107,9 @@ typedef struct pindown_rail {
      * The largest piece. 0: the port's, or else 1 GiB.
      */
     uint32_t max_piece;
+    /**
+     * It has to be 0.
+     */
     uint32_t reserved;
 } pindown_rail;
 
@@ -364,9 +373,12 @@ int pindown_protection_domain(pindown *context, size_t rail, struct ibv_pd **out
 
 /**
  * Reports that these bytes are about to be released, so that no region touching them is used again.
- * Leases keep their keys. It does not allocate or deregister, so an allocator may call it.
+ * Leases keep their keys. It does not allocate or deregister, so an allocator or a registrar may call
+ * it, even while pindown_close is calling them.
  */
-int pindown_invalidate(pindown *context, const void *address, size_t length);
+int pindown_invalidate(pindown *context,
+                       const void *address,
+                       size_t length);
 
 /**
  * Deregisters every region that touches these bytes. After 0, none of their keys works.
@@ -394,8 +406,8 @@ int pindown_pin(pindown *context,
                 pindown_lease *out);
 
 /**
- * Releases a lease. Releasing it or a copy again, or one whose pin failed, does nothing.
- * Two threads must not release copies of one lease at the same moment.
+ * Releases a lease. Releasing it again, or one whose pin failed, does nothing. Nor does releasing
+ * a copy again, which is logged, but two threads must not release copies at the same moment.
  */
 void pindown_unpin(pindown *context, pindown_lease *lease);
 
@@ -449,12 +461,12 @@ int pindown_pin_on(pindown *context,
  * The same, but it takes the smallest region that covers the buffer, and makes one only under
  * leave_pinned. Otherwise it returns ENOENT.
  */
-int pindown_tightest_on(pindown *context,
-                        size_t rail,
-                        const void *address,
-                        size_t length,
-                        uint32_t access,
-                        pindown_lease *out);
+int pindown_pin_tightest(pindown *context,
+                         size_t rail,
+                         const void *address,
+                         size_t length,
+                         uint32_t access,
+                         pindown_lease *out);
 
 /**
  * Like pindown_pin_on, for the receiver of a fragment. It stays cached only under leave_pinned_pipeline.
@@ -468,9 +480,9 @@ int pindown_pin_fragment(pindown *context,
 
 /**
  * Has fallbacks, deprecated settings and failed deregistrations passed to `sink`, on any thread.
- * It can be set once. Without it, pindown prints nothing.
+ * It must not call this library, and can be set once. Without it, pindown prints nothing.
  */
-int pindown_set_log(void (*sink)(const char *message));
+int pindown_set_log(void (*sink)(void *user, const char *message), void *user);
 
 /**
  * The pool for `hints`, which are "key=value,key=value" or NULL, with the keys pool, access,
@@ -479,15 +491,22 @@ int pindown_set_log(void (*sink)(const char *message));
 int pindown_get_pool(pindown *context, const char *hints, pindown_pool **out);
 
 /**
- * A block of at least `size` bytes, which may be 0. It shares no lock with other threads.
+ * A block of at least `size` bytes, which may be 0. An `alignment` of 0 means the pool's.
  */
-int pindown_pool_allocate(pindown_pool *pool, size_t size, void **out);
+int pindown_pool_allocate(pindown_pool *pool,
+                          size_t size,
+                          size_t alignment,
+                          void **out);
 
 /**
  * Changes the size of a block of `pool`, in place if it can. NULL allocates. After a failure the
  * block is as it was, and `*out` is NULL.
  */
-int pindown_pool_reallocate(pindown_pool *pool, void *block, size_t size, void **out);
+int pindown_pool_reallocate(pindown_pool *pool,
+                            void *block,
+                            size_t size,
+                            size_t alignment,
+                            void **out);
 
 /**
  * pindown_get_pool and pindown_pool_allocate in one, as MPI_Alloc_mem needs.
@@ -579,7 +598,7 @@ int pindown_shared_address(pindown_shared *pool,
 /**
  * The offset of `address`.
  */
-int pindown_shared_offset(pindown_shared *pool, const void *address, uint64_t *out);
+int pindown_shared_offset_of(pindown_shared *pool, const void *address, uint64_t *out);
 
 /**
  * The offset of the root called `name`, or 0 if there is none.

@@ -4,8 +4,8 @@
 use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pindown::{CacheError, Context, Error, Lease};
@@ -21,6 +21,11 @@ pub(crate) struct Handle {
     pub(crate) context: Context,
     /// Transfers that have not been ended.
     pub(crate) transfers: AtomicUsize,
+    /// Even, and no other handle's, although a later one may have the same address.
+    pub(crate) id: u64,
+    /// `context` has been moved out, and may call the program's allocator or registrar as it goes.
+    /// Relaxed: only the closing thread is still calling.
+    is_closing: AtomicBool,
 }
 
 /// What C names by a number or a pointer.
@@ -47,11 +52,25 @@ pub(crate) fn context_of(handle: Option<&Handle>) -> Outcome<&Context> {
     given(handle, "the context").map(|handle| &handle.context)
 }
 
+/// Frees the bytes of a handle that has been moved out of its box.
+struct Freed(*mut MaybeUninit<Handle>);
+
+impl Drop for Freed {
+    fn drop(&mut self) {
+        // SAFETY: it came from `opened`, and is not used again.
+        drop(unsafe { Box::from_raw(self.0) });
+    }
+}
+
 fn opened(context: Result<Context, Error>) -> Outcome<*mut Handle> {
+    /// Relaxed: it guards no memory.
+    static NEXT_ID: AtomicU64 = AtomicU64::new(2);
     Ok(Box::into_raw(Box::new(Handle {
         kept: Mutex::default(),
         context: context?,
         transfers: 0.into(),
+        id: NEXT_ID.fetch_add(2, Relaxed),
+        is_closing: false.into(),
     })))
 }
 
@@ -106,7 +125,7 @@ unsafe extern "C" fn pindown_open_rails(
         }
         let settings = boundary::settings(settings)?;
         let rail = |index: usize| {
-            read_sized(rails.byte_add(index * rail_size), rail_size, size_of::<RailSpec>())?
+            read_sized(rails.byte_add(index * rail_size), rail_size, RailSpec::FIRST_SIZE)?
                 .rail(&settings)
         };
         opened(Context::with_rails((0..count).map(rail).collect::<Outcome<Vec<_>>>()?, &settings))
@@ -134,8 +153,10 @@ unsafe extern "C" fn pindown_close(context: *mut Handle) -> c_int {
                 "the context still has leases, transfers or registered heaps; end them, and close it again",
             ));
         }
-        // SAFETY: it came from `opened`, and nothing borrows it any more.
-        let Handle { kept, context, .. } = *unsafe { Box::from_raw(context) };
+        handle.is_closing.store(true, Relaxed);
+        // SAFETY: it came from `opened`, and nothing borrows it any more. Its bytes are freed last.
+        let (_bytes, Handle { kept, context, .. }) =
+            (Freed(context.cast()), unsafe { context.read() });
         drop(kept);
         context.close().map_err(|error| failure(libc::EIO, error))
     })
@@ -152,14 +173,21 @@ extern "C" fn pindown_protection_domain(
 }
 
 /// Reports that these bytes are about to be released, so that no region touching them is used again.
-/// Leases keep their keys. It does not allocate or deregister, so an allocator may call it.
+/// Leases keep their keys. It does not allocate or deregister, so an allocator or a registrar may call
+/// it, even while pindown_close is calling them.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_invalidate(
     context: Option<&Handle>,
     address: *const c_void,
     length: usize,
 ) -> c_int {
-    call(|| context_of(context).map(|context| context.invalidate(address.cast(), length)))
+    call(|| {
+        let handle = given(context, "the context")?;
+        if !handle.is_closing.load(Relaxed) {
+            handle.context.invalidate(address.cast(), length);
+        }
+        Ok(())
+    })
 }
 
 /// Deregisters every region that touches these bytes. After 0, none of their keys works.

@@ -31,6 +31,7 @@ impl From<pindown::Keys> for Keys {
 
 /// The program's own way of registering memory. Any thread may call it, and several at once.
 /// Both functions return 0 or an errno value. ENOMEM means: evict something and try again.
+/// Of this library, they may call pindown_invalidate.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Callbacks {
@@ -125,13 +126,20 @@ pub(crate) struct RailSpec {
     min_piece: u32,
     /// The largest piece. 0: the port's, or else 1 GiB.
     max_piece: u32,
+    /// It has to be 0.
     reserved: u32,
 }
 
 impl RailSpec {
+    /// Its size in version 1.0.
+    pub(crate) const FIRST_SIZE: usize = 32;
+
     /// # Safety
     /// Its pointers keep the contract.
     pub(crate) unsafe fn rail(&self, settings: &Settings) -> Outcome<Rail> {
+        if self.reserved != 0 {
+            return Err(failure(libc::EINVAL, "a rail's reserved field is set; start from zeros"));
+        }
         // SAFETY: the caller's promise.
         let mut rail = unsafe {
             match (self.domain.is_null(), self.registrar.as_ref()) {

@@ -5,7 +5,8 @@ use std::ffi::{c_int, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::{ptr, slice};
 
-use pindown::{Access, CacheError, Context, Lease, RailKey, RawLease, Refusal, Request};
+use pindown::for_c::{RawLease, Refusal, Release};
+use pindown::{Access, CacheError, Context, Lease, RailKey, Request};
 
 use crate::boundary::{Outcome, call, call_for, failure, given, rights};
 use crate::context::Handle;
@@ -39,11 +40,10 @@ impl Ticket {
         internal: [0; _],
     };
 
-    /// Its private words are its owner's address, and then a raw lease or else a kept one's number.
+    /// Its private words are its owner's id and a raw lease, or that id + 1 and a kept one's number.
     #[inline(always)]
     fn describing(handle: &Handle, lease: &Lease<'_>) -> Self {
-        let (region, internal) =
-            (lease.region(), [ptr::from_ref(handle).addr() as u64, 0, 0, 0, 0]);
+        let (region, internal) = (lease.region(), [handle.id, 0, 0, 0, 0]);
         Self {
             keys: lease.keys().into(),
             region_start: ptr::with_exposed_provenance_mut(region.start()),
@@ -68,26 +68,14 @@ impl Ticket {
             return Ok(Self::in_slot(handle, &ManuallyDrop::new(lease), raw));
         }
         let mut ticket = Self::describing(handle, &lease);
-        ticket.internal[2] = keep(handle, lease)?;
+        ticket.internal[..2].copy_from_slice(&[handle.id + 1, keep(handle, lease)?]);
         Ok(ticket)
     }
 
-    /// Returns whether it was held.
     #[inline(always)]
-    fn release(&self, handle: &Handle) -> bool {
-        match self.internal {
-            [owner, ..] if owner != ptr::from_ref(handle).addr() as u64 => false,
-            [_, 0, number, ..] => release_kept(handle, number),
-            [_, slot, region, generation, _] => {
-                let raw = RawLease {
-                    slot: slot as usize,
-                    region: region as usize,
-                    generation: generation as u32,
-                };
-                // SAFETY: the words came from `new`, for this context.
-                unsafe { handle.context.release_raw(raw) }
-            }
-        }
+    fn raw(&self) -> RawLease {
+        let [_, slot, region, generation, _] = self.internal;
+        RawLease { slot: slot as usize, region: region as usize, generation: generation as u32 }
     }
 }
 
@@ -173,19 +161,50 @@ extern "C" fn pin_slowly(
     })
 }
 
-/// Releases a lease. Releasing it or a copy again, or one whose pin failed, does nothing.
-/// Two threads must not release copies of one lease at the same moment.
+/// Releases a lease. Releasing it again, or one whose pin failed, does nothing. Nor does releasing
+/// a copy again, which is logged, but two threads must not release copies at the same moment.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_unpin(context: Option<&Handle>, lease: Option<&mut Ticket>) {
-    call(|| {
-        let (handle, lease) = (given(context, "the context")?, given(lease, "the lease")?);
-        if !lease.release(handle) && lease.internal[0] != 0 {
-            return Err(failure(
-                libc::EINVAL,
-                "that lease has been released, or is another context's; unpin each once",
-            ));
+    match (context, lease) {
+        (Some(handle), Some(lease)) if lease.internal[0] == handle.id => {
+            // SAFETY: the words came from `in_slot`, for this context.
+            match unsafe { handle.context.release_raw(lease.raw()) } {
+                Release::Done => lease.internal[0] = 0,
+                Release::Unfinished => finish_unpin(handle, lease),
+                Release::NotHeld => unpin_slowly(context, Some(lease)),
+            }
         }
-        lease.internal[0] = 0;
+        (_, lease) => unpin_slowly(context, lease),
+    }
+}
+
+/// Like `pin_slowly`, this and the next can be jumped to.
+#[cold]
+#[inline(never)]
+extern "C" fn finish_unpin(handle: &Handle, lease: &mut Ticket) {
+    lease.internal[0] = 0;
+    call(|| {
+        handle.context.finish_release(lease.raw());
+        Ok(())
+    });
+}
+
+/// It leaves the last error alone, since it often follows the failure that the caller will print.
+#[cold]
+#[inline(never)]
+extern "C" fn unpin_slowly(context: Option<&Handle>, lease: Option<&mut Ticket>) {
+    let Some(lease) = lease.filter(|lease| lease.internal[0] != 0) else { return };
+    let [owner, number, ..] = lease.internal;
+    call(|| {
+        match context {
+            Some(handle) if handle.context.is_inherited() => {}
+            Some(handle) if owner == handle.id + 1 && release_kept(handle, number) => {
+                lease.internal[0] = 0
+            }
+            _ => log::warn!(
+                "a lease has been released already, or is another context's; unpin each once"
+            ),
+        }
         Ok(())
     });
 }
@@ -285,7 +304,7 @@ extern "C" fn pindown_pin_on(
 /// The same, but it takes the smallest region that covers the buffer, and makes one only under
 /// leave_pinned. Otherwise it returns ENOENT.
 #[unsafe(no_mangle)]
-extern "C" fn pindown_tightest_on(
+extern "C" fn pindown_pin_tightest(
     context: Option<&Handle>,
     rail: usize,
     address: *const c_void,
@@ -294,7 +313,7 @@ extern "C" fn pindown_tightest_on(
     out: Option<&mut MaybeUninit<Ticket>>,
 ) -> c_int {
     pinning(context, access, out, |context, access| {
-        context.tightest_on(rail, address.cast(), length, access)
+        context.pin_tightest(rail, address.cast(), length, access)
     })
 }
 

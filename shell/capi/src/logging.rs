@@ -1,12 +1,13 @@
 //! Passing warnings and errors to the program.
 #![allow(unsafe_code, reason = "calls back into C")]
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{c_char, c_int, c_void};
 use std::sync::OnceLock;
 
 use crate::boundary::{c_text, call, failure, given};
 
-static SINK: OnceLock<unsafe extern "C" fn(*const c_char)> = OnceLock::new();
+/// The function, and the address of its first argument.
+static SINK: OnceLock<(unsafe extern "C" fn(*mut c_void, *const c_char), usize)> = OnceLock::new();
 
 struct Logger;
 
@@ -16,22 +17,28 @@ impl log::Log for Logger {
     }
 
     fn log(&self, record: &log::Record<'_>) {
+        let Some(&(sink, user)) = SINK.get() else { return };
         // SAFETY: the contract, and the text outlasts the call.
-        SINK.get().inspect(|sink| unsafe { sink(c_text(record.args()).as_ptr()) });
+        unsafe {
+            sink(std::ptr::with_exposed_provenance_mut(user), c_text(record.args()).as_ptr())
+        };
     }
 
     fn flush(&self) {}
 }
 
 /// Has fallbacks, deprecated settings and failed deregistrations passed to `sink`, on any thread.
-/// It can be set once. Without it, pindown prints nothing.
+/// It must not call this library, and can be set once. Without it, pindown prints nothing.
 #[unsafe(no_mangle)]
-extern "C" fn pindown_set_log(sink: Option<unsafe extern "C" fn(message: *const c_char)>) -> c_int {
+extern "C" fn pindown_set_log(
+    sink: Option<unsafe extern "C" fn(user: *mut c_void, message: *const c_char)>,
+    user: *mut c_void,
+) -> c_int {
     call(|| {
         let sink = given(sink, "the function")?;
         log::set_logger(&Logger)
             .map_err(|_| failure(libc::EBUSY, "the log has been set already; set it once"))?;
-        SINK.get_or_init(|| sink);
+        SINK.get_or_init(|| (sink, user.expose_provenance()));
         log::set_max_level(log::LevelFilter::Warn);
         Ok(())
     })

@@ -50,14 +50,17 @@ unsafe extern "C" fn pindown_get_pool(
     })
 }
 
-/// A block of at least `size` bytes, which may be 0. It shares no lock with other threads.
+/// A block of at least `size` bytes, which may be 0. An `alignment` of 0 means the pool's.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_pool_allocate(
     pool: Option<&PoolHandle>,
     size: usize,
+    alignment: usize,
     out: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> c_int {
-    call_for(out, || Ok(given(pool, "the pool")?.0.allocate(size)?.as_ptr().cast()))
+    call_for(out, || {
+        Ok(given(pool, "the pool")?.0.allocate_aligned(size, alignment.max(1))?.as_ptr().cast())
+    })
 }
 
 /// Changes the size of a block of `pool`, in place if it can. NULL allocates. After a failure the
@@ -67,11 +70,14 @@ unsafe extern "C" fn pindown_pool_reallocate(
     pool: Option<&PoolHandle>,
     block: *mut c_void,
     size: usize,
+    alignment: usize,
     out: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> c_int {
     call_for(out, || {
         // SAFETY: the program gives the block up, as it does to `realloc`.
-        Ok(unsafe { given(pool, "the pool")?.0.reallocate(block.cast(), size, 1) }?.as_ptr().cast())
+        Ok(unsafe { given(pool, "the pool")?.0.reallocate(block.cast(), size, alignment.max(1)) }?
+            .as_ptr()
+            .cast())
     })
 }
 

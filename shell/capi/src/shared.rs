@@ -151,7 +151,7 @@ extern "C" fn pindown_shared_address(
 
 /// The offset of `address`.
 #[unsafe(no_mangle)]
-extern "C" fn pindown_shared_offset(
+extern "C" fn pindown_shared_offset_of(
     pool: Option<&Shared>,
     address: *const c_void,
     out: Option<&mut MaybeUninit<u64>>,

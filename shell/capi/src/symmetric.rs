@@ -34,6 +34,11 @@ pub(crate) struct ExchangeSpec {
     barrier: Option<unsafe extern "C" fn(user: *mut c_void) -> c_int>,
 }
 
+impl ExchangeSpec {
+    /// Its size in version 1.0.
+    const FIRST_SIZE: usize = 40;
+}
+
 // SAFETY: the header says on which thread it is called.
 unsafe impl Send for ExchangeSpec {}
 
@@ -151,7 +156,7 @@ unsafe extern "C" fn pindown_symmetric_open(
     // SAFETY: the contract.
     call_for(out, || unsafe {
         given((!exchange.is_null()).then_some(()), "the exchange")?;
-        let exchange = read_sized(exchange, exchange_size, size_of::<ExchangeSpec>())?;
+        let exchange = read_sized(exchange, exchange_size, ExchangeSpec::FIRST_SIZE)?;
         given(exchange.all_gather.and(exchange.barrier), "a function of the exchange")?;
         opened(settings, |_| Ok(exchange))
     })
@@ -223,7 +228,7 @@ extern "C" fn pindown_symmetric_allocate(
     alignment: usize,
     out: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> c_int {
-    call_for(out, || Ok(heap_of(heap)?.allocate(size, alignment.max(1))?.as_ptr().cast()))
+    call_for(out, || Ok(heap_of(heap)?.allocate_aligned(size, alignment.max(1))?.as_ptr().cast()))
 }
 
 /// Changes a block's size. After a failure the block is as it was, and `*out` is NULL. Collective.

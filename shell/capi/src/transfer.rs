@@ -88,13 +88,14 @@ extern "C" fn pindown_choose_rails(
         started(context, |context| {
             match context.choose_rails(address.cast(), length, rights(access)?)? {
                 Choice::Rails(plan) => Ok(Route::Direct(plan)),
-                Choice::Unregistered => Err(failure(
-                    libc::ENOENT,
-                    "no rail has the message registered; pipeline it, or copy it",
-                )),
+
                 Choice::TooLittleBandwidth => Err(failure(
                     libc::ERANGE,
                     "too few rails have the message registered; pipeline it, or copy it",
+                )),
+                _ => Err(failure(
+                    libc::ENOENT,
+                    "no rail has the message registered; pipeline it, or copy it",
                 )),
             }
         })

@@ -36,5 +36,8 @@ fn the_header_is_current() {
         .map(|(name, right)| format!("#define PINDOWN_{name} {}u\n", right.bits()));
     let size =
         format!("#define PINDOWN_DESCRIPTOR_SIZE {}\n", 2 * SegmentDescriptor::MAX_BYTES + 1);
-    assert!(rights.chain([size]).all(|line| header.contains(&line)));
+    let version = ["MAJOR", "MINOR", "PATCH"].into_iter().zip(env!("CARGO_PKG_VERSION").split('.'));
+    let version =
+        version.map(|(part, number)| format!("#define PINDOWN_VERSION_{part} {number}\n"));
+    assert!(rights.chain([size]).chain(version).all(|line| header.contains(&line)));
 }

@@ -34,8 +34,9 @@ pub(crate) fn run(options: &Options, mut settings: Settings) -> anyhow::Result<(
         anyhow::ensure!(directory.is_dir(), "{directory:?} is not a directory; check --directory");
         settings.shm_directory = Some(directory.clone());
     }
+    let list = if options.clean { SharedPool::clean_segments } else { SharedPool::segments };
     let (mut segments, mut failures) = (Vec::new(), Vec::new());
-    for status in SharedPool::segments(&settings, options.clean) {
+    for status in list(&settings) {
         status.map_or_else(|error| failures.push(error.to_string()), |it| segments.push(it));
     }
 
@@ -43,8 +44,8 @@ pub(crate) fn run(options: &Options, mut settings: Settings) -> anyhow::Result<(
     if options.json {
         let segments = segments.iter().map(|it| {
             json!({
-                "path": it.location.path().to_string_lossy(),
-                "backend": it.location.backing().to_string(),
+                "path": it.path.to_string_lossy(),
+                "backend": it.backing.to_string(),
                 "size": it.size,
                 "used": it.used,
                 "attachments": it.attachments,
@@ -58,8 +59,8 @@ pub(crate) fn run(options: &Options, mut settings: Settings) -> anyhow::Result<(
         let heading = ["path", "backend", "state", "attached", "size", "used"].map(String::from);
         let rows = segments.iter().map(|it| {
             vec![
-                it.location.path().to_string_lossy().escape_debug().to_string(),
-                it.location.backing().to_string(),
+                it.path.to_string_lossy().escape_debug().to_string(),
+                it.backing.to_string(),
                 state(it).into(),
                 it.attachments.to_string(),
                 size::roughly(it.size),

@@ -11,7 +11,8 @@ use crate::{Access, CacheError, Error, Lease, OwnedLease};
 
 /// A block of any [`Pool`], which is freed on drop. Peers may be writing it, so it lends no slice.
 ///
-/// Its lease borrows or owns it:
+/// Its [`lease`](Self::lease) borrows it, and [`into_lease`](Self::into_lease) owns it. A lease that
+/// is made with [`Lease::into_owned`] does neither.
 ///
 /// ```compile_fail,E0505
 /// # let pool = pindown::Context::open(&Default::default()).unwrap().pool(&Default::default()).unwrap();
@@ -33,6 +34,9 @@ unsafe impl Send for Block {}
 unsafe impl Sync for Block {}
 
 /// Bytes in a [`Pool`] that no peer can write. It is a slice, and is freed on drop.
+///
+/// That holds for the pool's own keys. Pinning its pages with more rights makes a key that reaches
+/// every buffer on them, and whoever uses that key answers for it.
 #[derive(Debug)]
 pub struct Buffer(Block);
 
@@ -64,7 +68,7 @@ impl Pool {
 
 impl Block {
     /// Its first byte.
-    pub fn as_ptr(&self) -> *mut u8 {
+    pub fn address(&self) -> *mut u8 {
         self.start.as_ptr()
     }
 
@@ -96,7 +100,7 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         // SAFETY: the block is ours, and is not used again.
-        if let Err(error) = unsafe { self.pool.free(self.as_ptr()) }
+        if let Err(error) = unsafe { self.pool.free(self.address()) }
             && !self.pool.engine.is_inherited()
         {
             log::error!("a block was dropped, and stays allocated: {error}");
@@ -120,15 +124,15 @@ impl Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: the block is ours and initialised, and no peer can write it.
-        unsafe { std::slice::from_raw_parts(self.0.as_ptr(), self.0.len) }
+        // SAFETY: the block is ours and initialised, and the pool's keys let no peer write it.
+        unsafe { std::slice::from_raw_parts(self.0.address(), self.0.len) }
     }
 }
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`.
-        unsafe { std::slice::from_raw_parts_mut(self.0.as_ptr(), self.0.len) }
+        unsafe { std::slice::from_raw_parts_mut(self.0.address(), self.0.len) }
     }
 }
 

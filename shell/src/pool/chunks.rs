@@ -5,12 +5,11 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, Once};
 
 use pindown_core::{PageSize, Registrar, Span, Switch};
-use pindown_hal::{PageKind, Window, host};
+use pindown_hal::{PageKind, Window, host, locked};
 
 use super::hints::Kind;
 use crate::engine::Engine;
 use crate::registration::announce_release;
-use crate::sync::locked;
 use crate::{CacheError, Error, ErrorKind, Keys};
 
 /// Pauses that add up to a few seconds.
@@ -130,7 +129,8 @@ impl Chunks {
             kinds.extend([wanted, PageSize::MIB_2].map(PageKind::Hugetlb));
             kinds.dedup();
         }
-        kinds.extend(PageKind::transparent().filter(|_| transparent != Switch::Off));
+        let available = host::transparent_page_size().filter(|_| transparent != Switch::Off);
+        kinds.extend(available.map(PageKind::Transparent));
         kinds.retain(|kind| kind.size() <= wanted);
         kinds.push(PageKind::Ordinary);
         kinds.retain(|kind| !require || kind.size() == wanted);

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::Mutex;
 
+use pindown_hal::locked;
+
 use crate::Span;
-use crate::sync::locked;
 
 /// How many leases each address and length has.
 #[derive(Debug, Default)]

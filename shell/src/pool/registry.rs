@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use pindown_core::heap::Strategy;
-use pindown_hal::host;
+use pindown_hal::{host, locked};
 
 use super::Hints;
 use super::hints::Kind;
@@ -12,7 +12,6 @@ use super::store::Store;
 use crate::engine::Engine;
 use crate::settings::invalid;
 use crate::statistics::Fallbacks;
-use crate::sync::locked;
 use crate::{CacheError, Error, Settings};
 
 const MAX_POOLS: usize = 64;
@@ -127,11 +126,12 @@ impl Pools {
     }
 
     /// Deregisters every chunk, before the pools are dropped and unmap them.
-    pub(crate) fn close(&self, engine: &Engine) {
-        for store in self.iter().filter(|store| store.close(engine).is_err()) {
-            // Some key still works, so its memory has to stay.
-            std::mem::forget(Arc::clone(store));
-        }
+    pub(crate) fn close(&self, engine: &Engine) -> Result<(), CacheError> {
+        // While some key still works, its memory has to stay.
+        let close = |store: &Arc<Store>| {
+            store.close(engine).inspect_err(|_| std::mem::forget(Arc::clone(store)))
+        };
+        self.iter().map(close).fold(Ok(()), Result::and)
     }
 
     /// For a forked child, in which another thread may have been changing the books.

@@ -8,16 +8,30 @@ use pindown_hal::{Blueprint, FileSystem, Location, Pages, Segment, host};
 
 use crate::settings::ShmBackend;
 use crate::statistics::Fallbacks;
-use crate::{Error, ErrorKind, Settings, launcher};
+use crate::{Error, ErrorKind, SegmentStatus, Settings, launcher};
 
 const DEFAULT_DIRECTORY: &str = "/dev/shm";
 /// For the small file that goes with a SysV segment, where the other is missing.
 const SPARE_DIRECTORY: &str = "/tmp";
 
+/// Starts the name of each segment that is not the program's.
+pub(crate) const OWN_PREFIX: &str = "pindown-";
+
 /// Every directory that segments may lie under.
-pub(super) fn directories(settings: &Settings) -> Vec<PathBuf> {
+fn directories(settings: &Settings) -> Vec<PathBuf> {
     let defaults = [DEFAULT_DIRECTORY, SPARE_DIRECTORY].map(PathBuf::from);
     settings.shm_directory.iter().cloned().chain(defaults).collect()
+}
+
+/// It leaves out the segments that go while it looks.
+pub(super) fn inspect_all(
+    settings: &Settings,
+    inspect: fn(&Location) -> Result<SegmentStatus, Error>,
+) -> Vec<Result<SegmentStatus, Error>> {
+    let is_there = |status: &Result<_, Error>| {
+        !status.as_ref().is_err_and(|it| it.kind() == ErrorKind::NotFound)
+    };
+    Location::list(&directories(settings)).iter().map(inspect).filter(is_there).collect()
 }
 
 pub(crate) fn has_huge_pages(directory: &Path) -> bool {

@@ -6,18 +6,19 @@
 
 pub(crate) mod backend;
 
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use pindown_core::Storage;
 use pindown_core::shared::{self, PoolSize, SizePolicy};
-use pindown_hal::{Location, Pages, Segment};
+use pindown_hal::{Location, Pages, Segment, host, locked};
 
 use crate::readers::{self, KeepsBlocks, MAX_READERS};
 use crate::registration::{Registration, announce_release};
 use crate::settings::invalid;
 use crate::statistics::Fallbacks;
-use crate::sync::locked;
 use crate::{
     Access, Context, Error, ErrorKind, Keys, PageSize, SegmentDescriptor, SegmentStatus, Settings,
     SharedStatistics, Span, launcher,
@@ -46,13 +47,15 @@ type Heap = shared::Heap<'static, Segment>;
 /// assert_eq!(pool.root("greeting")?, Some(offset));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-#[derive(Clone, Debug)]
-pub struct SharedPool(Arc<Joined>);
+#[derive(Debug)]
+pub struct SharedPool(ManuallyDrop<Arc<Joined>>);
 
 #[derive(Debug)]
 struct Joined {
+    /// The program's handles. A thread that is exiting may hold the `Arc` too, for a moment.
+    handles: AtomicUsize,
     registrations: Mutex<Vec<Registration>>,
-    heap: std::mem::ManuallyDrop<Heap>,
+    heap: ManuallyDrop<Heap>,
     fallbacks: Fallbacks,
     _storage: Pages,
 }
@@ -64,9 +67,10 @@ impl Settings {
             Some(count) => count,
             None => launcher::local_processes()?.map_or(1, |(count, _)| count),
         };
-        let [per_peer_size, min_size, max_size] =
+        let mut policy = SizePolicy::DEFAULT;
+        [policy.per_peer_size, policy.min_size, policy.max_size] =
             [self.per_peer_size, self.min_size, self.max_size].map(|it| it as u64);
-        Ok(SizePolicy { per_peer_size, min_size, max_size }.size_for(processes as u64))
+        Ok(policy.size_for(processes as u64))
     }
 }
 
@@ -76,6 +80,7 @@ impl SharedPool {
 
     /// Joins the job's pool called `name`, and makes it if no live process has it. The maker's
     /// settings decide its size and its allocator. Up to 1,024 handles can be opened on one pool.
+    /// Names that start with `pindown-` are reserved.
     pub fn open(name: &str, settings: &Settings) -> Result<Self, Error> {
         Self::open_or_create(name, settings, false)
     }
@@ -86,6 +91,11 @@ impl SharedPool {
     }
 
     fn open_or_create(name: &str, settings: &Settings, is_exclusive: bool) -> Result<Self, Error> {
+        if name.starts_with(backend::OWN_PREFIX) {
+            return Err(invalid(format_args!(
+                "the name {name:?} is pindown's own; choose another"
+            )));
+        }
         let fallbacks = Fallbacks::default();
         let len = match settings.shared_size {
             Some(len) => len,
@@ -130,24 +140,20 @@ impl SharedPool {
             Storage::from_zeroed(pages.start(), bytes)
         })?;
         heap.attachment().accept();
-        let heap = std::mem::ManuallyDrop::new(heap);
-        Ok(Self(Arc::new(Joined {
-            registrations: Mutex::default(),
-            heap,
-            fallbacks,
-            _storage: pages,
-        })))
+        let heap = ManuallyDrop::new(heap);
+        let (handles, registrations) = (1.into(), Mutex::default());
+        let joined = Joined { handles, registrations, heap, fallbacks, _storage: pages };
+        Ok(Self(ManuallyDrop::new(Arc::new(joined))))
     }
 
-    /// The state of each of this user's segments on this host, or why it cannot be seen. With
-    /// `cleans`, those that killed jobs left behind are removed.
-    pub fn segments(settings: &Settings, cleans: bool) -> Vec<Result<SegmentStatus, Error>> {
-        let statuses = Location::list(&backend::directories(settings))
-            .into_iter()
-            .map(|it| it.inspect(cleans));
-        statuses
-            .filter(|status| !status.as_ref().is_err_and(|it| it.kind() == ErrorKind::NotFound))
-            .collect()
+    /// The state of each of this user's segments on this host, or why it cannot be seen.
+    pub fn segments(settings: &Settings) -> Vec<Result<SegmentStatus, Error>> {
+        backend::inspect_all(settings, Location::inspect)
+    }
+
+    /// The same, after removing those that killed jobs left behind.
+    pub fn clean_segments(settings: &Settings) -> Vec<Result<SegmentStatus, Error>> {
+        backend::inspect_all(settings, Location::clean)
     }
 
     /// The offset of a block of at least `size` bytes, aligned to 64. It is never 0.
@@ -197,13 +203,16 @@ impl SharedPool {
     /// allocates. If the process dies in here, the contents may be left in either block.
     ///
     /// # Safety
-    /// Nothing else uses the block meanwhile.
+    /// Meanwhile nothing else uses the block, and nothing frees a block that is not its own.
     #[doc(alias = "realloc")]
     pub unsafe fn reallocate(&self, offset: u64, size: usize, align: usize) -> Result<u64, Error> {
         if offset == 0 {
             return self.allocate_aligned(size, align);
         }
-        Ok(self.0.heap()?.reallocate(readers::assigned_for(&self.0), offset, size, align)?)
+        // SAFETY: the caller's promise.
+        Ok(unsafe {
+            self.0.heap()?.reallocate(readers::assigned_for(&self.0), offset, size, align)
+        }?)
     }
 
     /// The size of the block at `offset`, all of which its owner may use.
@@ -296,6 +305,28 @@ impl SharedPool {
     }
 }
 
+impl Clone for SharedPool {
+    fn clone(&self) -> Self {
+        // Relaxed: it only picks who waits, and the `Arc` orders the rest.
+        self.0.handles.fetch_add(1, Relaxed);
+        Self(self.0.clone())
+    }
+}
+
+/// The last handle has left the pool by the time that its drop returns.
+impl Drop for SharedPool {
+    fn drop(&mut self) {
+        // Relaxed: as in `clone`. In a forked child, the other holders may be gone.
+        let has_to_wait = self.0.handles.fetch_sub(1, Relaxed) == 1 && self.0.heap().is_ok();
+        // SAFETY: it is not used again.
+        let (mut joined, mut round) = (unsafe { ManuallyDrop::take(&mut self.0) }, 0_u32);
+        while has_to_wait && let Err(still_shared) = Arc::try_unwrap(joined) {
+            host::pause(round);
+            (joined, round) = (still_shared, round.saturating_add(1));
+        }
+    }
+}
+
 #[cold]
 fn outside(place: u64) -> Error {
     invalid(format_args!(
@@ -329,7 +360,7 @@ impl Drop for Joined {
             locked(&self.registrations).clear();
             announce_release(self.heap.attachment().span());
             // SAFETY: it is not used again.
-            unsafe { std::mem::ManuallyDrop::drop(&mut self.heap) };
+            unsafe { ManuallyDrop::drop(&mut self.heap) };
         }
     }
 }

@@ -3,6 +3,8 @@
 
 use std::alloc::Layout;
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pindown_core::cache::Reader;
 use pindown_core::heap::{self, Concurrent, Heap, Strategy};
@@ -10,8 +12,8 @@ use pindown_core::{OutOfMemory, Source, Span, SpinLock, Storage};
 use pindown_hal::{Anonymous, Pages};
 
 use super::team::Team;
-use crate::Error;
 use crate::settings::invalid;
+use crate::{Error, ErrorKind};
 
 // SAFETY: it is used only behind `&mut`.
 const READER: Reader = unsafe { Reader::new(0) };
@@ -28,7 +30,23 @@ unsafe impl Source for Whole {
     unsafe fn release(&self, _: NonNull<u8>, _: Layout) {}
 }
 
-type Carver = Concurrent<'static, Whole, Anonymous, SpinLock>;
+/// Notes a refusal, after which the heap may place a block elsewhere than the other PEs do.
+struct Private(Arc<AtomicBool>);
+
+// SAFETY: every call goes to a source that keeps the promise.
+unsafe impl Source for Private {
+    fn acquire(&self, layout: Layout) -> Result<NonNull<u8>, OutOfMemory> {
+        // Relaxed: it is used only behind `&mut`.
+        Anonymous.acquire(layout).inspect_err(|_| self.0.store(true, Relaxed))
+    }
+
+    unsafe fn release(&self, piece: NonNull<u8>, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { Anonymous.release(piece, layout) }
+    }
+}
+
+type Carver = Concurrent<'static, Whole, Private, SpinLock>;
 
 /// A call, as every PE has to make it.
 #[derive(Clone, Copy)]
@@ -43,21 +61,26 @@ pub(super) enum Call {
 /// One reader's stacks depend only on the calls, so the offsets do too.
 #[derive(Debug)]
 pub(super) struct Collective {
-    /// It borrows `_storage`, so it comes first and is dropped first.
-    heap: Carver,
+    books: Books,
     pub(super) team: Team,
     base: usize,
     checks: bool,
-    _storage: Pages,
 }
 
-/// The parts of a [`Collective`] that can fail to be made.
-pub(super) struct Books(Carver, Pages);
+/// The part of a [`Collective`] that can fail to be made.
+#[derive(Debug)]
+pub(super) struct Books {
+    /// It borrows `_storage`, so it comes first and is dropped first.
+    heap: Carver,
+    was_refused: Arc<AtomicBool>,
+    _storage: Pages,
+}
 
 impl Books {
     /// `align` divides every PE's base.
     pub(super) fn new(memory: Span, align: usize, strategy: Strategy) -> Result<Self, Error> {
-        let mut heap = Heap::new(strategy, Whole(memory), Anonymous, 0);
+        let was_refused = Arc::default();
+        let mut heap = Heap::new(strategy, Whole(memory), Private(Arc::clone(&was_refused)), 0);
         heap.grow(memory.len(), align)?;
         let bytes = Carver::storage_bytes(memory.len(), 1);
         let pages = Pages::new(bytes)?;
@@ -65,25 +88,37 @@ impl Books {
         let storage = unsafe { Storage::from_zeroed(pages.start(), bytes) };
         let heap = Carver::new(heap, memory, 1, memory.len() / 256, storage)
             .ok_or(OutOfMemory { bytes })?;
-        Ok(Self(heap, pages))
+        Ok(Self { heap, was_refused, _storage: pages })
     }
 }
 
 impl Collective {
-    pub(super) fn new(Books(heap, _storage): Books, team: Team, base: usize, checks: bool) -> Self {
-        Self { heap, team, base, checks, _storage }
+    pub(super) fn new(books: Books, team: Team, base: usize, checks: bool) -> Self {
+        Self { books, team, base, checks }
     }
 
     #[inline]
     fn place(&mut self, size: usize, align: usize) -> Result<NonNull<u8>, heap::Error> {
-        let address = match self.heap.try_allocate(READER, size, align) {
+        let address = match self.books.heap.try_allocate(READER, size, align) {
             Some(address) => address,
-            None => self.heap.allocate(READER, size, align).or_else(|_| {
-                self.heap.drain(READER);
-                self.heap.allocate(READER, size, align)
+            None => self.books.heap.allocate(READER, size, align).or_else(|_| {
+                self.books.heap.drain(READER);
+                self.books.heap.allocate(READER, size, align)
             })?,
         };
         Ok(NonNull::with_exposed_provenance(address))
+    }
+
+    /// Passes `outcome` on, unless it may differ from the other PEs'.
+    #[inline]
+    fn in_step<T>(&mut self, outcome: Result<T, heap::Error>) -> Result<T, Error> {
+        // Relaxed: as in `Private`.
+        if self.team.size > 1 && self.books.was_refused.load(Relaxed) {
+            let message = "this PE has no memory for the symmetric heap's books, so it is out of step \
+                           for good; free some memory, or raise ulimit -v, and start the job again";
+            return Err(self.team.leave(Error::new(ErrorKind::OutOfMemory, message)));
+        }
+        Ok(outcome?)
     }
 
     /// The barrier of a call, which under `check_collectives` also compares the PEs' arguments.
@@ -138,14 +173,15 @@ impl Collective {
     #[inline]
     pub(super) fn allocate(&mut self, size: usize, align: usize) -> Result<NonNull<u8>, Error> {
         self.meet(Call::Allocate, 0, size, align)?;
-        Ok(self.place(size, align)?)
+        let placed = self.place(size, align);
+        self.in_step(placed)
     }
 
     #[inline]
     pub(super) fn free(&mut self, block: usize) -> Result<(), Error> {
         self.meet(Call::Free, block, 0, 0)?;
-        if block != 0 && !self.heap.try_free(READER, block) {
-            self.heap.free(READER, block)?;
+        if block != 0 && !self.books.heap.try_free(READER, block) {
+            self.books.heap.free(READER, block)?;
         }
         Ok(())
     }
@@ -159,17 +195,20 @@ impl Collective {
         align: usize,
     ) -> Result<NonNull<u8>, Error> {
         self.meet(Call::Reallocate, block.addr(), size, align)?;
-        let Some(block) = NonNull::new(block) else { return Ok(self.place(size, align)?) };
+        let Some(block) = NonNull::new(block) else {
+            let placed = self.place(size, align);
+            return self.in_step(placed);
+        };
         let moved =
-            self.heap.resize_in_place(block.addr().get(), size, align).and_then(|outcome| {
+            self.books.heap.resize_in_place(block.addr().get(), size, align).and_then(|outcome| {
                 let Err(old_size) = outcome else { return Ok(block) };
                 let new = self.place(size, align)?;
                 // SAFETY: both are blocks of the heap that hold that much, and the caller's promise.
                 unsafe { new.copy_from_nonoverlapping(block, old_size.min(size)) };
-                self.heap.free(READER, block.addr().get()).map(|()| new)
+                self.books.heap.free(READER, block.addr().get()).map(|()| new)
             });
         // No peer may write the new block before its old contents are there.
         self.team.barrier()?;
-        Ok(moved?)
+        self.in_step(moved)
     }
 }

@@ -14,10 +14,9 @@ use std::ptr::{self, NonNull};
 use std::sync::{Mutex, MutexGuard};
 
 use pindown_core::symmetric::{Peer, Translation};
-use pindown_hal::Process;
+use pindown_hal::{Process, locked};
 
 use crate::statistics::Fallbacks;
-use crate::sync::locked;
 use crate::{
     Context, Error, ErrorKind, Exchange, Keys, PageSize, Remote, Settings, Span, SymmetricBackend,
     Target,
@@ -31,7 +30,8 @@ use team::Team;
 fn unique_name() -> String {
     // A forked child has its parent's random keys.
     format!(
-        "heap-{:016x}",
+        "{}heap-{:016x}",
+        crate::shared::backend::OWN_PREFIX,
         RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now()))
     )
 }
@@ -48,7 +48,7 @@ fn unique_name() -> String {
 /// let mut settings = Settings::load()?;
 /// settings.symmetric_size = 1 << 20;
 /// let heap = SymmetricHeap::open(NodeExchange::from_launcher(&settings)?, &settings)?;
-/// let inbox = heap.allocate(5, 1)?.as_ptr();
+/// let inbox = heap.allocate(5)?.as_ptr();
 /// // SAFETY: only this PE writes its neighbour's inbox, which is not read before the barrier.
 /// unsafe { heap.put(inbox, b"hello".as_ptr(), 5, (heap.rank() + 1) % heap.size())? };
 /// heap.barrier()?;
@@ -153,10 +153,17 @@ impl SymmetricHeap {
         self.require_own().map(|()| Translation::new(self.span, &self.peers))
     }
 
-    /// A block of at least `size` bytes, aligned to `align`, a power of two. Collective.
-    #[doc(alias = "shmem_malloc", alias = "shmem_align")]
+    /// A block of at least `size` bytes, aligned to 64. Collective.
+    #[doc(alias = "shmem_malloc")]
     #[inline]
-    pub fn allocate(&self, size: usize, align: usize) -> Result<NonNull<u8>, Error> {
+    pub fn allocate(&self, size: usize) -> Result<NonNull<u8>, Error> {
+        self.allocate_aligned(size, 1)
+    }
+
+    /// The same, aligned to `align`, a power of two.
+    #[doc(alias = "shmem_align")]
+    #[inline]
+    pub fn allocate_aligned(&self, size: usize, align: usize) -> Result<NonNull<u8>, Error> {
         self.collective()?.allocate(size, align)
     }
 

@@ -21,7 +21,8 @@ impl NodeExchange {
         let (mut settings, fallbacks) = (settings.clone(), Fallbacks::default());
         settings.use_hugepages = Switch::Off;
         settings.shm_directory.take_if(|directory| backend::has_huge_pages(directory));
-        let location = backend::choose("exchange", &settings, &fallbacks)?;
+        let location =
+            backend::choose(&format!("{}exchange", backend::OWN_PREFIX), &settings, &fallbacks)?;
         let segment = backend::open(
             &location,
             (Board::<Segment>::BYTES, false),

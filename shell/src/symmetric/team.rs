@@ -38,6 +38,12 @@ impl Team {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
+    /// Makes every later step fail with `reason`, and returns that.
+    #[cold]
+    pub(super) fn leave(&mut self, reason: Error) -> Error {
+        self.failure.get_or_insert(reason).clone()
+    }
+
     #[inline]
     pub(super) fn barrier(&mut self) -> Result<(), Error> {
         if self.size == 1 { Ok(()) } else { self.with_exchange(|it| it.barrier()) }

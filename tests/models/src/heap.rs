@@ -37,10 +37,10 @@ impl Counted {
 // SAFETY: pieces come zeroed from the global allocator.
 unsafe impl Source for Counted {
     fn acquire(&self, layout: Layout) -> Result<NonNull<u8>, OutOfMemory> {
-        if layout.size().max(layout.align()) > self.limit.get().saturating_sub(self.bytes()) {
+        let room = self.limit.get().saturating_sub(self.bytes());
+        if layout.size() == 0 || layout.size().max(layout.align()) > room {
             return Err(OutOfMemory { bytes: layout.size() });
         }
-        assert_ne!(layout.size(), 0);
         // SAFETY: the size is not 0.
         let piece = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).unwrap();
         self.lent.borrow_mut().insert(piece, layout);

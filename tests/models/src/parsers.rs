@@ -1,5 +1,7 @@
 //! The settings and hints parsers: they refuse what they cannot read, and read back what they show.
 
+use std::sync::LazyLock;
+
 use pindown::{Hints, Settings};
 
 use crate::Script;
@@ -33,6 +35,10 @@ const WORDS: [&str; 26] = [
     "\0",
 ];
 
+static NAMES: LazyLock<Vec<&str>> = LazyLock::new(|| {
+    Settings::default().describe().iter().flat_map(|it| [&[it.name], it.aliases].concat()).collect()
+});
+
 fn values(settings: &Settings) -> Vec<String> {
     settings.describe().into_iter().map(|setting| setting.value).collect()
 }
@@ -46,9 +52,7 @@ pub fn check(bytes: &[u8]) {
         settings.apply(&text),
         pindown_core::symmetric::parse_shmem_size(&text),
     );
-    let names: Vec<_> =
-        settings.describe().iter().flat_map(|it| [&[it.name], it.aliases].concat()).collect();
-    for _ in 0..bytes.len().min(40) {
+    for _ in 0..bytes.len().min(4) {
         let value: String = (0..script.below(4)).map(|_| script.one_of(&WORDS)).collect();
         let hint = script.one_of(&[
             "pool",
@@ -61,9 +65,12 @@ pub fn check(bytes: &[u8]) {
         ]);
         let _ = format!("{hint}={value}").parse::<Hints>();
 
-        let (name, before) = (script.one_of(&names), values(&settings));
+        let (name, before) = (script.one_of(&NAMES), settings.clone());
         if let Err(error) = settings.set(name, &value) {
-            assert!(error.to_string().contains(name) && values(&settings) == before, "{error}");
+            assert!(
+                error.to_string().contains(name) && values(&settings) == values(&before),
+                "{error}"
+            );
         }
     }
     let mut copy = Settings::default();

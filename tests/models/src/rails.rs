@@ -51,7 +51,7 @@ impl Model<'_> {
         let (mut in_flight, mut rails, mut end, mut completed) = (Vec::new(), Vec::new(), 0, 0);
         let cancels_after = script.one_of(&[usize::MAX, usize::MAX, 3]);
         while !pipeline.is_done() && rails.len() < cancels_after {
-            match pipeline.next(reader(0)) {
+            match pipeline.next_fragment(reader(0)) {
                 Ok(Some(piece)) => {
                     self.check(piece, &mut end);
                     assert!(piece.len as usize <= self.policy.fragment_size);
@@ -68,7 +68,7 @@ impl Model<'_> {
                 }
                 Err(stopped) => {
                     assert_eq!(
-                        (stopped.completed, pipeline.next(reader(0))),
+                        (stopped.completed, pipeline.next_fragment(reader(0))),
                         (completed, Err(stopped))
                     );
                     assert!(in_flight.iter().all(|piece| pipeline.complete(piece.offset).is_err()));

@@ -177,12 +177,16 @@ fn step(heap: &Heap<'_, Process<'_>>, live: &mut Live, script: &mut Script<'_>) 
             let first_byte = |offset| heap.address(offset, 1).unwrap();
             // SAFETY: the block is the model's own, here and below.
             unsafe { first_byte(offset).write(size as u8) };
-            heap.reallocate(reader(0), offset, size, align).map_or_else(refused, |new| {
-                live.remove(&offset);
-                adopt(heap, live, new, size, align);
-                // SAFETY: as above.
-                assert!(size == 0 || unsafe { first_byte(new).read() } == size as u8);
-            });
+            // SAFETY: there is one thread.
+            unsafe { heap.reallocate(reader(0), offset, size, align) }.map_or_else(
+                refused,
+                |new| {
+                    live.remove(&offset);
+                    adopt(heap, live, new, size, align);
+                    // SAFETY: as above.
+                    assert!(size == 0 || unsafe { first_byte(new).read() } == size as u8);
+                },
+            );
         }
         (7, Some(offset)) => {
             let old = heap.remove_root("a root with a long name").unwrap();
@@ -278,7 +282,8 @@ pub fn check_overwritten(bytes: &[u8]) {
             known.get(script.below(256) % (known.len() + 1)).copied().unwrap_or(size as u64);
         let new = match script.below(10) {
             0..3 => heap.free(reader(0), offset).ok().and(None),
-            3 => heap.reallocate(reader(0), offset, size, align).ok(),
+            // SAFETY: there is one thread.
+            3 => unsafe { heap.reallocate(reader(0), offset, size, align) }.ok(),
             4 => heap.publish_root("root", offset).and(heap.statistics()).ok().and(None),
             5 => heap.audit().ok().and(heap.reclaim().ok()).and(None),
             _ => heap.allocate(reader(0), size, align).ok(),
@@ -294,8 +299,11 @@ pub fn check_overwritten(bytes: &[u8]) {
             if script.below(4) == 0 {
                 // Words that are in use, or next to one, matter most.
                 let books = node.books();
-                let used: Vec<_> =
-                    (0..BOOKS / 4).filter(|word| books[4 * word..][..4] != [0; 4]).collect();
+                let lines = books.chunks(256).enumerate().filter(|(_, line)| *line != [0; 256]);
+                let used: Vec<_> = lines
+                    .flat_map(|(line, _)| 64 * line..64 * (line + 1))
+                    .filter(|word| books[4 * word..][..4] != [0; 4])
+                    .collect();
                 let word = used[(script.below(256) << 8 | script.below(256)) % used.len()]
                     + script.below(2);
                 let value = [

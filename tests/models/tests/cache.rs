@@ -4,12 +4,15 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Barrier, OnceLock};
 use std::thread;
 
-use pindown_core::cache::{Budget, Cache, Config, Environment, Error, Limit, Reader};
+use pindown_core::cache::{
+    Budget, Cache, Config, Environment, Error, Limit, Monitor, Notice, Reader, Request, Unwatched,
+};
+use pindown_core::rails::{Link, Network, Policy, Rails};
 use pindown_core::sim::{Device, FaultRates, Faulty, TransferError};
 use pindown_core::{
     Access, DeviceError, PageSize, Registrar, Span, SpinLock, Storage, conformance,
 };
-use pindown_models::rig::{self, OneThread, Scripted, reader};
+use pindown_models::rig::{self, OneThread, Scripted, lasting_cache as cache, reader};
 
 const PAGE: usize = 4096;
 const BASE: usize = 1 << 24;
@@ -25,10 +28,6 @@ fn device() -> Device<256, 64> {
 
 fn limits(regions: usize, pages: usize) -> Config {
     Config::new(PageSize::KIB_4, regions, pages * PAGE)
-}
-
-fn cache<'s, R: Registrar>(registrar: R, config: Config) -> Cache<'s, R> {
-    rig::cache(registrar, config, Environment::BARE, Box::leak(Box::default()))
 }
 
 fn pin<'c, R: Registrar>(
@@ -304,4 +303,44 @@ fn each_miss_is_counted_with_its_reason() {
     );
     assert_eq!((statistics.regions, statistics.bytes / PAGE), (2, 4));
     assert_eq!((statistics.peak_regions, statistics.peak_bytes / PAGE), (3, 5));
+}
+
+#[test]
+fn in_a_cache_that_is_all_leased_a_miss_finds_whichever_region_was_released() {
+    let device = device();
+    let cache = cache(&device, limits(32, 256));
+    let mut leases: Vec<_> = (0..32).map(|page| pin(&cache, pages(2 * page, 1)).unwrap()).collect();
+    for page in 32..128 {
+        assert!(matches!(pin(&cache, pages(2 * page, 1)), Err(Error::Exhausted { .. })));
+        drop(leases.swap_remove(page * 7 % 32));
+        leases.push(pin(&cache, pages(2 * page, 1)).unwrap());
+    }
+}
+
+#[test]
+fn rails_with_monitors_of_their_own_each_ask_theirs() {
+    struct Lagging(AtomicUsize);
+    impl Monitor for Lagging {
+        fn watch(&self, _: Span) -> Result<Notice, Unwatched> {
+            Ok(Notice::Lagging)
+        }
+
+        fn catch_up(&self) -> bool {
+            self.0.fetch_add(1, SeqCst);
+            true
+        }
+    }
+    let (monitors, mut bytes) = ([0, 0].map(|it| Lagging(it.into())), [Vec::new(), Vec::new()]);
+    let watched = |(monitor, bytes)| {
+        let mut environment = Environment::BARE;
+        environment.monitor = monitor as &Lagging;
+        rig::cache(device(), limits(8, 8), environment, bytes)
+    };
+    let caches: Vec<_> = monitors.iter().zip(&mut bytes).map(watched).collect();
+    let network = Network::new(&[Link::UNKNOWN; 2], Policy::DEFAULT).unwrap();
+    for _ in 0..2 {
+        let request = Request::new(BASE, 1, WRITE);
+        drop(Rails::new(&network, &caches).choose_rails(reader(0), 0, request).unwrap());
+    }
+    assert_eq!(monitors.each_ref().map(|it| it.0.load(SeqCst)), [1, 1]);
 }

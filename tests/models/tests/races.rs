@@ -102,10 +102,8 @@ fn room_that_another_thread_made_is_noticed() {
         Ok(true) => Err(DeviceError::OutOfResources),
         _ => Ok(()),
     };
-    let bytes = Box::leak(Box::default());
-    let cache = CACHE.get_or_init(|| {
-        rig::cache(Scripted(full_until_evicted), eight_pages(), Environment::BARE, bytes)
-    });
+    let cache =
+        CACHE.get_or_init(|| rig::lasting_cache(Scripted(full_until_evicted), eight_pages()));
     for address in [PAGE, 3 * PAGE] {
         drop(cache.pin(Reader::SHARED, address, 1, Access::empty()).unwrap());
     }

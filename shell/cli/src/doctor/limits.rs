@@ -69,11 +69,8 @@ fn shared_space(settings: &Settings, pool: u64) -> Finding {
             );
         }
     };
-    let dead = SharedPool::segments(settings, false)
-        .into_iter()
-        .flatten()
-        .filter(|it| !it.is_alive)
-        .count();
+    let dead =
+        SharedPool::segments(settings).into_iter().flatten().filter(|it| !it.is_alive).count();
     let free =
         file_system.free_bytes.map_or("no limit".into(), |free| format!("{} free", roughly(free)));
     let found = format_args!(

@@ -32,7 +32,7 @@ impl Memory {
     fn start(&self) -> *mut u8 {
         match self {
             Self::Foreign(pages) => pages.start().as_ptr(),
-            Self::Registered(block) => block.as_ptr(),
+            Self::Registered(block) => block.address(),
         }
     }
 }
