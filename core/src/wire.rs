@@ -1,7 +1,7 @@
 //! The envelope of everything that processes send each other.
 //!
-//! Four bytes name the kind, two give the version, the fields follow, and the last four are the
-//! FNV-1a hash of the rest. Numbers are little-endian.
+//! Four bytes name the kind, two give the version and two the whole length, the fields follow, and
+//! the last four are the FNV-1a hash of the rest. Numbers are little-endian.
 
 /// Why some bytes are not a descriptor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -22,7 +22,7 @@ pub(crate) fn checksum(bytes: impl IntoIterator<Item = u8>) -> u32 {
 }
 
 /// What the envelope adds to the fields.
-pub(crate) const ENVELOPE: usize = 10;
+pub(crate) const ENVELOPE: usize = 12;
 
 /// `N` is enough for the largest value of its kind.
 pub(crate) fn encode<const N: usize>(
@@ -31,7 +31,8 @@ pub(crate) fn encode<const N: usize>(
     fields: &[&[u8]],
 ) -> heapless::Vec<u8, N> {
     let mut bytes = heapless::Vec::new();
-    for field in [&kind[..], &version.to_le_bytes()].iter().chain(fields) {
+    let len = fields.iter().fold(ENVELOPE, |len, field| len + field.len()) as u16;
+    for field in [&kind[..], &version.to_le_bytes(), &len.to_le_bytes()].iter().chain(fields) {
         let _ = bytes.extend_from_slice(field);
     }
     let _ = bytes.extend_from_slice(&checksum(bytes.iter().copied()).to_le_bytes());
@@ -51,13 +52,13 @@ impl<'b> Fields<'b> {
         if fields.take()? != kind {
             return Err(DescriptorError::Malformed);
         }
-        match u16::from_le_bytes(fields.take()?) {
-            found if found != version => Err(DescriptorError::Version(found)),
-            _ if checksum(body.iter().copied()) != u32::from_le_bytes(*sum) => {
-                Err(DescriptorError::Malformed)
-            }
-            _ => Ok(fields),
+        let found = u16::from_le_bytes(fields.take()?);
+        if found != version {
+            return Err(DescriptorError::Version(found));
         }
+        let is_whole = usize::from(u16::from_le_bytes(fields.take()?)) == bytes.len()
+            && checksum(body.iter().copied()) == u32::from_le_bytes(*sum);
+        is_whole.then_some(fields).ok_or(DescriptorError::Malformed)
     }
 
     pub(crate) fn take<const N: usize>(&mut self) -> Result<[u8; N], DescriptorError> {

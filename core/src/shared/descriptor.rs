@@ -9,7 +9,7 @@ use crate::wire::{self, ENVELOPE, Fields};
 
 const KIND: [u8; 4] = *b"PDSG";
 const VERSION: u16 = 1;
-const MAX_PATH: usize = 477;
+const MAX_PATH: usize = 475;
 
 /// What a shared segment is made of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -47,7 +47,7 @@ impl SegmentDescriptor {
     pub const MAX_BYTES: usize = ENVELOPE + 25 + MAX_PATH;
 
     /// `identity` tells the segment from a later one at the same path. `None` if the path is
-    /// empty, holds a zero, or has more than 477 bytes.
+    /// empty, holds a zero, or has more than 475 bytes.
     #[doc(hidden)]
     pub fn new(backing: Backing, size: u64, identity: [u64; 2], path: &[u8]) -> Option<Self> {
         let path = heapless::Vec::from_slice(path)

@@ -32,7 +32,7 @@ pub fn check(bytes: &[u8]) {
     );
     let mut script = Script(bytes);
     let backing = script.one_of(&[Backing::Mmap, Backing::Posix, Backing::Sysv]);
-    let path: Vec<_> = (0..script.one_of(&[1, 40, 477])).map(|_| script.byte().max(1)).collect();
+    let path: Vec<_> = (0..script.one_of(&[1, 40, 475])).map(|_| script.byte().max(1)).collect();
     let segment =
         SegmentDescriptor::new(backing, script.number(), [script.number(), script.number()], &path)
             .unwrap();

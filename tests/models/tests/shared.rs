@@ -74,11 +74,28 @@ fn the_first_root_of_a_name_wins_and_there_are_sixteen() {
 
 #[test]
 fn version_1_of_a_descriptor_has_these_bytes() {
-    let text = "504453470100020000100000000000010000000000000002000000000000002f614fd8af8e";
+    let text = "5044534701002700020000100000000000010000000000000002000000000000002f61f66fdb0b";
     let descriptor = SegmentDescriptor::new(Backing::Posix, 1 << 20, [1, 2], b"/a").unwrap();
     assert_eq!((descriptor.to_string(), text.parse()), (text.into(), Ok(descriptor)));
     assert_eq!(
         text.replacen("0100", "0700", 1).parse::<SegmentDescriptor>(),
         Err(DescriptorError::Version(7))
+    );
+}
+
+/// Fuzzing found it.
+#[test]
+fn a_descriptor_that_is_cut_where_its_path_looks_like_a_checksum_is_refused() {
+    let encoded = |path: &[u8]| {
+        SegmentDescriptor::new(Backing::Mmap, 4096, [1, 2], path).unwrap().to_bytes().to_vec()
+    };
+    let mut path = *b"/a----/b";
+    let cut = encoded(&path).windows(4).position(|it| it == b"----").unwrap();
+    let step = |hash: u32, &byte: &u8| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
+    let checksum = encoded(&path)[..cut].iter().fold(0x811C_9DC5, step);
+    path[2..6].copy_from_slice(&checksum.to_le_bytes());
+    assert_eq!(
+        SegmentDescriptor::from_bytes(&encoded(&path)[..cut + 4]),
+        Err(DescriptorError::Malformed)
     );
 }

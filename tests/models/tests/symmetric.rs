@@ -87,7 +87,7 @@ fn candidates_do_not_overlap_and_version_1_of_a_descriptor_has_these_bytes() {
             && all.iter().all(|one| all.iter().filter(|other| one.overlaps(**other)).count() == 1)
     );
     let expected = [
-        &b"PDSH\x01\0"[..],
+        &b"PDSH\x01\0\x35\0"[..],
         &[0, 0, 0, 16, 0, 0, 0, 0],
         &[0, 0, 16, 0, 0, 0, 0, 0],
         &[7; 16],
