@@ -124,12 +124,13 @@ impl Context {
         len: usize,
         access: Access,
     ) -> Result<CoreLease<'_>, CacheError> {
-        self.engine.cache().pin_slowly(
-            readers::assigned(),
-            address.expose_provenance(),
-            len,
-            access,
-        )
+        let (reader, address) = (readers::assigned(), address.expose_provenance());
+        if self.canary.is_intact()
+            && let Some(lease) = self.first().try_longer_hit(reader, address, len, access)
+        {
+            return Ok(lease);
+        }
+        self.engine.cache().pin_slowly(reader, address, len, access)
     }
 
     /// Pins every one of `requests` or none, with at most one system call for all the hits.

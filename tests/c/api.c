@@ -61,10 +61,14 @@ static void cache(void)
     pindown_unpin(context, &lease);
 
     /* A stale copy must not release the lease that has its slot now. */
-    for (int round = 0; round < 4; round++) {
+    for (int round = 0; round < 20; round++) {
         CHECK(!pindown_pin(context, buffer, 1, 0, &lease));
         copy = lease;
         pindown_unpin(context, &lease);
+        for (int between = 0; between < round; between++) {
+            CHECK(!pindown_pin(context, buffer, 1, 0, &other));
+            pindown_unpin(context, &other);
+        }
         CHECK(!pindown_pin(context, buffer, 1, 0, &other));
         pindown_unpin(context, &lease);
         pindown_unpin(context, &copy);

@@ -29,6 +29,24 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         self.hit(reader, Request::new(address, len, access), LAGGING)
     }
 
+    /// The same for a hit that has to set the clock bit, fence, or look for a slot.
+    #[doc(hidden)]
+    #[inline]
+    pub fn try_longer_hit(
+        &self,
+        reader: Reader,
+        address: usize,
+        len: usize,
+        access: Access,
+    ) -> Option<Lease<'_, R::Key>> {
+        self.readers.get(reader.0).filter(|slots| slots.is_open() && self.is_drained())?;
+        let (id, objections) = (self.index.for_address(address), objections_to(access) | LAGGING);
+        let region = self.region(id);
+        (region.state() & (objections | CLOSED) == 0 && region.covers(address, len))
+            .then_some(())?;
+        self.lease_hinted(reader, id, Span::new(address, len)?, objections)
+    }
+
     /// The same for a region that lags, which first has the monitor catch up if nobody has.
     #[inline(always)]
     pub(super) fn lagging_hit(
@@ -69,13 +87,14 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         let Request { address, len, access } = request;
         let slots =
             self.readers.get(reader.0).filter(|_| self.is_drained()).ok_or(Refusal::CLEAN)?;
-        let slot = slots.current_if_free().ok_or(Refusal::CLEAN)?;
+        let hits = slots.hits();
+        let slot = slots.next_if_free(hits).ok_or(Refusal::CLEAN)?;
         let region = self.mark(slot, self.index.for_address(address));
         let objections = objections | objections_to(access) | CLOSED | UNTOUCHED | FENCED;
         if region.state() & objections != 0 || !region.covers(address, len) {
             return Err(Refusal(Some(slot)));
         }
-        slots.count_hit();
+        slots.count_hit(hits);
         // SAFETY: the state was read after the mark, and was open.
         Ok(unsafe { self.hold(region, Some(slot)).confirm() })
     }
@@ -158,7 +177,7 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
             return None;
         }
         match slots {
-            Some(slots) => slots.count_hit(),
+            Some(slots) => slots.count_hit(slots.hits()),
             // Relaxed: only a count.
             None => _ = self.written.shared_hits.fetch_add(1, Relaxed),
         }

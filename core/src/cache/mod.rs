@@ -137,7 +137,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     pub fn statistics(&self) -> Result<Statistics, Error> {
         let books = self.current_books()?;
         let mut statistics = books.statistics;
-        let by_readers: u64 = self.readers[..books.readers].iter().map(Slots::hits).sum();
+        let by_readers: u64 = self.readers[..books.readers].iter().map(|it| it.hits() as u64).sum();
         // Relaxed: only a count.
         statistics.hits += by_readers + self.written.shared_hits.load(Relaxed) as u64;
         statistics.max_regions = self.config.max_regions;

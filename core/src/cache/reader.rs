@@ -1,8 +1,5 @@
 //! Per-thread slots, in which a hit marks the region that it uses.
-#![allow(
-    unsafe_code,
-    reason = "only the embedder knows that a number has one user, and the hit skips a bounds check"
-)]
+#![allow(unsafe_code, reason = "only the embedder knows that a number has one user")]
 
 use crate::storage::Zeroable;
 use crate::sync::{Acquire, AtomicU32, AtomicUsize, Relaxed, Release};
@@ -35,7 +32,8 @@ impl Reader {
     }
 }
 
-const SLOTS: usize = 16;
+/// With one, the models of weak memory reuse it at once.
+const SLOTS: usize = if cfg!(all(test, loom)) { 1 } else { 16 };
 
 /// Holds the id of a leased region, or `FREE`. Only its reader fills it; anyone may free it.
 #[derive(Debug)]
@@ -91,9 +89,7 @@ impl Slot {
 #[repr(C, align(128))]
 pub(super) struct Slots {
     slots: [Slot; SLOTS],
-    // Only the reader writes these three, so they are relaxed.
-    /// The slot that was free last.
-    current: AtomicU32,
+    // Only the reader writes these two, so they are relaxed.
     opened: AtomicU32,
     hits: AtomicUsize,
 }
@@ -102,18 +98,15 @@ pub(super) struct Slots {
 unsafe impl Zeroable for Slots {}
 
 impl Slots {
+    /// The slots take turns, so that the next is free while the latest leases are in flight.
     #[inline(always)]
-    pub(super) fn current_if_free(&self) -> Option<&Slot> {
-        // SAFETY: it is 0, or a position that `any_free` found.
-        let slot = unsafe { self.slots.get_unchecked(self.current.load(Relaxed) as usize) };
-        slot.is_free().then_some(slot)
+    pub(super) fn next_if_free(&self, hits: usize) -> Option<&Slot> {
+        Some(&self.slots[hits % SLOTS]).filter(|slot| slot.is_free())
     }
 
     #[inline]
     pub(super) fn any_free(&self) -> Option<&Slot> {
-        let index = self.slots.iter().position(Slot::is_free)?;
-        self.current.store(index as u32, Relaxed);
-        Some(&self.slots[index])
+        self.slots.iter().find(|slot| slot.is_free())
     }
 
     #[inline]
@@ -136,11 +129,13 @@ impl Slots {
     }
 
     #[inline(always)]
-    pub(super) fn count_hit(&self) {
-        self.hits.store(self.hits.load(Relaxed).wrapping_add(1), Relaxed);
+    pub(super) fn hits(&self) -> usize {
+        self.hits.load(Relaxed)
     }
 
-    pub(super) fn hits(&self) -> u64 {
-        self.hits.load(Relaxed) as u64
+    /// `hits` is the count so far.
+    #[inline(always)]
+    pub(super) fn count_hit(&self, hits: usize) {
+        self.hits.store(hits.wrapping_add(1), Relaxed);
     }
 }

@@ -18,6 +18,7 @@ const ARENA: usize = (1_u64 << 44) as usize;
 const SCRATCH: usize = ARENA + (1_u64 << 36) as usize;
 const ACCESS: Access = Access::LOCAL_WRITE.union(Access::REMOTE_READ).union(Access::REMOTE_WRITE);
 const HITS: usize = 20_000;
+const WINDOW: usize = 8;
 const MISSES: usize = 4096;
 const UNMAPS: usize = 256;
 /// The size of a region, and the distance between two.
@@ -30,6 +31,7 @@ pub(crate) fn rows() -> Vec<Row> {
         ("hit_hot", 1000),
         ("hit_random", 1000),
         ("hit_interior", 1000),
+        ("hit_window", 1000),
         ("miss_evict", 1024),
         ("hit_random", 100_000),
         ("hit_interior", 100_000),
@@ -46,6 +48,7 @@ pub(crate) fn rows() -> Vec<Row> {
         rows.extend(unmaps.map(|workload| (peer, workload, 1000)));
     }
     rows.extend([("pindown-userfaultfd", "hit_batch", 1000), ("kernel", "null_system_call", 1)]);
+    rows.push(("two-loads", "hit_random", 100_000));
     rows
 }
 
@@ -119,6 +122,9 @@ pub(crate) fn run(peer: &str, workload: &str, count: usize) -> f64 {
         let call = || unsafe { libc::syscall(libc::SYS_getppid) };
         return median(HITS, || timed(|| (0..HITS).for_each(|_| _ = call())));
     }
+    if peer == "two-loads" {
+        return two_loads(count);
+    }
     let mut settings = Settings::default();
     settings.monitor =
         peer.strip_prefix("pindown-").map_or(Monitor::Manual, |name| name.parse().unwrap());
@@ -166,6 +172,18 @@ fn hit(context: &Context, workload: &str, count: usize) -> f64 {
         "hit_disjoint_2" => {
             median_of_two(Workers::Threads, HITS, |worker| same(worker * (count - 1)))
         }
+        "hit_window" => {
+            let pin = |place: usize| {
+                let address = ptr::without_provenance(ARENA + place * SMALL.1);
+                Some(black_box(context).pin(address, SMALL.0, ACCESS).unwrap())
+            };
+            let mut held: [_; WINDOW] = std::array::from_fn(pin);
+            let mut replace = |place: usize| {
+                held[place] = None;
+                held[place] = pin(place);
+            };
+            median(HITS, || timed(|| (0..HITS).for_each(|index| replace(index % WINDOW))))
+        }
         "hit_random" => median(HITS, || {
             timed(|| {
                 let mut random = carried;
@@ -191,6 +209,15 @@ fn hit(context: &Context, workload: &str, count: usize) -> f64 {
         }),
         _ => panic!("unknown workload {workload}"),
     }
+}
+
+/// The least that a hit can do: read a page's entry, and then the line that it names.
+fn two_loads(count: usize) -> f64 {
+    pin_to(0);
+    let index: Vec<_> = (0..2 * count as u32).map(|page| page / 2).collect();
+    let (regions, mut random) = (vec![[1_u64; 8]; count], Random::SEEDED);
+    let mut key = || regions[index[2 * below(random.next(), count)] as usize][0];
+    median(HITS, || timed(|| _ = black_box((0..HITS).map(|_| key()).sum::<u64>())))
 }
 
 fn miss_evict(context: &Context, count: usize) -> f64 {
