@@ -5,6 +5,7 @@
 #![allow(unsafe_code, reason = "takes locks with `fcntl`")]
 
 use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
@@ -17,7 +18,7 @@ use super::Location;
 use super::space::FileSystem;
 use crate::error::checked;
 use crate::process::{HeldForks, Uninherited};
-use crate::{Error, ErrorKind, Pages, Process, host};
+use crate::{Error, ErrorKind, Pages, Process};
 
 /// The byte after the slots'. Its holder alone may join, make, leave or remove the segment.
 const GATE: u32 = SLOTS;
@@ -76,8 +77,17 @@ impl Anchor {
             && lock_call(&self.file, libc::F_OFD_GETLK, slots).ok() != Some(libc::F_UNLCK)
     }
 
+    /// Locks a slot that is free. The low ones come first, so that a dead process's is soon reused.
+    /// Each try walks all the locks, so past those it starts where few others do.
+    pub(super) fn try_hold_slot(&self) -> io::Result<Option<Hold>> {
+        const LOW: u32 = 64;
+        let start =
+            LOW + (RandomState::new().hash_one(std::process::id()) % u64::from(SLOTS - LOW)) as u32;
+        self.try_hold((0..LOW).chain(start..SLOTS).chain(LOW..start))
+    }
+
     /// Locks the first of `bytes` that is free. `NotFound` if the name is no longer this file's.
-    pub(super) fn try_hold(&self, bytes: Range<u32>) -> io::Result<Option<Hold>> {
+    fn try_hold(&self, bytes: impl IntoIterator<Item = u32>) -> io::Result<Option<Hold>> {
         Process::current().map_err(io::Error::other)?;
         // A child must not get the descriptor.
         let forks = HeldForks::new();
@@ -108,11 +118,10 @@ impl Anchor {
     }
 
     pub(super) fn gate(&self, timeout: Duration) -> Result<Hold, Error> {
-        let (start, mut round) = (Instant::now(), 0_u32);
+        let start = Instant::now();
         loop {
-            if let Some(hold) = self
-                .try_hold(GATE..GATE + 1)
-                .map_err(|cause| self.location.failure("lock", cause))?
+            if let Some(hold) =
+                self.try_hold([GATE]).map_err(|cause| self.location.failure("lock", cause))?
             {
                 return Ok(hold);
             }
@@ -125,8 +134,8 @@ impl Anchor {
                     ),
                 ));
             }
-            host::nap(round);
-            round = round.saturating_add(1);
+            // Ever more slowly, or a crowd at the gate would starve its holder.
+            std::thread::sleep((start.elapsed() / 4).min(Duration::from_millis(250)));
         }
     }
 }

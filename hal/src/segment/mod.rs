@@ -219,7 +219,7 @@ impl Segment {
     fn join(mut self) -> Result<Self, Error> {
         let location = &self.anchor.location;
         *self.slot =
-            self.anchor.try_hold(0..SLOTS).map_err(|cause| location.failure("lock", cause))?;
+            self.anchor.try_hold_slot().map_err(|cause| location.failure("lock", cause))?;
         if self.slot.is_none() {
             let message = format_args!(
                 "{location} has its limit of {SLOTS} attachments; close one, or use a second pool"

@@ -20,7 +20,7 @@ const LIVE: usize = 10_000;
 const RING: usize = 1024;
 
 pub(crate) fn rows() -> Vec<Row> {
-    let one = [("pair", 64), ("churn", 1024), ("churn", 65_536)];
+    let one = [("pair", 64), ("churn", 1024), ("churn", 65_536), ("churn_among", LIVE)];
     let two = [("churn_2", 65_536), ("handoff_2", 64)];
     let fixed = [("efficiency_percent", 1024), ("efficiency_percent", 65_536)];
     let mut rows = Vec::new();
@@ -78,7 +78,11 @@ fn free(heap: &mut impl Allocator, block: NonNull<u8>, size: usize) {
 }
 
 /// Fills the slots, warms up, and returns one repetition.
-fn churner<A: Allocator>(mut heap: A, worker: usize, bound: usize) -> impl FnMut() {
+fn churner<const LIVE: usize, A: Allocator>(
+    mut heap: A,
+    worker: usize,
+    bound: usize,
+) -> impl FnMut() {
     let mut random = Random(Random::SEEDED.0 + worker as u64);
     let mut sizes: Vec<_> = (0..LIVE).map(|_| random_size(&mut random, bound) as u32).collect();
     let mut blocks: Vec<_> =
@@ -112,7 +116,12 @@ fn alone<A: Allocator>(open: impl FnOnce() -> A, workload: &str, parameter: usiz
             median(PAIRS, || timed(|| (0..PAIRS).for_each(|_| pair())))
         }
         "churn" => {
-            let mut work = churner(open(), 0, parameter);
+            let mut work = churner::<LIVE, _>(open(), 0, parameter);
+            median(CHURNS, || timed(&mut work))
+        }
+        "churn_among" if parameter == LIVE => alone(open, "churn", 1024),
+        "churn_among" if parameter == 10 * LIVE => {
+            let mut work = churner::<{ 10 * LIVE }, _>(open(), 0, 1024);
             median(CHURNS, || timed(&mut work))
         }
         "efficiency_percent" => efficiency(open, parameter),
@@ -129,7 +138,9 @@ fn together<A: Allocator>(
 ) -> f64 {
     pin_to(0);
     match workload {
-        "churn_2" => median_of_two(workers, CHURNS, |worker| churner(open(), worker, parameter)),
+        "churn_2" => {
+            median_of_two(workers, CHURNS, |worker| churner::<LIVE, _>(open(), worker, parameter))
+        }
         "handoff_2" => {
             let ring = shared([const { AtomicPtr::new(ptr::null_mut()) }; RING]);
             median_of_two(workers, HANDOFFS, |worker| {

@@ -7,6 +7,7 @@ mod heap;
 mod heaps;
 mod measure;
 mod rails;
+mod scale;
 mod symmetric;
 
 use std::env;
@@ -25,6 +26,7 @@ const FAMILIES: &[Family] = &[
     (heap::rows, heap::run),
     (symmetric::rows, symmetric::run),
     (rails::rows, rails::run),
+    (scale::rows, scale::run),
 ];
 
 /// Marks the fresh process that measures one row.
