@@ -100,6 +100,7 @@ unsafe impl Zeroable for Slots {}
 impl Slots {
     /// The slots take turns, so that the next is free while the latest leases are in flight.
     #[inline(always)]
+    #[cfg_attr(all(test, loom), expect(clippy::modulo_one, reason = "see `SLOTS`"))]
     pub(super) fn next_if_free(&self, hits: usize) -> Option<&Slot> {
         Some(&self.slots[hits % SLOTS]).filter(|slot| slot.is_free())
     }

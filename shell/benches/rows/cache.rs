@@ -11,7 +11,8 @@ use pindown::{
 
 use crate::Row;
 use crate::measure::{
-    KIB, Random, Workers, below, median, median_of_two, pin_to, resident_growth, timed,
+    KIB, Random, Sample, Workers, below, median, median_of_two, percentage, pin_to,
+    resident_growth, timed,
 };
 
 const ARENA: usize = (1_u64 << 44) as usize;
@@ -21,6 +22,8 @@ const HITS: usize = 20_000;
 const WINDOW: usize = 8;
 const MISSES: usize = 4096;
 const UNMAPS: usize = 256;
+const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+const MAP_FLAGS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
 /// The size of a region, and the distance between two.
 const SMALL: (usize, usize) = (4 * KIB, 8 * KIB);
 const LARGE: (usize, usize) = (64 * KIB, 68 * KIB);
@@ -40,12 +43,13 @@ pub(crate) fn rows() -> Vec<Row> {
         ("hit_same_2", 1000),
         ("hit_disjoint_2", 1000),
     ];
-    let unmaps = ["unmap_bypass", "unmap_uncached", "unmap_cached", "remap_bypass", "remap_cached"];
+    let unmaps = ["unmap_bypass", "unmap_uncached", "unmap_cached", "unmap_percent"];
+    let remaps = ["remap_bypass", "remap_cached", "remap_percent"];
     let mut rows =
         everywhere.map(|(workload, parameter)| ("pindown", workload, parameter)).to_vec();
     for peer in ["pindown-hooks", "pindown-userfaultfd"] {
         rows.extend(everywhere.map(|(workload, parameter)| (peer, workload, parameter)));
-        rows.extend(unmaps.map(|workload| (peer, workload, 1000)));
+        rows.extend(unmaps.into_iter().chain(remaps).map(|workload| (peer, workload, 1000)));
     }
     rows.extend([("pindown-userfaultfd", "hit_batch", 1000), ("kernel", "null_system_call", 1)]);
     rows.push(("two-loads", "hit_random", 100_000));
@@ -89,10 +93,8 @@ fn use_buffer(context: &Context, address: usize, len: usize) {
 }
 
 fn map_at(address: usize, len: usize) {
-    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     // SAFETY: without `MAP_FIXED`, nothing is replaced.
-    let mapped =
-        unsafe { libc::mmap(address as _, len, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) };
+    let mapped = unsafe { libc::mmap(address as _, len, READ_WRITE, MAP_FLAGS, -1, 0) };
     assert_eq!(mapped.addr(), address);
 }
 
@@ -144,8 +146,13 @@ pub(crate) fn run(peer: &str, workload: &str, count: usize) -> f64 {
     }
     populate(context, count, shape);
     match workload.split_once('_') {
-        Some(("unmap", kind)) => unmap(context, kind),
-        Some(("remap", kind)) => remap(context, kind == "cached"),
+        Some(("unmap", "percent")) => {
+            percentage(|| unmap(context, "uncached"), || unmap(context, "bypass"))
+        }
+        Some(("unmap", kind)) => median(UNMAPS, || unmap(context, kind)),
+        Some(("remap", "percent")) => percentage(|| remap_cached(context), remap_bypass),
+        Some(("remap", "cached")) => median(UNMAPS, || remap_cached(context)),
+        Some(("remap", _)) => median(UNMAPS, remap_bypass),
         _ => registering(0, || hit(context, workload, count)),
     }
 }
@@ -236,32 +243,38 @@ fn miss_evict(context: &Context, count: usize) -> f64 {
     })
 }
 
-fn unmap(context: &Context, kind: &str) -> f64 {
+fn unmap(context: &Context, kind: &str) -> Sample {
     let addresses = || (0..UNMAPS).map(|index| SCRATCH + index * LARGE.1);
     let (is_cached, is_bypass) = (kind == "cached", kind == "bypass");
-    median(UNMAPS, || {
-        // This fails if an unmap of the previous repetition went unnoticed.
-        registering(if is_cached { UNMAPS } else { 0 }, || {
-            for address in addresses() {
-                map_at(address, LARGE.0);
-                if is_cached {
-                    use_buffer(context, address, LARGE.0);
-                }
+    // This fails if an unmap of the previous repetition went unnoticed.
+    registering(if is_cached { UNMAPS } else { 0 }, || {
+        for address in addresses() {
+            map_at(address, LARGE.0);
+            if is_cached {
+                use_buffer(context, address, LARGE.0);
             }
-        });
-        timed(|| addresses().for_each(|address| unmap_large(address, is_bypass)))
-    })
+        }
+    });
+    timed(|| addresses().for_each(|address| unmap_large(address, is_bypass)))
 }
 
-fn remap(context: &Context, is_cached: bool) -> f64 {
+fn remap_cached(context: &Context) -> Sample {
     let cycle = |_| {
         map_at(SCRATCH, LARGE.0);
-        if is_cached {
-            use_buffer(context, SCRATCH, LARGE.0);
-        }
-        unmap_large(SCRATCH, !is_cached);
+        use_buffer(context, SCRATCH, LARGE.0);
+        unmap_large(SCRATCH, false);
     };
-    median(UNMAPS, || {
-        registering(if is_cached { UNMAPS } else { 0 }, || timed(|| (0..UNMAPS).for_each(cycle)))
-    })
+    registering(UNMAPS, || timed(|| (0..UNMAPS).for_each(cycle)))
+}
+
+fn remap_bypass() -> Sample {
+    let cycle = |_| {
+        // SAFETY: as in `map_at`.
+        let mapped = unsafe {
+            libc::syscall(libc::SYS_mmap, SCRATCH, LARGE.0, READ_WRITE, MAP_FLAGS, -1_i64, 0_i64)
+        };
+        assert_eq!(mapped as usize, SCRATCH);
+        unmap_large(SCRATCH, true);
+    };
+    timed(|| (0..UNMAPS).for_each(cycle))
 }

@@ -83,6 +83,15 @@ pub(crate) fn median(operations: usize, mut repetition: impl FnMut() -> Sample) 
     times[times.len() / 2].as_nanos() as f64 / operations as f64
 }
 
+/// The time of `repetition` as a percentage of `baseline`'s, from pairs that run in turn.
+pub(crate) fn percentage(repetition: impl Fn() -> Sample, baseline: impl Fn() -> Sample) -> f64 {
+    let time = |sample: Sample| sample.end - sample.start;
+    let mut shares =
+        [(); 101].map(|()| 100.0 * time(repetition()).div_duration_f64(time(baseline())));
+    shares.sort_by(f64::total_cmp);
+    shares[shares.len() / 2]
+}
+
 /// Moves `value` to where a forked child sees it too.
 pub(crate) fn shared<T: Sync>(value: T) -> &'static T {
     let flags = libc::MAP_SHARED | libc::MAP_ANONYMOUS;

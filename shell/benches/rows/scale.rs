@@ -17,8 +17,8 @@ pub(crate) fn rows() -> Vec<Row> {
     vec![
         ("pindown", "renew", 100_000),
         ("pindown", "miss_leased", 10_000),
-        ("pindown", "miss_threads", 10),
-        ("pindown-shared", "attach", 25),
+        ("pindown", "miss_threads", 100),
+        ("pindown-shared", "attach", 100),
         ("pindown-symmetric", "set_up", 6),
     ]
 }

@@ -7,13 +7,11 @@ use pindown::{NodeExchange, Settings, Span, SymmetricHeap};
 use pindown_core::symmetric::{HeapDescriptor, Peer, Translation};
 
 use crate::Row;
-use crate::measure::{KIB, Random, below, median, pin_to, timed};
+use crate::measure::{KIB, Random, below, median, percentage, pin_to, timed};
 
 pub(crate) fn rows() -> Vec<Row> {
-    let copies = [64 * KIB, 1024 * KIB]
-        .into_iter()
-        .flat_map(|len| [("pindown-symmetric", "put", len), ("memcpy", "put", len)]);
-    copies.chain([10, 100_000].map(|pes| ("pindown-symmetric", "translate", pes))).collect()
+    let copies = [64 * KIB, 1024 * KIB].map(|len| ("pindown-symmetric", "put_percent", len));
+    [copies, [10, 100_000].map(|pes| ("pindown-symmetric", "translate", pes))].concat()
 }
 
 pub(crate) fn open(rank: usize, size: usize, bytes: usize, job: u32) -> SymmetricHeap {
@@ -26,13 +24,13 @@ pub(crate) fn open(rank: usize, size: usize, bytes: usize, job: u32) -> Symmetri
     SymmetricHeap::open(NodeExchange::open(rank, size, &settings).unwrap(), &settings).unwrap()
 }
 
-pub(crate) fn run(peer: &str, workload: &str, parameter: usize) -> f64 {
+pub(crate) fn run(_: &str, workload: &str, parameter: usize) -> f64 {
     pin_to(0);
-    if workload == "put" { put(peer == "memcpy", parameter) } else { translate(parameter) }
+    if workload == "translate" { translate(parameter) } else { put(parameter) }
 }
 
-/// Both kinds of copy go between the same two heaps.
-fn put(is_bare: bool, len: usize) -> f64 {
+/// The time of `put` as a percentage of `memcpy`'s, between the same two heaps.
+fn put(len: usize) -> f64 {
     let job = std::process::id();
     // SAFETY: this process has one thread, and the child never returns.
     if unsafe { libc::fork() } == 0 {
@@ -40,18 +38,19 @@ fn put(is_bare: bool, len: usize) -> f64 {
         std::process::exit(0);
     }
     let heap = open(0, 2, 2 * len, job);
-    let (block, count) = (heap.allocate_aligned(len, 4096).unwrap().as_ptr(), (32 << 20) / len);
+    let (block, count) = (heap.allocate_aligned(len, 4096).unwrap().as_ptr(), (8 << 20) / len);
     let Ok(pindown::Target::Local(theirs)) = heap.translate(block, len, 1) else {
         panic!("the peer is not attached")
     };
     // SAFETY: both blocks are mapped, and nothing else uses them.
-    let copy = || unsafe {
+    let copy = |is_bare| unsafe {
         match is_bare {
             true => ptr::copy_nonoverlapping(black_box(block), black_box(theirs), len),
             false => black_box(&heap).put(black_box(block), black_box(block), len, 1).unwrap(),
         }
     };
-    median(count, || timed(|| (0..count).for_each(|_| copy())))
+    let copies = |is_bare| timed(|| (0..count).for_each(|_| copy(is_bare)));
+    percentage(|| copies(false), || copies(true))
 }
 
 /// Ten PEs are asked for, spread over all of them, so that only the lookup can differ.
