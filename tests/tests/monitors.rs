@@ -336,7 +336,7 @@ fn disable_sbrk_keeps_freed_blocks_cached() {
 }
 
 #[test]
-fn a_descriptor_that_the_program_takes_away_leaves_no_stale_key() {
+fn a_reader_that_finds_its_descriptor_closed_leaves_no_stale_key() {
     isolated(|| {
         let (context, buffer) = (numbering(&under(Monitor::Userfaultfd)), Buffer::new(1));
         assert!(is_monitored(&context, &buffer));
@@ -357,5 +357,10 @@ fn a_descriptor_that_the_program_takes_away_leaves_no_stale_key() {
         // SAFETY: nothing owns that number now.
         unsafe { libc::dup2(other.as_raw_fd(), number) };
         assert_ne!(kept.pin(&context).unwrap().keys(), old);
+
+        let later = numbering(&under(Monitor::Auto)).statistics().unwrap();
+        assert!(later.monitor == Monitor::None && later.fallbacks[0].contains("has failed"));
+        drop(context);
+        assert!(is_monitored(&numbering(&under(Monitor::Userfaultfd)), &kept));
     });
 }

@@ -36,6 +36,14 @@ impl Userfaultfd {
     pub fn open() -> Result<Self, Error> {
         let (process, users) = (Process::current()?, &Process::shared()?.userfaultfd);
         let mut guard = locked(users);
+        if guard.reader.as_ref().is_some_and(|reader| reader.orders.has_failed()) {
+            let remedy = "leave its descriptor open, and close every context to start it again";
+            return Err(Error::system(
+                "use userfaultfd",
+                io::Error::other("its thread has failed"),
+                remedy,
+            ));
+        }
         let reader = guard.reader.take().map_or_else(|| Reader::start(process.journal()), Ok);
         let reader = reader.map_err(|cause| {
             let remedy =
@@ -50,7 +58,7 @@ impl Userfaultfd {
 
     /// Watches all of `mapping`, since watching a part would split it.
     pub fn watch(&self, mapping: Mapping) -> io::Result<()> {
-        if self.orders.has_failed() {
+        if self.has_failed() {
             return Err(io::Error::from_raw_os_error(libc::EBADF));
         }
         self.descriptor.watch(mapping.span)
@@ -60,7 +68,13 @@ impl Userfaultfd {
     /// system call.
     #[inline]
     pub fn is_quiet(&self) -> bool {
-        self.descriptor.is_quiet() && !self.orders.has_failed()
+        self.descriptor.is_quiet() && !self.has_failed()
+    }
+
+    /// Whether its thread has ended untold, so that it will never be quiet again.
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        self.orders.has_failed()
     }
 }
 

@@ -180,7 +180,8 @@ fn self_test(descriptor: Descriptor, unmapped: Span) -> io::Result<()> {
     }
 }
 
-/// It fails if the program closes the descriptor, or lowers its limit on descriptors to 0.
+/// It fails if the limit on descriptors is 0, or if it wakes to find the descriptor closed. One whose
+/// number was reused by then goes unnoticed.
 fn read_until_told(descriptor: Descriptor, journal: &Journal, orders: &Orders) -> io::Result<()> {
     let mut is_stopping = false;
     loop {

@@ -192,7 +192,7 @@ impl cache::Monitor for Monitors {
 
 #[cold]
 fn await_quiet(userfaultfd: &Userfaultfd) -> bool {
-    (0..CATCH_UP_ROUNDS).any(|round| {
+    (0..CATCH_UP_ROUNDS).take_while(|_| !userfaultfd.has_failed()).any(|round| {
         host::pause(round);
         userfaultfd.is_quiet()
     })
