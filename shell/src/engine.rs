@@ -203,8 +203,7 @@ impl Drop for Engine {
             self.pools.abandon();
             return;
         }
-        // A failure has been logged, and there is nobody else to tell.
-        let _ = self.pools.close(self);
+        self.pools.close_or_leak(self);
         // SAFETY: they are not used again.
         unsafe { ManuallyDrop::drop(&mut self.caches) };
     }

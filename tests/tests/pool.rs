@@ -455,3 +455,30 @@ fn closing_says_so_if_the_key_of_a_live_block_stays() {
     ledgers[0].refuse(true);
     assert!(matches!(context.close(), Err(CacheError::Deregister { .. })));
 }
+
+#[test]
+fn memory_is_returned_if_a_key_that_closing_could_not_end_goes_at_the_last_attempt() {
+    /// Refuses that many deregistrations.
+    struct Reluctant(Ledger, AtomicU64);
+    impl Registrar for Reluctant {
+        type Key = Keys;
+
+        fn register(&self, pages: Span, access: Access) -> Result<Keys, DeviceError> {
+            self.0.register(pages, access)
+        }
+
+        unsafe fn deregister(&self, key: Keys, pages: Span) -> Result<(), DeviceError> {
+            self.0.refuse(self.1.fetch_update(Relaxed, Relaxed, |it| it.checked_sub(1)).is_ok());
+            // SAFETY: the caller's promise.
+            unsafe { self.0.deregister(key, pages) }
+        }
+    }
+    isolated(|| {
+        let ledger = Ledger::default();
+        let device = Device::custom(Reluctant(ledger.clone(), 1.into()));
+        let context = Context::with_device(device, &unmonitored(|_| ())).unwrap();
+        let block = context.allocate(1, &Hints::default()).unwrap();
+        assert!(context.close().is_err());
+        assert!(ledger.regions() == 0 && !is_accessible(Span::new(block.addr().get(), 1).unwrap()));
+    });
+}

@@ -127,11 +127,15 @@ impl Pools {
 
     /// Deregisters every chunk, before the pools are dropped and unmap them.
     pub(crate) fn close(&self, engine: &Engine) -> Result<(), CacheError> {
-        // While some key still works, its memory has to stay.
-        let close = |store: &Arc<Store>| {
-            store.close(engine).inspect_err(|_| std::mem::forget(Arc::clone(store)))
-        };
-        self.iter().map(close).fold(Ok(()), Result::and)
+        self.iter().map(|store| store.close(engine)).fold(Ok(()), Result::and)
+    }
+
+    /// The last attempt. A failure has been logged, and there is nobody else to tell.
+    pub(crate) fn close_or_leak(&self, engine: &Engine) {
+        for store in self.iter().filter(|store| store.close(engine).is_err()) {
+            // Some key still works, so its memory has to stay.
+            std::mem::forget(Arc::clone(store));
+        }
     }
 
     /// For a forked child, in which another thread may have been changing the books.
