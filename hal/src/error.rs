@@ -119,6 +119,7 @@ impl From<symmetric::BoardError> for Error {
     fn from(error: symmetric::BoardError) -> Self {
         let kind = match error {
             symmetric::BoardError::Gone(_) => ErrorKind::Peer,
+            symmetric::BoardError::Version(_) => ErrorKind::Version,
             symmetric::BoardError::Late(_) => ErrorKind::TimedOut,
             _ => ErrorKind::InvalidInput,
         };

@@ -7,6 +7,7 @@ use super::Exchange;
 use crate::shared::{Attachment, SLOTS};
 use crate::sync::{Acquire, AtomicU8, AtomicU32, Relaxed, Release};
 
+const VERSION: u32 = 1;
 const PIECE: usize = 248;
 /// Asking whether a PE is alive is slow, so a waiter does it once in this many rounds.
 const ROUNDS_PER_QUESTION: u32 = 64;
@@ -20,7 +21,7 @@ struct Seat {
     size: AtomicU32,
     /// How many meetings it has come to.
     meetings: AtomicU32,
-    _reserved: AtomicU32,
+    version: AtomicU32,
     /// Used in turn, since a PE may be one meeting ahead of another that is still reading.
     pieces: [[AtomicU8; PIECE]; 2],
 }
@@ -34,6 +35,9 @@ pub enum BoardError {
         "PEs need different ranks, one size from 1 to 1024, and buffers to match; check how they are started"
     )]
     Mismatch,
+    /// This PE lays the board out in another way.
+    #[error("PE {0} has another version of the exchange; run one release of pindown in all PEs")]
+    Version(usize),
     /// This PE has died or left.
     #[error("PE {0} has died or left; see its output")]
     Gone(usize),
@@ -73,7 +77,12 @@ impl<A: Attachment> Board<A> {
             .compare_exchange(0, board.attachment.slot() + 1, Relaxed, Relaxed)
             .or(Err(BoardError::Mismatch))?;
         seat.size.store(size as u32, Relaxed);
+        seat.version.store(VERSION, Relaxed);
         board.barrier()?;
+        if let Some(rank) = board.seats().iter().position(|it| it.version.load(Relaxed) != VERSION)
+        {
+            return Err(BoardError::Version(rank));
+        }
         let is_agreed = board.seats().iter().all(|seat| seat.size.load(Relaxed) == size as u32);
         if is_agreed { Ok(board) } else { Err(BoardError::Mismatch) }
     }

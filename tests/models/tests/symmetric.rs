@@ -1,7 +1,13 @@
-//! Translation, without processes.
+//! Translation and the board, without processes.
+
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU32;
 
 use pindown_core::Span;
-use pindown_core::symmetric::{Error, HeapDescriptor, Peer, Target, Translation, candidates};
+use pindown_core::shared::Attachment;
+use pindown_core::symmetric::{
+    Board, BoardError, Error, HeapDescriptor, Peer, Target, Translation, candidates,
+};
 
 const OWN: usize = 0x1000_0000;
 const SIZE: usize = 1 << 20;
@@ -95,4 +101,39 @@ fn candidates_do_not_overlap_and_version_1_of_a_descriptor_has_these_bytes() {
     ];
     let bytes = descriptor(OWN, &[0x102]).to_bytes();
     assert_eq!(bytes[..bytes.len() - 4], expected.concat());
+}
+
+struct Seats(Vec<AtomicU32>);
+
+// SAFETY: the words stay where they are, and are atomics.
+unsafe impl Attachment for Seats {
+    fn memory(&self) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(NonNull::from(&self.0[..]).cast(), 4 * self.0.len())
+    }
+
+    fn alignment(&self) -> usize {
+        4
+    }
+
+    fn slot(&self) -> u32 {
+        0
+    }
+
+    fn is_held(&self, _: u32) -> bool {
+        true
+    }
+
+    fn wait(&self, _: u32) -> bool {
+        false
+    }
+}
+
+#[test]
+fn a_board_refuses_a_pe_of_another_version() {
+    for (version, expected) in [(1, None), (2, Some(BoardError::Version(1)))] {
+        let mut words = vec![0; Board::<Seats>::BYTES / 4];
+        words[128..132].copy_from_slice(&[2, 2, 1, version]);
+        let seats = Seats(words.into_iter().map(AtomicU32::new).collect());
+        assert_eq!(Board::join(seats, 0, 2).err(), expected);
+    }
 }
