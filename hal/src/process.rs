@@ -19,6 +19,10 @@ const JOURNAL_ENTRIES: usize = 4096;
 
 static CURRENT: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
 
+/// Leak checkers do not look into the pages of a `Process`. Relaxed: nothing reads it.
+#[used]
+static FOR_LEAK_CHECKERS: AtomicPtr<Shared> = AtomicPtr::new(ptr::null_mut());
+
 /// What takes a lock, and so must not be inherited from a parent whose thread may have held it.
 #[derive(Default)]
 pub(crate) struct Shared {
@@ -69,6 +73,7 @@ impl Process {
             process.shared.store(Arc::as_ptr(&shared).cast_mut(), Relaxed);
             // AcqRel: publishes the fields above.
             if CURRENT.compare_exchange(old, new.as_ptr(), AcqRel, Acquire).is_ok() {
+                FOR_LEAK_CHECKERS.store(Arc::as_ptr(&shared).cast_mut(), Relaxed);
                 std::mem::forget((pages, shared));
             }
         }

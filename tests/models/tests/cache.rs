@@ -168,18 +168,18 @@ fn windows_over_one_array_cost_n_log_n_and_then_all_hit() {
         |index| pages(index, 2),
         |index| pages(index, 64),
         |index| pages(8 * (N - index), 16),
-        |index| pages(index * 2_654_435 % N * 3, 4),
+        |index| pages(index * 227 % N * 3, 4),
         |index| pages(0, 1 + index),
     ];
     for window in patterns {
         let registered = AtomicUsize::new(0);
         let count = |span: Span| {
-            registered.fetch_add(span.len(), SeqCst);
+            registered.fetch_add(span.len() / PAGE, SeqCst);
             Ok(())
         };
         let cache = cache(Scripted(count), limits(N, 1 << 19));
         (0..N).for_each(|index| drop(pin(&cache, window(index)).unwrap()));
-        let asked: usize = (0..N).map(|index| window(index).len()).sum();
+        let asked: usize = (0..N).map(|index| window(index).len() / PAGE).sum();
         assert!(registered.load(SeqCst) / asked <= N.ilog2() as usize);
         assert!((0..N).all(|index| is_cached(&cache, window(index))));
         let statistics = cache.statistics().unwrap();
