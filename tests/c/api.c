@@ -27,7 +27,7 @@ static void settings(void)
     CHECK(pindown_open("\xff", &counting, &context) == EINVAL && SAYS("UTF-8"));
     CHECK(pindown_open("config=/dev/null/x", &counting, &context) == ENOTDIR);
     setenv("PINDOWN_MAX_BYTES", "1m", 1);
-    const char *texts[] = {"mpool_disable_sbrk=0", "max_bytes=2m", "environment=off"};
+    const char *texts[] = {"mpool_disable_sbrk=0", "max_bytes=2m", "Environment=off"};
     for (uint64_t index = 0; index < 3; index++) {
         CHECK(!pindown_open(texts[index], &counting, &context));
         CHECK((counters().max_bytes == (index + 1) << 20) == (index < 2) && !pindown_close(context));

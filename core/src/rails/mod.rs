@@ -164,7 +164,7 @@ pub enum Choice<P> {
     Rails(P),
     /// No rail has it registered, and none may register it whole. Pipeline it, or copy it.
     Unregistered,
-    /// Those that have carry less than half of the bandwidth. Pipeline it, or copy it.
+    /// The rails that it would take carry less than half of the bandwidth. Pipeline it, or copy it.
     TooLittleBandwidth,
 }
 

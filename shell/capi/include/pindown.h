@@ -270,7 +270,7 @@ typedef struct pindown_target {
      */
     void *local;
     /**
-     * For RDMA, if that PE has a key.
+     * For RDMA, if that PE has a key. For one that is attached, this PE needs a key too.
      */
     uint64_t address;
     /**
@@ -362,7 +362,8 @@ int pindown_open_rails(const char *settings,
 /**
  * Deregisters everything, and frees the context and its pools. NULL is accepted.
  * While it has leases, transfers, or a shared pool or symmetric heap registered, it returns EBUSY
- * and stays open. After any other result it is gone. No other call on it may be running.
+ * and stays open. After any other result it is gone, and EIO means that some key still works.
+ * No other call on it may be running.
  */
 int pindown_close(pindown *context);
 
@@ -480,7 +481,7 @@ int pindown_pin_fragment(pindown *context,
 
 /**
  * Has fallbacks, deprecated settings and failed deregistrations passed to `sink`, on any thread.
- * It must not call this library, and can be set once. Without it, pindown prints nothing.
+ * It must not call this library, and can be set once. Without it, they are dropped.
  */
 int pindown_set_log(void (*sink)(void *user, const char *message), void *user);
 
@@ -620,8 +621,8 @@ int pindown_shared_publish_root(pindown_shared *pool,
 int pindown_shared_remove_root(pindown_shared *pool, const char *name);
 
 /**
- * Registers all of the blocks with every rail of `context`, so that pinning one is a hit. That
- * lasts until the pool is closed.
+ * Registers all of the blocks with every rail of `context`, so that pinning one with that
+ * access is a hit. That lasts until the pool is closed.
  */
 int pindown_shared_register(pindown_shared *pool,
                             pindown *context,
@@ -756,7 +757,7 @@ int pindown_route(pindown *context,
 
 /**
  * The same, but never as fragments. ENOENT means that no rail has the message registered, and
- * ERANGE that those that have carry less than half of the bandwidth.
+ * ERANGE that the rails that it would take carry less than half of the bandwidth.
  */
 int pindown_choose_rails(pindown *context,
                          const void *address,
@@ -774,7 +775,8 @@ int pindown_pipeline(pindown *context,
                      pindown_transfer **out);
 
 /**
- * The next piece, registered if need be. A failure releases every piece. `size` is sizeof(*out).
+ * The next piece, registered if need be. `size` is sizeof(*out). A failure releases every piece
+ * and is final, so with everything leased it is ENOMEM and not EAGAIN.
  */
 int pindown_transfer_next(pindown_transfer *transfer,
                           pindown_piece *out,

@@ -200,20 +200,16 @@ pub(crate) unsafe fn settings(words: *const c_char) -> Outcome<Settings> {
     let (mut reads_environment, mut file, mut rest) = (true, None, Vec::new());
     // SAFETY: the caller's promise.
     for pair in unsafe { text(words) }?.split(',') {
-        match pair
-            .split_once('=')
-            .map(|(name, value)| (name.trim(), value.trim(), Switch::from_name(value)))
-        {
-            Some(("environment", _, Some(switch))) => reads_environment = switch != Switch::Off,
-            Some(("environment", value, None)) => {
+        let (name, value) = pair.split_once('=').unwrap_or_default();
+        match (name.trim().to_ascii_lowercase().as_str(), value.trim(), Switch::from_name(value)) {
+            ("environment", _, Some(switch)) => reads_environment = switch != Switch::Off,
+            ("environment", value, None) => {
                 return Err(failure(
                     libc::EINVAL,
                     format_args!("environment cannot be {value:?}; it takes: on, off"),
                 ));
             }
-            Some(("config", path, switch)) => {
-                file = Some((switch != Some(Switch::Off)).then_some(path))
-            }
+            ("config", path, switch) => file = Some((switch != Some(Switch::Off)).then_some(path)),
             _ => rest.push(pair),
         }
     }

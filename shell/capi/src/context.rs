@@ -134,7 +134,8 @@ unsafe extern "C" fn pindown_open_rails(
 
 /// Deregisters everything, and frees the context and its pools. NULL is accepted.
 /// While it has leases, transfers, or a shared pool or symmetric heap registered, it returns EBUSY
-/// and stays open. After any other result it is gone. No other call on it may be running.
+/// and stays open. After any other result it is gone, and EIO means that some key still works.
+/// No other call on it may be running.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pindown_close(context: *mut Handle) -> c_int {
     call(|| {

@@ -28,7 +28,7 @@ impl log::Log for Logger {
 }
 
 /// Has fallbacks, deprecated settings and failed deregistrations passed to `sink`, on any thread.
-/// It must not call this library, and can be set once. Without it, pindown prints nothing.
+/// It must not call this library, and can be set once. Without it, they are dropped.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_set_log(
     sink: Option<unsafe extern "C" fn(user: *mut c_void, message: *const c_char)>,

@@ -193,8 +193,8 @@ unsafe extern "C" fn pindown_shared_remove_root(
     call(|| Ok(pool_of(pool)?.remove_root(unsafe { text(name) }?).map(drop)?))
 }
 
-/// Registers all of the blocks with every rail of `context`, so that pinning one is a hit. That
-/// lasts until the pool is closed.
+/// Registers all of the blocks with every rail of `context`, so that pinning one with that
+/// access is a hit. That lasts until the pool is closed.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_shared_register(
     pool: Option<&Shared>,

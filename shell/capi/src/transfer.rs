@@ -75,7 +75,7 @@ extern "C" fn pindown_route(
 }
 
 /// The same, but never as fragments. ENOENT means that no rail has the message registered, and
-/// ERANGE that those that have carry less than half of the bandwidth.
+/// ERANGE that the rails that it would take carry less than half of the bandwidth.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_choose_rails(
     context: Option<&'static Handle>,
@@ -118,7 +118,8 @@ extern "C" fn pindown_pipeline(
     })
 }
 
-/// The next piece, registered if need be. A failure releases every piece. `size` is sizeof(*out).
+/// The next piece, registered if need be. `size` is sizeof(*out). A failure releases every piece
+/// and is final, so with everything leased it is ENOMEM and not EAGAIN.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pindown_transfer_next(
     transfer: Option<&mut Transfer>,

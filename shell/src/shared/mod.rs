@@ -162,7 +162,7 @@ impl SharedPool {
         self.allocate_aligned(size, 1)
     }
 
-    /// The same, aligned to a power of two: up to 2 MiB, or a 128th of a pool below 256 MiB.
+    /// The same, aligned to a power of two: up to 2 MiB, or a 64th of a pool below 128 MiB.
     #[inline(always)]
     pub fn allocate_aligned(&self, size: usize, align: usize) -> Result<u64, Error> {
         match self.0.heap.try_allocate(readers::current(), size, align) {
