@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| pindown_models::shared::check(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| pindown_models::shared::check_chosen_deaths(bytes));

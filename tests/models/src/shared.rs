@@ -5,6 +5,7 @@ use std::alloc::Layout;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use pindown_core::heap::{self, Strategy};
@@ -228,6 +229,13 @@ fn survive(books: &[u8], certain: &Live, in_doubt: usize, slot: u32, films: bool
 /// Replays `bytes` in two processes. Some calls are cut off at each of their stores in turn, and
 /// so is the repair after one of those. Returns how many deaths that was.
 pub fn check_with(strategy: Strategy, bytes: &[u8], dies_once_in: usize) -> usize {
+    replay(strategy, bytes, dies_once_in, |_, stores| 0..stores)
+}
+
+/// Which of that many stores to die at.
+type Moments = fn(&mut Script<'_>, usize) -> Range<usize>;
+
+fn replay(strategy: Strategy, bytes: &[u8], dies_once_in: usize, moments: Moments) -> usize {
     let (mut script, node, mut live, mut deaths) =
         (Script(bytes), Node::formatted(strategy), Live::new(), 0);
     let mut run = |first: &Heap<'_, Process<'_>>, second: &Heap<'_, Process<'_>>| {
@@ -238,10 +246,17 @@ pub fn check_with(strategy: Strategy, bytes: &[u8], dies_once_in: usize) -> usiz
                 let film = node.film(|| touched = step(heap, &mut live, &mut script));
                 let in_doubt =
                     1 + usize::from(touched.and_then(|it| certain.remove(&it)).is_some());
-                let dies_again = script.below(256) * film.len() / 256;
-                for (index, books) in film.iter().enumerate() {
-                    let repair =
-                        survive(books, &certain, in_doubt, index as u32 % 3, index == dies_again);
+                let cuts = moments(&mut script, film.len());
+                let dies_again = cuts.start + script.below(256) * cuts.len() / 256;
+                for index in cuts {
+                    let repair = survive(
+                        &film[index],
+                        &certain,
+                        in_doubt,
+                        index as u32 % 3,
+                        index == dies_again,
+                    );
+                    let repair = &repair[moments(&mut script, repair.len())];
                     repair
                         .iter()
                         .for_each(|books| _ = survive(books, &certain, in_doubt, 3, false));
@@ -270,6 +285,16 @@ pub fn check_with(strategy: Strategy, bytes: &[u8], dies_once_in: usize) -> usiz
 pub fn check(bytes: &[u8]) {
     let (first, rest) = bytes.split_first().unwrap_or((&0, &[]));
     check_with(STRATEGIES[usize::from(*first) % 3], rest, 128);
+}
+
+/// The same, but a call is cut off at one store, which `bytes` choose. A fuzzer favours inputs with
+/// many deaths, and would otherwise try two a second.
+pub fn check_chosen_deaths(bytes: &[u8]) {
+    let (first, rest) = bytes.split_first().unwrap_or((&0, &[]));
+    replay(STRATEGIES[usize::from(*first) % 3], rest, 128, |script, stores| {
+        let store = script.below(256) * stores / 256;
+        store..stores.min(store + 1)
+    });
 }
 
 /// Attaches to `bytes` as they are, and to a heap in use that they overwrite in places. Every call
