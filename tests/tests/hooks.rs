@@ -2,14 +2,11 @@
 
 use std::ffi::{CStr, CString, c_void};
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::{env, mem, ptr, thread};
 
 use pindown::{Access, Backend, Context, Device, Error, Monitor};
-use pindown_tests::{
-    Buffer, Numbering, forbid, is_monitored, isolated, isolated_with, page, settings,
-};
+use pindown_tests::{Buffer, Numbering, is_monitored, isolated, isolated_with, page, settings};
 
 fn open(monitor: Monitor) -> Result<Context, Error> {
     Context::with_device(Device::custom(Numbering::new()), &settings(Backend::Auto, monitor))
@@ -69,6 +66,7 @@ fn errors_pass_through_and_unknown_advice_counts_as_a_release() {
 #[test]
 #[cfg(target_arch = "x86_64")]
 fn a_patch_that_goes_round_mprotect_is_noticed_before_the_next_hit() {
+    use std::os::unix::fs::FileExt;
     isolated(|| {
         let (context, buffer) = (open(Monitor::Hooks).unwrap(), Buffer::new(1));
         let keys = [(); 3].map(|()| buffer.pin(&context).unwrap().keys());
@@ -77,7 +75,7 @@ fn a_patch_that_goes_round_mprotect_is_noticed_before_the_next_hit() {
         memory
             .write_all_at(&[0xB8, 11, 0, 0, 0, 0x0F, 0x05, 0xC3], libc::munmap as *const () as u64)
             .unwrap();
-        forbid(libc::SYS_userfaultfd, libc::EPERM);
+        pindown_tests::forbid(libc::SYS_userfaultfd, libc::EPERM);
         assert_ne!(buffer.pin(&context).unwrap().keys(), keys[2]);
         let statistics = context.statistics().unwrap();
         assert_eq!((statistics.monitor, statistics.cache.regions), (Monitor::None, 0));
