@@ -41,10 +41,9 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
     ) -> Option<Lease<'_, R::Key>> {
         self.readers.get(reader.0).filter(|slots| slots.is_open() && self.is_drained())?;
         let (id, objections) = (self.index.for_address(address), objections_to(access) | LAGGING);
-        let region = self.region(id);
-        (region.state() & (objections | CLOSED) == 0 && region.covers(address, len))
-            .then_some(())?;
-        self.lease_hinted(reader, id, Span::new(address, len)?, objections)
+        let buffer = Span::new(address, len)?;
+        self.state_if_serving(id, buffer, objections)?;
+        self.lease_hinted(reader, id, buffer, objections)
     }
 
     /// The same for a region that lags, which first has the monitor catch up if nobody has.
@@ -141,14 +140,18 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
     /// A region that seems to serve the request, and its state. Nothing holds it yet.
     #[inline(always)]
     pub(super) fn hinted(&self, pages: Span, access: Access) -> Option<(u32, usize)> {
-        let serves = |id| {
-            let region = self.region(id);
-            let state = region.state();
-            let suits = state & (objections_to(access) | CLOSED) == 0;
-            (suits && region.covers(pages.start(), pages.len())).then_some((id, state))
-        };
+        let serves = |id| Some((id, self.state_if_serving(id, pages, objections_to(access))?));
         serves(self.index.for_address(pages.start()))
             .or_else(|| serves(self.index.for_request(pages, access)))
+    }
+
+    /// The state of `id`, if it is open, covers `span` and raises none of `objections`.
+    #[inline(always)]
+    fn state_if_serving(&self, id: u32, span: Span, objections: usize) -> Option<usize> {
+        let region = self.region(id);
+        let state = region.state();
+        (state & (objections | CLOSED) == 0 && region.covers(span.start(), span.len()))
+            .then_some(state)
     }
 
     /// The hit in full: it sets the clock bit, fences, and counts the lease if no slot is free.
