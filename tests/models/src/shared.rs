@@ -229,11 +229,17 @@ fn survive(books: &[u8], certain: &Live, in_doubt: usize, slot: u32, films: bool
 /// Replays `bytes` in two processes. Some calls are cut off at each of their stores in turn, and
 /// so is the repair after one of those. Returns how many deaths that was.
 pub fn check_with(strategy: Strategy, bytes: &[u8], dies_once_in: usize) -> usize {
-    replay(strategy, bytes, dies_once_in, |_, stores| 0..stores)
+    replay(strategy, bytes, dies_once_in, EVERY_STORE)
 }
 
 /// Which of that many stores to die at.
 type Moments = fn(&mut Script<'_>, usize) -> Range<usize>;
+
+const EVERY_STORE: Moments = |_, stores| 0..stores;
+const CHOSEN_STORE: Moments = |script, stores| {
+    let store = script.below(256) * stores / 256;
+    store..stores.min(store + 1)
+};
 
 fn replay(strategy: Strategy, bytes: &[u8], dies_once_in: usize, moments: Moments) -> usize {
     let (mut script, node, mut live, mut deaths) =
@@ -281,20 +287,20 @@ fn replay(strategy: Strategy, bytes: &[u8], dies_once_in: usize, moments: Moment
     deaths
 }
 
+fn replay_any_strategy(bytes: &[u8], moments: Moments) {
+    let (first, rest) = bytes.split_first().unwrap_or((&0, &[]));
+    replay(STRATEGIES[usize::from(*first) % 3], rest, 128, moments);
+}
+
 /// Replays `bytes`.
 pub fn check(bytes: &[u8]) {
-    let (first, rest) = bytes.split_first().unwrap_or((&0, &[]));
-    check_with(STRATEGIES[usize::from(*first) % 3], rest, 128);
+    replay_any_strategy(bytes, EVERY_STORE);
 }
 
 /// The same, but a call is cut off at one store, which `bytes` choose. A fuzzer favours inputs with
 /// many deaths, and would otherwise try two a second.
 pub fn check_chosen_deaths(bytes: &[u8]) {
-    let (first, rest) = bytes.split_first().unwrap_or((&0, &[]));
-    replay(STRATEGIES[usize::from(*first) % 3], rest, 128, |script, stores| {
-        let store = script.below(256) * stores / 256;
-        store..stores.min(store + 1)
-    });
+    replay_any_strategy(bytes, CHOSEN_STORE);
 }
 
 /// Attaches to `bytes` as they are, and to a heap in use that they overwrite in places. Every call
