@@ -43,11 +43,13 @@ pub struct Entry {
 /// ```
 #[derive(Debug)]
 pub struct Journal<E: ?Sized = [Entry]> {
-    /// The next ticket.
+    /// It moves whenever a cache has to look: after an event is written, and before a fetch.
     head: AtomicUsize,
+    /// The next ticket.
+    tickets: AtomicUsize,
     /// How many writers found their entry busy and gave up.
     losses: AtomicUsize,
-    /// Writers that may hold a ticket whose event is yet to happen.
+    /// Calls of `record_with` that have not returned.
     fetching: AtomicUsize,
     entries: E,
 }
@@ -61,14 +63,14 @@ impl<const N: usize> Journal<[Entry; N]> {
         }
         let entries =
             [const { Entry { stamp: zero(), kind: zero(), start: zero(), end: zero() } }; N];
-        Self { head: zero(), losses: zero(), fetching: zero(), entries }
+        Self { head: zero(), tickets: zero(), losses: zero(), fetching: zero(), entries }
     }
 }
 
 /// How far one cache has read.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Cursor {
-    pub(crate) ticket: usize,
+    ticket: usize,
     losses: usize,
 }
 
@@ -80,17 +82,16 @@ pub(crate) enum Next {
     Overflow,
 }
 
-/// Writes its event when it is dropped, so that no cache waits for a fetch that has panicked.
+/// Records its event when it is dropped, so that no cache waits for a fetch that has panicked.
 struct Fetching<'j> {
     journal: &'j Journal,
-    ticket: usize,
     event: Option<Event>,
 }
 
 impl Drop for Fetching<'_> {
     fn drop(&mut self) {
-        self.journal.write(self.ticket, self.event);
-        // Release: the event comes before the count drops.
+        self.event.inspect(|&event| self.journal.record(event));
+        // Release: all that the fetch did comes before the count drops.
         self.journal.fetching.fetch_sub(1, Release);
     }
 }
@@ -98,31 +99,32 @@ impl Drop for Fetching<'_> {
 impl Journal {
     /// Adds `event`. Every pin that begins afterwards applies it first.
     pub fn record(&self, event: Event) {
-        self.write(self.take_ticket(), Some(event));
+        // Relaxed: moving the head publishes the ticket.
+        self.write(self.tickets.fetch_add(1, Relaxed), event);
+        self.move_head();
     }
 
-    /// Adds the event that `fetch` returns. Pins wait from before `fetch` is called until it
-    /// returns, for a monitor whose very reading of an event lets the releasing thread go on.
+    /// Adds the event that `fetch` returns, if any. Pins wait from before `fetch` is called until
+    /// it returns, for a monitor whose very reading of an event lets the releasing thread go on.
     pub fn record_with(&self, fetch: impl FnOnce() -> Option<Event>) {
-        // Relaxed: taking the ticket publishes it.
+        // Relaxed: moving the head publishes it.
         self.fetching.fetch_add(1, Relaxed);
-        let event = Some(Event::Suspected(Span::ALL));
-        let mut fetching = Fetching { journal: self, ticket: self.take_ticket(), event };
+        self.move_head();
+        let mut fetching = Fetching { journal: self, event: Some(Event::Suspected(Span::ALL)) };
         fetching.event = fetch();
     }
 
-    fn take_ticket(&self) -> usize {
-        // AcqRel: the ticket is visible before anything that the caller does next.
-        self.head.fetch_add(1, AcqRel)
+    fn move_head(&self) {
+        // AcqRel: it follows what the caller did before, and precedes what it does next.
+        self.head.fetch_add(1, AcqRel);
     }
 
-    fn write(&self, ticket: usize, event: Option<Event>) {
+    fn write(&self, ticket: usize, event: Event) {
         let (kind, span) = match event {
-            None => (0, Span::ALL),
-            Some(Event::Released(span)) => (1, span),
-            Some(Event::Suspected(span)) => (2, span),
-            Some(Event::Forked) => (3, Span::ALL),
-            Some(Event::Mapped(span)) => (4, span),
+            Event::Released(span) => (1, span),
+            Event::Suspected(span) => (2, span),
+            Event::Forked => (3, Span::ALL),
+            Event::Mapped(span) => (4, span),
         };
         let writing = ticket.wrapping_mul(2) | 1;
         let claim = |old: usize| (old & 1 == 0 && is_before(old, writing)).then_some(writing);
@@ -137,51 +139,51 @@ impl Journal {
                 entry.end.store(span.end(), Relaxed);
                 entry.stamp.store(writing.wrapping_add(1), Release);
             }
-            // Release: whoever sees the loss sees a head past its ticket.
+            // Release: whoever sees the loss sees the tickets past its own.
             None => _ = self.losses.fetch_add(1, Release),
-        }
-    }
-
-    /// The last event, unless it is still being written.
-    #[doc(hidden)]
-    pub fn latest(&self) -> Option<Event> {
-        let mut cursor = self.end();
-        cursor.ticket = cursor.ticket.wrapping_sub(1);
-        match self.next(&mut cursor) {
-            Next::Event(event) => event,
-            Next::NotYet | Next::Overflow => None,
         }
     }
 
     #[inline]
     pub(crate) fn head(&self) -> usize {
         // Relaxed: a release that concerns the caller happened before its call, and so did the
-        // ticket. The entries have their own ordering.
+        // move. The entries have their own ordering.
         self.head.load(Relaxed)
     }
 
-    /// A cursor after everything so far, unless that would skip an event that is yet to happen.
-    pub(crate) fn skip_all(&self) -> Option<Cursor> {
-        let end = self.end();
-        // Acquire, twice: the count is at least as new as the head, and the fetches are over.
-        fence(Acquire);
-        (self.fetching.load(Acquire) == 0).then_some(end)
+    /// The head, once every fetch that had moved it is over. Its events all lie before a later `end`.
+    pub(crate) fn settled_head(&self, pause: impl Fn(u32)) -> usize {
+        // Acquire: the count and the tickets are at least as new as the head.
+        let (head, mut round) = (self.head.load(Acquire), 0_u32);
+        // Acquire: pairs with the end of each fetch.
+        while self.fetching.load(Acquire) != 0 {
+            pause(round);
+            round = round.saturating_add(1);
+        }
+        head
     }
 
-    fn end(&self) -> Cursor {
-        // Acquire, and before the head: each loss that is counted lies behind the cursor.
+    /// A cursor after everything so far.
+    pub(crate) fn end(&self) -> Cursor {
+        // Acquire, and before the tickets: each loss that is counted lies behind the cursor.
         let losses = self.losses.load(Acquire);
-        Cursor { ticket: self.head(), losses }
+        Cursor { ticket: self.tickets.load(Relaxed), losses }
     }
 
-    /// Reads the event at `cursor`, which is behind the head.
+    /// Whether `cursor` has yet to reach `goal`, which was the end at some time.
+    pub(crate) fn is_short_of(&self, cursor: Cursor, goal: Cursor) -> bool {
+        // A cursor that seems to be ahead of the journal is behind by over half of all tickets.
+        is_before(cursor.ticket, goal.ticket) || is_before(self.end().ticket, cursor.ticket)
+    }
+
+    /// Reads the event at `cursor`, which is behind the end.
     pub(crate) fn next(&self, cursor: &mut Cursor) -> Next {
         let end = self.end();
         let intact = end.losses == cursor.losses
             && end.ticket.wrapping_sub(cursor.ticket) <= self.entries.len();
         if let Some(entry) = self.entry(cursor.ticket).filter(|_| intact) {
             let written = cursor.ticket.wrapping_add(1).wrapping_mul(2);
-            // The reading side of the sequence lock in `record_with`.
+            // The reading side of the sequence lock in `write`.
             let stamp = entry.stamp.load(Acquire);
             let kind = entry.kind.load(Relaxed);
             let span = Span::between(entry.start.load(Relaxed), entry.end.load(Relaxed));
@@ -200,8 +202,7 @@ impl Journal {
                 });
             }
         }
-        let Some(end) = self.skip_all() else { return Next::NotYet };
-        *cursor = end;
+        *cursor = self.end();
         Next::Overflow
     }
 
@@ -211,7 +212,7 @@ impl Journal {
 }
 
 /// Compares counters that wrap.
-pub(crate) fn is_before(a: usize, b: usize) -> bool {
+fn is_before(a: usize, b: usize) -> bool {
     (a.wrapping_sub(b) as isize) < 0
 }
 
@@ -234,7 +235,9 @@ mod tests {
             Cache::new(&device, config, environment, Storage::new(&mut bytes)).unwrap();
         let key = || cache.pin(Reader::SHARED, 0x1000, 1, Access::empty()).unwrap().key();
         let old = key();
-        journal.head.fetch_add(usize::MAX / 2 + 10, Relaxed);
+        for counter in [&journal.head, &journal.tickets] {
+            counter.fetch_add(usize::MAX / 2 + 10, Relaxed);
+        }
         assert_ne!(key(), old);
     }
 }

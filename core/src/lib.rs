@@ -29,6 +29,8 @@
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod access;
+#[doc(hidden)]
+pub mod address_space;
 mod arena;
 pub mod cache;
 pub mod conformance;

@@ -62,8 +62,17 @@ impl Span {
         self.start < other.end && other.start < self.end
     }
 
+    /// The addresses that are in both.
+    #[doc(hidden)]
+    #[inline]
+    pub fn intersection(self, other: Self) -> Option<Self> {
+        Self::between(self.start.max(other.start), self.end.min(other.end))
+    }
+
     /// The smallest span that covers both.
-    pub(crate) fn hull(self, other: Self) -> Self {
+    #[doc(hidden)]
+    #[inline]
+    pub fn hull(self, other: Self) -> Self {
         Self { start: self.start.min(other.start), end: self.end.max(other.end) }
     }
 

@@ -3,18 +3,26 @@
 
 use std::ffi::{CStr, CString};
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 use std::{fs, io};
 
 use pindown_core::PageSize;
 
 use crate::error::checked;
+pub use crate::pinned_pages::mprotect_moves_pinned_pages;
+use crate::system_call::raw;
 
 /// The size of an ordinary page.
+#[inline]
 pub fn page_size() -> PageSize {
-    // SAFETY: it only reads.
-    let bytes = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
-    PageSize::new(bytes as usize).unwrap_or(PageSize::KIB_4)
+    /// Kept, since the hooks need it at every call. Relaxed: it guards no memory.
+    static BYTES: AtomicUsize = AtomicUsize::new(0);
+    if BYTES.load(Relaxed) == 0 {
+        // SAFETY: it only reads.
+        BYTES.store(unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize, Relaxed);
+    }
+    PageSize::new(BYTES.load(Relaxed)).unwrap_or(PageSize::KIB_4)
 }
 
 /// The size of the host's memory.
@@ -72,6 +80,12 @@ fn may_lock_anything() -> Option<bool> {
 pub fn max_map_count() -> usize {
     let text = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
     text.trim().parse().unwrap_or(65_530)
+}
+
+/// Where the heap of `brk` ends.
+pub fn heap_end() -> usize {
+    // SAFETY: with 0 it only reports the break.
+    unsafe { raw(libc::SYS_brk, [0]) }.unwrap_or(0).next_multiple_of(page_size().bytes())
 }
 
 /// The host's name.
@@ -134,8 +148,8 @@ pub fn barrier() -> bool {
 
 /// Runs `command`, registering the process for it if that is still to be done.
 pub(crate) fn membarrier(command: i32, registration: i32) -> bool {
-    // SAFETY: the call touches no memory.
-    let run = |command: i32| unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 };
+    // SAFETY: the call touches no memory. Not libc's `syscall`, which may be half patched.
+    let run = |command: i32| unsafe { raw(libc::SYS_membarrier, [command as usize]).is_ok() };
     run(command) || run(registration) && run(command)
 }
 
@@ -145,7 +159,11 @@ pub fn pause(round: u32) {
     match round {
         0..8 => std::hint::spin_loop(),
         8..64 => std::thread::yield_now(),
-        _ => std::thread::sleep(Duration::from_micros(50)),
+        _ => {
+            let time = libc::timespec { tv_sec: 0, tv_nsec: 50_000 };
+            // SAFETY: it only reads the time. Unlike libc's, the call cannot cancel a hook's thread.
+            let _ = unsafe { raw(libc::SYS_nanosleep, [(&raw const time).expose_provenance()]) };
+        }
     }
 }
 

@@ -21,6 +21,7 @@ mod loopback;
 mod mappings;
 mod memory;
 mod mlock;
+mod pinned_pages;
 #[cfg(feature = "pmix")]
 mod pmix;
 mod process;
@@ -29,6 +30,7 @@ mod signals;
 mod slots;
 mod system_call;
 mod thread;
+mod tracker;
 mod userfaultfd;
 #[cfg(feature = "verbs")]
 mod verbs;
@@ -50,13 +52,14 @@ pub use window::PageKind;
 pub use verbs::{Port, QueuePair};
 #[doc(hidden)]
 pub use {
-    hooks::{Canary, Hooks, keep_freed_memory},
+    hooks::{Health, Hooks, keep_freed_memory},
     lock::{FutexLock, locked},
     loopback::{Endpoint, Loopback},
     mappings::{Mapping, Mappings},
     memory::{Anonymous, Pages},
     process::Process,
     segment::{Blueprint, FileSystem, Location, Segment},
+    tracker::{Subscription, Tracker},
     userfaultfd::Userfaultfd,
     window::Window,
 };

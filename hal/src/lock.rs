@@ -1,12 +1,15 @@
-//! A lock that sleeps, and never allocates.
+//! Locks that sleep, and never allocate.
 #![allow(unsafe_code, reason = "implements a raw lock with the futex system call")]
 
-use std::ptr;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{io, ptr};
 
 use pindown_core::Lock;
+
+use crate::host;
+use crate::system_call::raw;
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
@@ -30,17 +33,27 @@ impl FutexLock {
         }
         // Acquire: pairs with `unlock`.
         while self.0.swap(AWAITED, Acquire) != FREE {
-            self.futex(libc::FUTEX_WAIT, AWAITED);
+            let _ = sleep(&self.0, AWAITED, None);
         }
     }
+}
 
-    #[cold]
-    fn futex(&self, operation: i32, value: u32) {
-        let (operation, forever) =
-            (operation | libc::FUTEX_PRIVATE_FLAG, ptr::null::<libc::timespec>());
-        // SAFETY: the word is alive, and is only read. Every failure means "look again".
-        unsafe { libc::syscall(libc::SYS_futex, self.0.as_ptr(), operation, value, forever) };
+/// Sleeps while `word` is `value`, but no longer than `limit`. It may return early.
+#[cold]
+fn sleep(word: &AtomicU32, value: u32, limit: Option<&libc::timespec>) -> io::Result<usize> {
+    let wait = (libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG) as usize;
+    let limit = limit.map_or(0, |limit| ptr::from_ref(limit).expose_provenance());
+    // SAFETY: the word and the limit are alive, and are only read.
+    unsafe {
+        raw(libc::SYS_futex, [word.as_ptr().expose_provenance(), wait, value as usize, limit])
     }
+}
+
+#[cold]
+fn wake_one(word: &AtomicU32) {
+    let wake = (libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG) as usize;
+    // SAFETY: it touches no memory.
+    let _ = unsafe { raw(libc::SYS_futex, [word.as_ptr().expose_provenance(), wake, 1]) };
 }
 
 // SAFETY: only the thread that moves the word away from `FREE` holds the lock.
@@ -64,7 +77,82 @@ unsafe impl Lock for FutexLock {
     unsafe fn unlock(&self) {
         // Release: publishes the holder's work.
         if self.0.swap(FREE, Release) == AWAITED {
-            self.futex(libc::FUTEX_WAKE, 1);
+            wake_one(&self.0);
+        }
+    }
+}
+
+/// A lock for hooks, which may run in a signal handler or while other threads are stopped.
+///
+/// `try_lock` waits, but fails at once if the calling thread holds the lock, and after a second if
+/// another does. From then until that one lets go, nobody waits.
+#[derive(Debug)]
+pub(crate) struct BoundedLock {
+    /// `FREE`, or the holder's tag. Its lowest bit says that a thread may be asleep.
+    word: AtomicU32,
+    /// Relaxed: it guards no memory.
+    is_stuck: AtomicBool,
+}
+
+impl BoundedLock {
+    const SLEEPER: u32 = 1;
+
+    /// Threads lie much further apart than 64 bytes. Two with one tag only fail to wait.
+    #[inline]
+    fn own_tag() -> u32 {
+        ((host::thread_identity() >> 6) as u32) << 2 | 2
+    }
+
+    #[cold]
+    fn wait(&self, tag: u32) -> bool {
+        const LIMIT: libc::timespec = libc::timespec { tv_sec: 1, tv_nsec: 0 };
+        let mut claim = tag;
+        for round in 0_u64.. {
+            // Acquire: pairs with `unlock`.
+            let Err(held) = self.word.compare_exchange(FREE, claim, Acquire, Relaxed) else {
+                return true;
+            };
+            if held & !Self::SLEEPER == tag || self.is_stuck.load(Relaxed) {
+                break;
+            }
+            let awaited = held | Self::SLEEPER;
+            if round < 100 {
+                std::hint::spin_loop();
+            // Relaxed: the flag guards no memory.
+            } else if self.word.compare_exchange(held, awaited, Relaxed, Relaxed).is_ok() {
+                // Having slept, it may have been woken in the place of others who still sleep.
+                claim |= Self::SLEEPER;
+                let outcome = sleep(&self.word, awaited, Some(&LIMIT));
+                if outcome.is_err_and(|error| error.raw_os_error() == Some(libc::ETIMEDOUT)) {
+                    self.is_stuck.store(self.word.load(Relaxed) == awaited, Relaxed);
+                }
+            }
+        }
+        false
+    }
+}
+
+// SAFETY: only the thread that moves the word away from `FREE` holds the lock.
+unsafe impl Lock for BoundedLock {
+    const UNLOCKED: Self = Self { word: AtomicU32::new(FREE), is_stuck: AtomicBool::new(false) };
+
+    fn lock(&self) {
+        (0..).take_while(|_| !self.try_lock()).for_each(host::pause);
+    }
+
+    #[inline]
+    fn try_lock(&self) -> bool {
+        let tag = Self::own_tag();
+        // Acquire: pairs with `unlock`.
+        self.word.compare_exchange(FREE, tag, Acquire, Relaxed).is_ok() || self.wait(tag)
+    }
+
+    #[inline]
+    unsafe fn unlock(&self) {
+        self.is_stuck.store(false, Relaxed);
+        // Release: publishes the holder's work.
+        if self.word.swap(FREE, Release) & Self::SLEEPER != 0 {
+            wake_one(&self.word);
         }
     }
 }

@@ -28,7 +28,9 @@ static FOR_LEAK_CHECKERS: AtomicPtr<Shared> = AtomicPtr::new(ptr::null_mut());
 pub(crate) struct Shared {
     pub(crate) locked: OnceLock<Mutex<crate::mlock::Locked>>,
     pub(crate) userfaultfd: Mutex<crate::userfaultfd::Users>,
-    pub(crate) hooks: Mutex<()>,
+    /// Whether the hooks have taken stock of this process's mappings.
+    pub(crate) hooks: Mutex<bool>,
+    pub(crate) tracker: OnceLock<crate::Tracker>,
     #[cfg(feature = "verbs")]
     pub(crate) fork_init: Mutex<()>,
 }
@@ -89,6 +91,13 @@ impl Process {
     pub(crate) fn shared() -> Result<&'static Shared, Error> {
         // SAFETY: a process that is not inherited points to a `Shared` that is never freed.
         Ok(unsafe { &*Self::current()?.shared.load(Relaxed) })
+    }
+
+    /// That share, if it has been made. This is safe inside `malloc`.
+    #[inline]
+    pub(crate) fn existing_shared() -> Option<&'static Shared> {
+        // SAFETY: as in `shared`.
+        Some(unsafe { &*Self::existing()?.shared.load(Relaxed) })
     }
 
     /// Whether this is the parent's, seen from a forked child.

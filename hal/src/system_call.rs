@@ -2,6 +2,60 @@
 #![allow(unsafe_code, reason = "enters the kernel")]
 
 use std::ffi::c_long;
+use std::io;
+
+use pindown_core::Span;
+
+/// Makes a call that no hook sees. It leaves `errno` alone, and is no cancellation point.
+///
+/// # Safety
+/// Whatever the call itself requires.
+#[inline(always)]
+pub(crate) unsafe fn raw<const N: usize>(number: c_long, given: [usize; N]) -> io::Result<usize> {
+    let arguments = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
+    // SAFETY: the caller's promise.
+    match unsafe { Call { number, arguments }.make() } {
+        code @ -4095..0 => Err(io::Error::from_raw_os_error(-code as i32)),
+        value => Ok(value as usize),
+    }
+}
+
+/// Private pages that no hook sees come or go. They are unmapped on drop.
+#[derive(Debug)]
+pub(crate) struct RawPages(Span);
+
+impl RawPages {
+    /// `len` writable bytes, at `hint` if that is free.
+    pub(crate) fn map(hint: usize, len: usize) -> io::Result<Self> {
+        let [rights, flags] =
+            [libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS];
+        // SAFETY: without `MAP_FIXED`, nothing is replaced.
+        let start = unsafe {
+            raw(libc::SYS_mmap, [hint, len, rights as usize, flags as usize, usize::MAX])
+        };
+        Ok(Self(Span::new(start?, len).ok_or(io::ErrorKind::InvalidInput)?))
+    }
+
+    pub(crate) fn span(&self) -> Span {
+        self.0
+    }
+}
+
+impl Drop for RawPages {
+    fn drop(&mut self) {
+        // SAFETY: the pages are ours, and are not used again.
+        let _ = unsafe { raw(libc::SYS_munmap, [self.0.start(), self.0.len()]) };
+    }
+}
+
+/// Sets the protection of `pages`, unseen by the hooks.
+///
+/// # Safety
+/// Nothing relies on a right that they lose.
+pub(crate) unsafe fn protect(pages: Span, rights: i32) -> io::Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { raw(libc::SYS_mprotect, [pages.start(), pages.len(), rights as usize]) }.map(drop)
+}
 
 /// The hooks' entry code relies on this layout.
 #[repr(C)]

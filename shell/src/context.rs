@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use pindown_core::{Access, Span};
-use pindown_hal::{Canary, Device, Error};
+use pindown_hal::{Device, Error};
 
 use crate::engine::{Cache, Engine};
 use crate::lease::{CoreLease, Lease};
@@ -39,9 +39,8 @@ use crate::{CacheError, Rail, Request, Settings, backend, readers};
 #[derive(Debug)]
 pub struct Context {
     pub(crate) engine: Arc<Engine>,
-    /// Both are the engine's. Here a hit reaches them with one load less.
+    /// The engine's. Here a hit reaches it with one load less.
     first: NonNull<Cache>,
-    pub(crate) canary: Canary,
 }
 
 // SAFETY: `first` stands for a reference into the engine, which threads may share.
@@ -58,7 +57,7 @@ impl Context {
     }
 
     fn of(engine: Arc<Engine>) -> Self {
-        Self { first: engine.cache().into(), canary: engine.canary, engine }
+        Self { first: engine.cache().into(), engine }
     }
 
     #[inline(always)]
@@ -85,7 +84,7 @@ impl Context {
 
     /// The device of each rail.
     pub fn devices(&self) -> impl Iterator<Item = &Device> {
-        self.engine.unchecked_caches().map(Cache::registrar)
+        self.engine.caches().map(Cache::registrar)
     }
 
     /// The device that the keys are for.
@@ -101,11 +100,7 @@ impl Context {
         len: usize,
         access: Access,
     ) -> Result<Lease<'_>, CacheError> {
-        let hit = match self.canary.is_intact() {
-            true => self.first().try_hit(readers::current(), address.addr(), len, access),
-            false => None,
-        };
-        Ok(match hit {
+        Ok(match self.first().try_hit(readers::current(), address.addr(), len, access) {
             Some(lease) => Lease::untracked(lease, &self.engine, address.addr(), len),
             None => Lease::new(
                 self.pin_slowly(address, len, access)?,
@@ -125,9 +120,7 @@ impl Context {
         access: Access,
     ) -> Result<CoreLease<'_>, CacheError> {
         let (reader, address) = (readers::assigned(), address.expose_provenance());
-        if self.canary.is_intact()
-            && let Some(lease) = self.first().try_longer_hit(reader, address, len, access)
-        {
+        if let Some(lease) = self.first().try_longer_hit(reader, address, len, access) {
             return Ok(lease);
         }
         self.engine.cache().pin_slowly(reader, address, len, access)
@@ -185,25 +178,29 @@ impl Context {
     /// It does not allocate, log or deregister, so an allocator or a registrar may call it.
     pub fn invalidate(&self, address: *const u8, len: usize) {
         if let Some(span) = clipped(address, len) {
-            self.engine.unchecked_caches().for_each(|cache| cache.invalidate(span));
+            self.engine.caches().for_each(|cache| cache.invalidate(span));
         }
     }
 
     /// Deregisters every region that touches these bytes. After `Ok`, none of their keys works.
     pub fn revoke(&self, address: *const u8, len: usize) -> Result<(), CacheError> {
-        clipped(address, len)
-            .map_or(Ok(()), |span| self.engine.on_every_rail(|cache| cache.revoke(span)))
+        let Some(span) = clipped(address, len) else { return Ok(()) };
+        let outcome = self.engine.on_every_rail(|cache| cache.revoke(span));
+        self.engine.surroundings.monitors.end_idle_watches(span);
+        outcome
     }
 
-    /// Revokes everything but the keys of pools.
+    /// Revokes everything but the keys of pools, and stops watching what no context has cached.
     pub fn flush(&self) -> Result<(), CacheError> {
-        self.engine.on_every_rail(Cache::flush)
+        let outcome = self.engine.on_every_rail(Cache::flush);
+        self.engine.surroundings.monitors.end_idle_watches(Span::ALL);
+        outcome
     }
 
     /// Deregisters what was invalidated and is not leased, and returns how many regions that was.
     /// Misses do this too, so only a program that never misses needs to call it.
     pub fn collect(&self) -> Result<usize, CacheError> {
-        self.engine.unchecked_caches().map(Cache::collect).sum()
+        self.engine.caches().map(Cache::collect).sum()
     }
 
     /// The counters, the monitor and the fallbacks.
@@ -212,11 +209,7 @@ impl Context {
         let (cache, monitor) = (self.engine.cache().statistics()?, surroundings.monitors.kind());
         Ok(Statistics {
             cache,
-            rails: self
-                .engine
-                .unchecked_caches()
-                .map(Cache::statistics)
-                .collect::<Result<_, _>>()?,
+            rails: self.engine.caches().map(Cache::statistics).collect::<Result<_, _>>()?,
             monitor,
             leave_pinned: self.engine.network().policy().leave_pinned,
             leave_pinned_pipeline: self.engine.network().policy().leave_pinned_pipeline,

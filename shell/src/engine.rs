@@ -7,14 +7,16 @@ use std::sync::{Arc, OnceLock};
 use pindown_core::cache::{self, Budget, Environment};
 use pindown_core::rails::Network;
 use pindown_core::{Access, PageSize, Span, Storage, Switch};
-use pindown_hal::{Canary, Device, Error, ErrorKind, FutexLock, Keys, Pages, Process};
+use pindown_hal::{
+    Device, Error, ErrorKind, FutexLock, Keys, Pages, Process, Subscription, Tracker,
+};
 
 use crate::monitor::Monitors;
 use crate::pool::{LeasedRanges, Pools};
 use crate::services::Services;
 use crate::settings::{Settings, invalid};
 use crate::statistics::Fallbacks;
-use crate::{CacheError, Limit, Monitor, Rail, backend, limits};
+use crate::{CacheError, Limit, Rail, backend, limits};
 
 pub(crate) type Cache = cache::Cache<'static, Device, FutexLock>;
 
@@ -31,10 +33,10 @@ pub(crate) struct Surroundings {
 pub(crate) struct Engine {
     /// One for each rail that has a device. There is at least one.
     caches: ManuallyDrop<Vec<Cache>>,
-    /// What the shortest hit checks in place of `check_monitors`.
-    pub(crate) canary: Canary,
+    /// What lets the hooks and the userfaultfd reach the caches.
+    subscriptions: Vec<Subscription>,
     /// With a monitor, and once it has been lost.
-    pub(crate) networks: [Network; 2],
+    networks: [Network; 2],
     pub(crate) pools: Pools,
     /// Each shared pool and symmetric heap that is registered here has a clone.
     pub(crate) registrations: Arc<()>,
@@ -65,7 +67,6 @@ impl Engine {
         let process = Process::current()?;
         let fallbacks = Arc::new(fallbacks);
         let monitors = Monitors::start(settings, Arc::clone(&fallbacks))?;
-        let canary = if settings.check_leases { Canary::broken() } else { monitors.canary() };
         let mut policy = *unmonitored.policy();
         (policy.leave_pinned, policy.leave_pinned_pipeline) = monitors.what_stays(settings);
         let networks = [Network::new(&links, policy)?, unmonitored];
@@ -108,9 +109,13 @@ impl Engine {
             caches.push(Cache::new(device, config, environment, books)?);
         }
 
+        let subscribe = |tracker: &'static Tracker| {
+            // SAFETY: the vector never grows, and the engine drops the subscriptions first.
+            caches.iter().map(|cache| unsafe { tracker.subscribe(cache) }).collect()
+        };
         let engine = Arc::new(Self {
+            subscriptions: surroundings.monitors.tracker().map(subscribe).unwrap_or_default(),
             caches: ManuallyDrop::new(caches),
-            canary,
             networks,
             pools,
             registrations: Arc::default(),
@@ -124,39 +129,25 @@ impl Engine {
         Ok(engine)
     }
 
-    /// Falls back if the hooks have been overwritten. Call it before a key is handed out.
-    #[inline]
-    pub(crate) fn check_monitors(&self) {
-        if !self.canary.is_intact() {
-            self.surroundings.monitors.check_hooks();
-        }
-    }
-
-    /// The first cache, once it is known that the monitors still work.
+    /// The first rail's cache.
     #[inline]
     pub(crate) fn cache(&self) -> &Cache {
-        self.surroundings.monitors.check_hooks();
         &self.caches[0]
     }
 
-    /// Every cache, for a call that hands out no key.
     #[inline]
-    pub(crate) fn unchecked_caches(&self) -> std::slice::Iter<'_, Cache> {
+    pub(crate) fn caches(&self) -> std::slice::Iter<'_, Cache> {
         self.caches.iter()
     }
 
     #[inline]
     pub(crate) fn network(&self) -> &Network {
-        let has_lost_monitor =
-            !self.canary.is_intact() && self.surroundings.monitors.kind() == Monitor::None;
-        &self.networks[usize::from(has_lost_monitor)]
+        &self.networks[usize::from(self.surroundings.monitors.is_lost())]
     }
 
     /// Registers memory of pindown's own with every rail. After a failure, revoke it.
     pub(crate) fn pin_owned(&self, span: Span, access: Access) -> Result<Vec<Keys>, CacheError> {
-        self.unchecked_caches()
-            .map(|cache| cache.pin_owned(span, access).map(|lease| lease.key()))
-            .collect()
+        self.caches().map(|cache| cache.pin_owned(span, access).map(|lease| lease.key())).collect()
     }
 
     /// Goes on after a failure, and returns the first.
@@ -164,14 +155,14 @@ impl Engine {
         &self,
         work: impl Fn(&Cache) -> Result<(), CacheError>,
     ) -> Result<(), CacheError> {
-        let outcomes: Vec<_> = self.unchecked_caches().map(work).collect();
+        let outcomes: Vec<_> = self.caches().map(work).collect();
         outcomes.into_iter().collect()
     }
 
     /// Makes room for a cache that has met `limit`, and returns whether it did.
     pub(crate) fn relieve(&self, limit: Limit) -> bool {
         let is_shared = !matches!(limit, Limit::Regions(_));
-        is_shared && self.unchecked_caches().any(|cache| cache.evict() == Ok(true))
+        is_shared && self.caches().any(|cache| cache.evict() == Ok(true))
             || self.pools.relieve(self)
     }
 
@@ -204,6 +195,7 @@ impl Drop for Engine {
             return;
         }
         self.pools.close_or_leak(self);
+        self.subscriptions.clear();
         // SAFETY: they are not used again.
         unsafe { ManuallyDrop::drop(&mut self.caches) };
     }

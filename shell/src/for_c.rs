@@ -28,7 +28,6 @@ impl Context {
         len: usize,
         access: Access,
     ) -> Result<Lease<'_>, Refusal<'_>> {
-        self.canary.is_intact().then_some(()).ok_or(Refusal::CLEAN)?;
         let request = Request::new(address.addr(), len, access);
         let lease = self.first().try_hit_in_leaf(readers::current_in_library(), request)?;
         Ok(Lease::untracked(lease, &self.engine, address.addr(), len))
@@ -52,7 +51,7 @@ impl Context {
 
     /// Has to follow a release that is unfinished.
     pub fn finish_release(&self, lease: RawLease) {
-        self.engine.unchecked_caches().for_each(|cache| cache.finish_release(lease));
+        self.engine.caches().for_each(|cache| cache.finish_release(lease));
     }
 
     /// Whether a raw lease, a shared pool or a symmetric heap still uses it.
@@ -60,6 +59,6 @@ impl Context {
         let is_registered = Arc::strong_count(&self.engine.registrations) > 1;
         // Acquire: pairs with the drop of the last registration's token.
         fence(Acquire);
-        is_registered || self.engine.unchecked_caches().any(Cache::has_slot_leases)
+        is_registered || self.engine.caches().any(Cache::has_slot_leases)
     }
 }

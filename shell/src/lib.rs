@@ -55,7 +55,8 @@ pub use context::Context;
 pub use lease::{Lease, OwnedLease};
 pub use pindown_core::DescriptorError;
 pub use pindown_core::cache::{
-    Error as CacheError, Limit, Misses, Request, Statistics as CacheStatistics,
+    Error as CacheError, Limit, Misses, Monitor as Watcher, Notice, Request,
+    Statistics as CacheStatistics, Unwatched,
 };
 pub use pindown_core::rails::{Link, RailKey, Stopped};
 pub use pindown_core::shared::{

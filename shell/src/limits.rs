@@ -37,7 +37,8 @@ pub(crate) fn config(settings: &Settings, device: &Device) -> Result<Config, Err
     let mut config =
         Config::new(page_size, max_regions.min(device.limits().max_regions), max_bytes);
     config.widen_rights = settings.widen_rights;
-    config.max_readers = MAX_READERS;
+    // With no slots there is no shortest hit, which could not track its lease.
+    config.max_readers = if settings.check_leases { 0 } else { MAX_READERS };
     // Four times what can be pinned, since buffers are scattered. Only what is used is resident.
     config.index_pages = (max_bytes / 4096 * 4).clamp(1 << 16, 1 << 24).next_power_of_two();
     config.validate().map_err(invalid)?;

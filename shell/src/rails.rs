@@ -111,7 +111,6 @@ impl Plan<'_> {
 pub struct Pipeline<'c> {
     /// Boxed, so that a route is small.
     inner: Box<rails::Pipeline<'c, 'static, Device, FutexLock>>,
-    engine: &'c Engine,
     _tracked: Tracked<'c>,
 }
 
@@ -119,7 +118,6 @@ impl Pipeline<'_> {
     /// Registers the next fragment. `None` means that there is none left, or that one has to
     /// complete first. A failure releases every fragment.
     pub fn next_fragment(&mut self) -> Result<Option<Piece>, Stopped> {
-        self.engine.check_monitors();
         self.inner.next_fragment(readers::assigned())
     }
 
@@ -154,17 +152,15 @@ fn turn() -> usize {
 impl Context {
     #[inline]
     fn rails(&self) -> Rails<'_, 'static, Device, FutexLock> {
-        self.engine.check_monitors();
-        Rails::new(self.engine.network(), self.engine.unchecked_caches().as_slice())
+        Rails::new(self.engine.network(), self.engine.caches().as_slice())
     }
 
-    /// It takes no lock. Under `check_leases` the canary stops it.
+    /// It takes no lock. It cannot track its plan, so `check_leases` stops it.
     #[inline(always)]
     fn try_plan(&self, turn: usize, request: Request) -> Option<Plan<'_>> {
-        self.engine.canary.is_intact().then_some(())?;
-        let rails = Rails::new(&self.engine.networks[0], self.engine.unchecked_caches().as_slice());
+        self.engine.leased.is_none().then_some(())?;
         Some(Plan {
-            inner: rails.try_plan(readers::current(), turn, request)?,
+            inner: self.rails().try_plan(readers::current(), turn, request)?,
             _tracked: Tracked(None),
         })
     }
@@ -191,7 +187,7 @@ impl Context {
         Ok(match route {
             rails::Route::Direct(inner) => Route::Direct(Plan { inner, _tracked }),
             rails::Route::Pipelined(inner) => {
-                Route::Pipelined(Pipeline { inner: inner.into(), engine: &self.engine, _tracked })
+                Route::Pipelined(Pipeline { inner: inner.into(), _tracked })
             }
         })
     }
@@ -221,7 +217,7 @@ impl Context {
     ) -> Result<Pipeline<'_>, CacheError> {
         let request = Request::new(address.expose_provenance(), len, access);
         let inner = self.rails().pipeline(turn(), request)?.into();
-        Ok(Pipeline { inner, engine: &self.engine, _tracked: Tracked::new(&self.engine, request) })
+        Ok(Pipeline { inner, _tracked: Tracked::new(&self.engine, request) })
     }
 
     fn on_rail<'c>(

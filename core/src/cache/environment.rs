@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "memory safety rests on the host's barrier")]
 
 use core::fmt;
+use core::sync::atomic::AtomicUsize;
 
 use super::{Budget, Limit};
 use crate::journal::{Entry, Journal};
@@ -52,11 +53,22 @@ pub trait Monitor: Sync {
     /// registered for one use.
     fn watch(&self, pages: Span) -> Result<Notice, Unwatched>;
 
-    /// Makes sure that every release so far has its place in the journal. It is called before
-    /// each hit on a [`Notice::Lagging`] region, which on `false` is not used.
+    /// Makes sure that every release so far has been reported. It is called before each hit on a
+    /// [`Notice::Lagging`] region, which on `false` is not used.
     fn catch_up(&self) -> bool {
         true
     }
+
+    /// A word that changes when the monitor may have stopped working. Every hit reads it.
+    #[doc(hidden)]
+    fn canary(&self) -> &AtomicUsize {
+        static CONSTANT: AtomicUsize = AtomicUsize::new(0);
+        &CONSTANT
+    }
+
+    /// Records whatever a change of the canary means. No key goes out until it returns.
+    #[doc(hidden)]
+    fn review(&self) {}
 }
 
 /// When a [`Monitor`] reports a release.

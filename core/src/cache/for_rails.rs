@@ -46,18 +46,24 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         request: Request,
     ) -> Result<Option<Lease<'_, R::Key>>, Error> {
         let pages = self.pages(request.address, request.len)?;
-        // An inherited cache must leave the parent's monitor alone.
-        drop(self.books()?);
-        let objections = objections_to(request.access)
-            | if self.environment.monitor.catch_up() { 0 } else { LAGGING };
-        let mut books = self.current_books()?;
-        let serves = |&(id, _): &(u32, _)| {
-            books.phase(id).is_valid() && self.region(id).state() & objections == 0
-        };
-        let Some((id, _)) =
-            books.tree.covering(pages).filter(serves).min_by_key(|(_, span)| span.len())
-        else {
-            return Ok(None);
+        let mut caught_up: CaughtUp = None;
+        let (mut books, id) = loop {
+            let books = self.current_books()?;
+            let objections =
+                objections_to(request.access) | if caught_up == Some(false) { LAGGING } else { 0 };
+            let serves = |&(id, _): &(u32, _)| {
+                books.phase(id).is_valid() && self.region(id).state() & objections == 0
+            };
+            let Some((id, _)) =
+                books.tree.covering(pages).filter(serves).min_by_key(|(_, span)| span.len())
+            else {
+                return Ok(None);
+            };
+            if caught_up.is_some() || self.region(id).state() & LAGGING == 0 {
+                break (books, id);
+            }
+            drop(books);
+            caught_up = Some(self.environment.monitor.catch_up());
         };
         let hold = self.count_lease(self.region(id), 0).ok_or(Error::TooManyLeases)?;
         books.statistics.hits += 1;

@@ -11,7 +11,7 @@ use super::raw::Refusal;
 use super::reader::Slot;
 use super::region::{CLOSED, FENCED, LAGGING, ONE_LEASE, Region, UNTOUCHED, objections_to};
 use super::{Cache, Lease, Reader};
-use crate::sync::{Acquire, Relaxed, SeqCst, compiler_fence, fence};
+use crate::sync::{Relaxed, SeqCst, compiler_fence, fence};
 use crate::{Access, Lock, Registrar, Span};
 
 impl<R: Registrar, L: Lock> Cache<'_, R, L> {
@@ -39,7 +39,7 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         len: usize,
         access: Access,
     ) -> Option<Lease<'_, R::Key>> {
-        self.readers.get(reader.0).filter(|slots| slots.is_open() && self.is_drained())?;
+        self.readers.get(reader.0).filter(|slots| slots.is_open() && self.is_gate_open())?;
         let (id, objections) = (self.index.for_address(address), objections_to(access) | LAGGING);
         let buffer = Span::new(address, len)?;
         self.state_if_serving(id, buffer, objections)?;
@@ -58,8 +58,8 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
             let region = self.region(self.index.for_address(request.address));
             let only_lags =
                 region.state() & (objections_to(request.access) | CLOSED | LAGGING) == LAGGING;
-            // An inherited cache is never drained, and must leave the parent's monitor alone.
-            if only_lags && region.covers(request.address, request.len) && self.is_drained() {
+            // An inherited cache's gate never opens, and it must leave the parent's monitor alone.
+            if only_lags && region.covers(request.address, request.len) && self.is_gate_open() {
                 *caught_up = Some(self.environment.monitor.catch_up());
             }
         }
@@ -85,7 +85,7 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
     ) -> Result<Lease<'_, R::Key>, Refusal<'_>> {
         let Request { address, len, access } = request;
         let slots =
-            self.readers.get(reader.0).filter(|_| self.is_drained()).ok_or(Refusal::CLEAN)?;
+            self.readers.get(reader.0).filter(|_| self.is_gate_open()).ok_or(Refusal::CLEAN)?;
         let hits = slots.hits();
         let slot = slots.next_if_free(hits).ok_or(Refusal::CLEAN)?;
         let region = self.mark(slot, self.index.for_address(address));
@@ -119,13 +119,6 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         slot: Option<&'c Slot>,
     ) -> Hold<'c, R::Key> {
         Hold { region, slot, lessor: self }
-    }
-
-    /// Whether every event in the journal has been applied to the regions.
-    #[inline(always)]
-    pub(super) fn is_drained(&self) -> bool {
-        // Acquire: the regions that the drain closed are seen closed.
-        self.drained.load(Acquire) == self.environment.journal.head()
     }
 
     #[inline(always)]

@@ -4,8 +4,7 @@ use super::books::{Authority, Books, List, Phase};
 use super::region::ONE_LEASE;
 use super::retire::PATIENCE;
 use super::{Cache, Error, Guard};
-use crate::journal::{Event, Next, is_before};
-use crate::sync::Release;
+use crate::journal::Event;
 use crate::{Lock, Registrar, Span};
 
 /// How many pauses to give a mark to prove itself the passing one of a failed hit.
@@ -21,6 +20,21 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         if let Ok(mut books) = self.books() {
             self.apply(&mut books, Event::Released(span));
         }
+    }
+
+    /// Applies `event` now, which spares the journal and the hits on other regions. It never
+    /// waits: on `false`, record the event in the journal.
+    #[doc(hidden)]
+    pub fn try_apply(&self, event: Event) -> bool {
+        self.written.books.try_lock().map(|mut books| self.apply(&mut books, event)).is_some()
+    }
+
+    /// Whether a region that relies on a monitor touches `span`. `None` if the cache is busy.
+    #[doc(hidden)]
+    pub fn try_has_regions(&self, span: Span) -> Option<bool> {
+        let books = self.written.books.try_lock()?;
+        let is_monitored = |(id, _)| books.phase(id).yields_to() != Authority::Owner;
+        Some(books.tree.overlapping(span).any(is_monitored))
     }
 
     /// Deregisters what was invalidated and is not leased, and tries again where that failed
@@ -102,41 +116,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         }
     }
 
-    /// Takes the lock, with every event that was recorded before the call applied.
-    #[inline(always)]
-    pub(super) fn current_books(&self) -> Result<Guard<'_, 's, L>, Error> {
-        let mut books = self.books()?;
-        if !self.is_drained() {
-            self.drain(&mut books);
-        }
-        Ok(books)
-    }
-
-    fn drain(&self, books: &mut Guard<'_, 's, L>) {
-        let journal = self.environment.journal;
-        let (head, mut round) = (journal.head(), 0_u32);
-        // A cursor that seems to be ahead of the journal is behind by over half of all tickets.
-        while is_before(books.cursor.ticket, head) || is_before(journal.head(), books.cursor.ticket)
-        {
-            match journal.next(&mut books.cursor) {
-                Next::Event(Some(event)) => self.apply(books, event),
-                Next::Event(None) => {}
-                Next::NotYet => {
-                    Guard::unlocked(books, || self.environment.host.pause(round));
-                    round = round.saturating_add(1);
-                }
-                Next::Overflow => {
-                    books.statistics.overflows += 1;
-                    self.apply(books, Event::Suspected(Span::ALL));
-                    self.apply(books, Event::Forked);
-                }
-            }
-        }
-        // Release: a hit that sees this sees the regions closed.
-        self.drained.store(books.cursor.ticket, Release);
-    }
-
-    fn apply(&self, books: &mut Books<'_>, event: Event) {
+    pub(super) fn apply(&self, books: &mut Books<'_>, event: Event) {
         match event {
             Event::Released(span) | Event::Mapped(span) => {
                 self.rule_out(books, span, Authority::Report)

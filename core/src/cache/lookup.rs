@@ -197,12 +197,12 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     ) -> Result<Search<'_, 's, R::Key, L>, Error> {
         let has_slots = self.readers.get(reader.0).is_none_or(|slots| slots.is_open());
         if let Some((id, state)) = self.hinted(pages, access).filter(|_| has_slots) {
-            if state & LAGGING != 0 && caught_up.is_none() && self.is_drained() {
+            if state & LAGGING != 0 && caught_up.is_none() && self.is_gate_open() {
                 *caught_up = Some(self.environment.monitor.catch_up());
             }
             let objections =
                 objections_to(access) | if *caught_up == Some(true) { 0 } else { LAGGING };
-            if self.is_drained()
+            if self.is_gate_open()
                 && let Some(lease) = self.lease_hinted(reader, id, pages, objections)
             {
                 return Ok(Search::Hit(lease));

@@ -19,6 +19,7 @@ mod environment;
 mod error;
 mod evict;
 mod for_rails;
+mod gate;
 mod hit;
 mod index;
 mod invalidate;
@@ -64,6 +65,9 @@ pub struct Cache<'s, R: Registrar, L: Lock = SpinLock> {
     readers: &'s [Slots],
     /// The journal's head when it was last drained.
     drained: AtomicUsize,
+    /// The monitor's, and what it read as when the monitor was last reviewed.
+    canary: &'s core::sync::atomic::AtomicUsize,
+    reviewed: AtomicUsize,
     environment: Environment<'s>,
     config: Config,
     max_region_bytes: usize,
@@ -97,15 +101,8 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let readers = storage.take(config.max_readers).ok_or(short)?;
         let regions: &[Region<R::Key>] = storage.take(entries).ok_or(short)?;
         let index = Index::new(&config, &mut storage).ok_or(short)?;
-        let mut round = 0_u32;
-        let cursor = loop {
-            match environment.journal.skip_all() {
-                Some(cursor) => break cursor,
-                None => environment.host.pause(round),
-            }
-            round = round.saturating_add(1);
-        };
-        let books = Books::new(entries, cursor, &mut storage).ok_or(short)?;
+        let head = environment.journal.settled_head(|round| environment.host.pause(round));
+        let books = Books::new(entries, environment.journal.end(), &mut storage).ok_or(short)?;
         regions[books::NONE as usize].vacate();
 
         let limits = registrar.limits();
@@ -114,7 +111,9 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             index,
             regions,
             readers,
-            drained: AtomicUsize::new(books.cursor.ticket),
+            drained: AtomicUsize::new(head),
+            canary: environment.monitor.canary(),
+            reviewed: AtomicUsize::new(0),
             environment,
             config,
             max_region_bytes: limits.max_region_bytes,

@@ -7,62 +7,95 @@ use std::ptr;
 
 use pindown_core::Span;
 
-use super::intercept::intercept;
+use super::chain::dispatch;
+use super::intercept::CALLS;
+use crate::userfaultfd::REGISTER;
 
 pub(super) const REACH: usize = 1 << 27;
-pub(super) const STUB_BYTES: usize = 32;
+pub(super) const STUB_BYTES: usize = 64;
 
 const SVC: u32 = 0xD400_0001;
 
-fn instructions(code: &[u8]) -> impl Iterator<Item = u32> {
-    code.as_chunks().0.iter().copied().map(u32::from_le_bytes)
+/// A place where a function enters the kernel.
+pub(super) enum Entrance {
+    /// With the call's number if it is a constant, and the way to hook it, which there always is.
+    Open { number: Option<c_long>, site: Option<Site> },
+    Hooked { stub: usize },
+}
+
+/// One `svc`.
+#[derive(Debug)]
+pub(super) struct Site {
+    pub(super) address: usize,
+    pub(super) bytes: Vec<u8>,
+}
+
+fn instructions(code: &[u8]) -> Vec<u32> {
+    code.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect()
 }
 
 fn branch(from: usize, to: usize) -> u32 {
     0x1400_0000 | (to.wrapping_sub(from) >> 2) as u32 & 0x03FF_FFFF
 }
 
-pub(super) fn starts_with_jump(code: &[u8]) -> bool {
-    let is_branch_to_register = |instruction: u32| instruction & !0x3E0 == 0xD61F_0000;
-    let is_branch = |instruction: u32| instruction >> 26 == 0b101;
-    instructions(code).take(6).any(is_branch_to_register)
-        || instructions(code).take(1).any(is_branch)
+fn branch_target(from: usize, instruction: u32) -> Option<usize> {
+    let offset = (instruction << 6) as i32 >> 4;
+    (instruction >> 26 == 0b101).then(|| from.wrapping_add_signed(offset as isize))
 }
 
-/// The offsets of the sites.
-pub(super) fn sites(code: &[u8], _: usize, _: c_long) -> Vec<usize> {
-    (0..)
-        .step_by(4)
-        .zip(instructions(code))
-        .filter(|&(_, it)| it == SVC)
-        .map(|(offset, _)| offset)
-        .collect()
+/// If the function at `address` leaves itself at once, where it goes: 0 if that is not plain.
+pub(super) fn diversion(code: &[u8], address: usize) -> Option<usize> {
+    let start = instructions(code.get(..24).unwrap_or(code));
+    let is_branch_to_register = |&instruction: &u32| instruction & !0x3E0 == 0xD61F_0000;
+    let direct = start.first().and_then(|&first| branch_target(address, first));
+    direct.or(start.iter().any(is_branch_to_register).then_some(0))
 }
 
-pub(super) fn stub(address: usize, site: usize, _: c_long) -> [u8; STUB_BYTES] {
+/// Where the function at `address` enters the kernel.
+pub(super) fn entrances(code: &[u8], address: usize) -> Vec<Entrance> {
+    let all = instructions(code);
+    let entrance = |(index, &instruction): (usize, &u32)| {
+        let at = address + 4 * index;
+        if instruction != SVC {
+            let stub = branch_target(at, instruction)?;
+            return (stub.wrapping_sub(address) >= code.len()).then_some(Entrance::Hooked { stub });
+        }
+        // `mov x8` or `mov w8`, with a constant.
+        let loads_number = |&&it: &&u32| it & 0x7FE0_001F == 0x5280_0008;
+        let load = all[..index].iter().rev().take(12).take_while(|&&it| it != SVC).find(loads_number);
+        let site = Site { address: at, bytes: SVC.to_le_bytes().to_vec() };
+        Some(Entrance::Open { number: load.map(|it| (it >> 5 & 0xFFFF).into()), site: Some(site) })
+    };
+    all.iter().enumerate().filter_map(entrance).collect()
+}
+
+/// The code of the stub that starts at `address`. A call that `entry` leaves is made with the
+/// stack as it was, which `clone` needs.
+pub(super) fn stub(site: &Site, address: usize) -> Vec<u8> {
+    const RESTORE: u32 = 0xA8C1_7BF0; // ldp x16, x30, [sp], #16
     let code = [
         0xA9BF_7BF0, // stp x16, x30, [sp, #-16]!
-        0x5800_00B0, // ldr x16, the address at the end
+        0x5800_0130, // ldr x16, the address at the end
         0xD63F_0200, // blr x16
-        0xA8C1_7BF0, // ldp x16, x30, [sp], #16
-        branch(address + 16, site + 4),
+        0xB400_0070, // cbz x16, the second restore
+        RESTORE,
+        branch(address + 20, site.address + 4),
+        RESTORE,
+        SVC,
+        branch(address + 32, site.address + 4),
         0,
     ];
-    let mut bytes = code
-        .into_iter()
-        .flat_map(u32::to_le_bytes)
-        .chain((entry as *const () as usize).to_ne_bytes());
-    std::array::from_fn(|_| bytes.next().unwrap_or(0))
+    let entry = (entry as *const () as usize).to_ne_bytes();
+    code.into_iter().flat_map(u32::to_le_bytes).chain(entry).collect()
 }
 
 /// # Safety
-/// `site` came from `sites` and is writable, and `stub` is its stub.
-pub(super) unsafe fn write_jump(site: usize, stub: usize, synchronise: fn() -> bool) {
+/// `site` came from `entrances` and is writable, and `stub` is its stub.
+pub(super) unsafe fn write_jump(site: &Site, stub: usize, synchronise: fn() -> bool) {
+    let place = ptr::with_exposed_provenance_mut::<u32>(site.address);
     // SAFETY: the caller's promise. An aligned store of one instruction is atomic.
-    unsafe {
-        ptr::with_exposed_provenance_mut::<u32>(site).write_volatile(branch(site, stub).to_le())
-    };
-    Span::new(site, 4).into_iter().for_each(flush);
+    unsafe { place.write_volatile(branch(site.address, stub).to_le()) };
+    Span::new(site.address, 4).into_iter().for_each(flush);
     synchronise();
 }
 
@@ -75,11 +108,25 @@ pub(super) fn flush(code: Span) {
     unsafe { __clear_cache(code.start(), code.end()) };
 }
 
-/// Stands in for `svc`: it keeps the flags and every register but x0. The stub keeps x16 and x30.
+/// Stands in for the `svc` of a memory call, and returns in x16 whether it did. It keeps the flags
+/// and every other register but x0. The stub keeps x16 and x30.
 #[unsafe(naked)]
 unsafe extern "C" fn entry() {
     naked_asm!(
         "hint #34", // bti c
+        ".irp number, {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8}, {9}, {10}",
+        "sub w16, w8, #\\number",
+        "cbz w16, 3f",
+        ".endr",
+        "sub w16, w8, #{ioctl}",
+        "cbnz w16, 2f",
+        "movz w16, #({register} & 0xFFFF)",
+        "movk w16, #({register} >> 16), lsl #16",
+        "eor w16, w16, w1",
+        "cbz w16, 3f",
+        "2: mov x16, #0",
+        "ret",
+        "3:",
         // A `Call` at 0, which is x8 and then x0 to x5. The flags at 80, x30 at 168, vectors at 176.
         "sub sp, sp, #688",
         "str x8, [sp]",
@@ -93,7 +140,7 @@ unsafe extern "C" fn entry() {
         "str q\\n, [sp, #176 + 16 * \\n]",
         ".endr",
         "mov x0, sp",
-        "bl {intercept}",
+        "bl {dispatch}",
         ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31",
         "ldr q\\n, [sp, #176 + 16 * \\n]",
         ".endr",
@@ -104,7 +151,12 @@ unsafe extern "C" fn entry() {
         "ldr x\\n, [sp, #8 + 8 * \\n]",
         ".endr",
         "add sp, sp, #688",
+        "mov x16, #1",
         "ret",
-        intercept = sym intercept,
+        const CALLS[0], const CALLS[1], const CALLS[2], const CALLS[3], const CALLS[4], const CALLS[5],
+        const CALLS[6], const CALLS[7], const CALLS[8], const CALLS[9], const CALLS[10],
+        ioctl = const libc::SYS_ioctl,
+        register = const REGISTER as u32,
+        dispatch = sym dispatch,
     )
 }

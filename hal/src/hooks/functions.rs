@@ -1,71 +1,91 @@
-//! Which functions are hooked, and where they are.
+//! Which of libc's functions are hooked, and where they are.
 
-use std::ffi::{CStr, c_long, c_void};
+use std::ffi::{CStr, c_void};
 use std::{mem, ptr};
 
 use pindown_core::Span;
 
-/// Older versions of glibc lack the ones after this many.
-const REQUIRED: usize = 8;
-
-const FUNCTIONS: [(&CStr, c_long); 11] = [
-    (c"munmap", libc::SYS_munmap),
-    (c"mmap", libc::SYS_mmap),
-    (c"mremap", libc::SYS_mremap),
-    (c"madvise", libc::SYS_madvise),
-    (c"brk", libc::SYS_brk),
-    (c"shmdt", libc::SYS_shmdt),
-    (c"shmat", libc::SYS_shmat),
-    (c"mprotect", libc::SYS_mprotect),
-    (c"posix_madvise", libc::SYS_madvise),
-    (c"process_madvise", libc::SYS_process_madvise),
-    (c"remap_file_pages", libc::SYS_remap_file_pages),
+/// Every glibc has these. `munmap` comes first, for the sake of the canary.
+const ALWAYS: [&CStr; 9] = [
+    c"munmap", c"mmap", c"mremap", c"madvise", c"brk", c"shmdt", c"shmat", c"mprotect", c"syscall",
 ];
+/// Older ones lack some of these.
+const IF_PRESENT: [&CStr; 4] =
+    [c"posix_madvise", c"process_madvise", c"remap_file_pages", c"pkey_mprotect"];
+/// No key goes stale without this one. It lets the program have a userfaultfd of its own.
+const IF_POSSIBLE: &CStr = c"ioctl";
 
+#[derive(Debug)]
 pub(super) struct Function {
     pub(super) name: &'static CStr,
-    pub(super) system_call: c_long,
     pub(super) code: Span,
+    pub(super) is_required: bool,
 }
 
-impl Function {
-    pub(super) fn bytes(&self) -> Vec<u8> {
-        // SAFETY: libc's code is readable, and stays mapped.
-        let byte = |address| unsafe { ptr::with_exposed_provenance::<u8>(address).read_volatile() };
-        (self.code.start()..self.code.end()).map(byte).collect()
-    }
+/// A copy of `code`, which belongs to a loaded object.
+pub(super) fn bytes_of(code: Span) -> Vec<u8> {
+    (code.start()..code.end()).map(byte_at).collect()
 }
 
-/// libc's own functions, whatever may stand in front of them in the symbol table.
-pub(super) fn locate() -> Result<Vec<Function>, String> {
-    const RTLD_DL_SYMENT: i32 = 1;
-    // SAFETY: with `RTLD_NOLOAD`, no code is run.
-    let library =
-        unsafe { libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
-    if library.is_null() {
-        return Err("glibc is not loaded as a shared library".into());
+/// A byte of a loaded object's code.
+pub(super) fn byte_at(address: usize) -> u8 {
+    // SAFETY: such code is readable. Volatile, since other libraries write it unannounced.
+    unsafe { ptr::with_exposed_provenance::<u8>(address).read_volatile() }
+}
+
+/// libc itself, whatever may stand in front of it in the symbol table.
+pub(super) struct Library(*mut c_void);
+
+impl Library {
+    pub(super) fn open() -> Result<Self, String> {
+        // SAFETY: with `RTLD_NOLOAD`, no code is run.
+        let handle =
+            unsafe { libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+        if handle.is_null() {
+            return Err("glibc is not loaded as a shared library".into());
+        }
+        Ok(Self(handle))
     }
-    let code = |name: &CStr| {
-        // SAFETY: the library is open, and `dladdr1` points `symbol` into its symbol table.
+
+    /// Where it, or the loader that it needs, defines `name`.
+    pub(super) fn address(&self, name: &CStr) -> Option<usize> {
+        symbol(self.0, name)
+    }
+
+    /// Whether the program's calls of `name` come here.
+    pub(super) fn provides(&self, name: &CStr) -> bool {
+        self.address(name) == symbol(libc::RTLD_DEFAULT, name)
+    }
+
+    pub(super) fn hooked_functions(&self) -> Result<Vec<Function>, String> {
+        let mut found = Vec::new();
+        for name in ALWAYS.into_iter().chain(IF_PRESENT).chain([IF_POSSIBLE]) {
+            match self.code(name) {
+                Some(code) => found.push(Function { name, code, is_required: name != IF_POSSIBLE }),
+                None if ALWAYS.contains(&name) => return Err(format!("libc has no {name:?}")),
+                None => {}
+            }
+        }
+        Ok(found)
+    }
+
+    fn code(&self, name: &CStr) -> Option<Span> {
+        const RTLD_DL_SYMENT: i32 = 1;
+        let (address, mut entry) = (self.address(name)?, ptr::null_mut::<c_void>());
+        // SAFETY: `dladdr1` points `entry` into the library's symbol table.
         unsafe {
-            let (address, mut symbol) =
-                (libc::dlsym(library, name.as_ptr()), ptr::null_mut::<c_void>());
-            libc::dladdr1(address, &mut mem::zeroed(), &mut symbol, RTLD_DL_SYMENT);
-            Span::new(
-                address.expose_provenance(),
-                symbol.cast::<libc::Elf64_Sym>().as_ref()?.st_size as usize,
-            )
-        }
-    };
-    let mut found = Vec::new();
-    for (index, (name, system_call)) in FUNCTIONS.into_iter().enumerate() {
-        match code(name) {
-            Some(code) => found.push(Function { name, system_call, code }),
-            None if index < REQUIRED => return Err(format!("libc has no {name:?}")),
-            None => {}
+            libc::dladdr1(address as _, &mut mem::zeroed(), &mut entry, RTLD_DL_SYMENT);
+            Span::new(address, entry.cast::<libc::Elf64_Sym>().as_ref()?.st_size as usize)
         }
     }
-    Ok(found)
+}
+
+fn symbol(handle: *mut c_void, name: &CStr) -> Option<usize> {
+    // SAFETY: the handle is open. The program must not find our failure in `dlerror`.
+    unsafe {
+        let address = libc::dlsym(handle, name.as_ptr()).expose_provenance();
+        (address != 0).then_some(address).or_else(|| (libc::dlerror(), None).1)
+    }
 }
 
 /// Keeps the object that holds this code mapped, even after `dlclose`.

@@ -1,113 +1,261 @@
-//! What each memory call does to pages.
+//! What each memory call does to pages, told to the tracker before and after the call.
 //!
-//! This runs inside `malloc` and signal handlers. It must not allocate, lock or call libc.
+//! Pages are reported before they go, since their address may be reused before the call returns.
+//! This runs inside `malloc`, the loader and signal handlers. It must not allocate or set `errno`.
+
+use std::ffi::c_long;
+use std::ptr;
 
 use pindown_core::Span;
-use pindown_core::journal::Event;
+use pindown_core::address_space::{Kind, System};
+use pindown_core::journal::Event::{self, Released, Suspected};
 
-use super::self_test;
-use crate::hooks::{INSTALLED, declare_lost, record};
-use crate::system_call::Call;
+use super::{Hooks, chain, self_test};
+use crate::system_call::{Call, raw};
+use crate::tracker::Record;
+use crate::userfaultfd::FROM_PINDOWN;
+use crate::{Tracker, host};
 
-/// The smallest page. A larger one holds any address that this rounds, which errs toward notice.
-const PAGE: usize = 4096;
 const ACCESSIBLE: i32 = libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC;
 
-/// Makes the call, with a notice before it, since the address may be reused before it returns,
-/// and one after, for whatever was registered in between.
+/// The calls that the entry code sends here, besides the `ioctl` that starts a watch.
+pub(super) const CALLS: [c_long; 11] = [
+    libc::SYS_mmap,
+    libc::SYS_munmap,
+    libc::SYS_madvise,
+    libc::SYS_brk,
+    libc::SYS_mprotect,
+    libc::SYS_mremap,
+    libc::SYS_shmat,
+    libc::SYS_shmdt,
+    libc::SYS_pkey_mprotect,
+    libc::SYS_process_madvise,
+    libc::SYS_remap_file_pages,
+];
+
+/// A call that libc was about to make.
+struct Intercepted<'c>(&'c Call);
+
+/// This copy's link in the chain.
 ///
 /// # Safety
 /// libc was about to make `call`.
 pub(super) unsafe extern "C" fn intercept(call: &Call) -> isize {
-    self_test::observe(call);
-    let (released, suspected) = at_risk(call);
-    let certain = || released.into_iter().flatten();
-    certain().map(Event::Released).chain(suspected.map(Event::Suspected)).for_each(record);
-    // SAFETY: the caller's promise.
-    let result = unsafe { call.make() };
-    // Only suspected: by now the address may hold another thread's persistent region.
-    certain().chain(suspected).map(Event::Suspected).for_each(record);
-    // New pages also show up an earlier release that went round libc.
-    if result > 0
-        && let Some(event) = mapped_by(call, result as usize)
-    {
-        record(event);
+    // The kernel ignores the upper half.
+    let (number, [first, second, third, fourth, fifth, _]) = ((call.number as i32).into(), call.arguments);
+    self_test::observe(number, call);
+    let (call, named) = (Intercepted(call), pages(first, second));
+    match number {
+        libc::SYS_mmap => call.map(first, second, third, fourth),
+        libc::SYS_munmap => call.unmap(named),
+        libc::SYS_madvise if drops_pages(third) => call.discard(named),
+        libc::SYS_brk if first != 0 => call.move_break(first),
+        libc::SYS_mprotect | libc::SYS_pkey_mprotect => call.protect(named, third),
+        libc::SYS_mremap => call.remap(first, second, third, fourth, fifth),
+        libc::SYS_shmat => call.attach(first, second, third),
+        libc::SYS_shmdt => call.detach(first),
+        // Its ranges are in memory that may not be readable.
+        libc::SYS_process_madvise if drops_pages(fourth) => call.suspect(Suspected(Span::ALL), Span::ALL),
+        libc::SYS_remap_file_pages => call.discard(named),
+        libc::SYS_ioctl => call.start_foreign_watch(third),
+        _ => call.make(),
     }
+}
+
+impl Intercepted<'_> {
+    fn make(&self) -> isize {
+        // SAFETY: the promise made to `intercept`.
+        unsafe { chain::pass_on(self.0) }
+    }
+
+    fn map(&self, address: usize, len: usize, rights: usize, flags: usize) -> isize {
+        let sort = flags as i32 & (libc::MAP_TYPE | libc::MAP_ANONYMOUS | libc::MAP_HUGETLB);
+        let kind = match (sort == libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, has(rights, ACCESSIBLE)) {
+            (false, _) => Kind::Other,
+            (true, false) => Kind::Inaccessible,
+            (true, true) => Kind::Ordinary,
+        };
+        let replaces = has(flags, libc::MAP_FIXED) && !has(flags, libc::MAP_FIXED_NOREPLACE);
+        let replaced = pages(address, len).filter(|_| replaces);
+        self.map_over(replaced, len, kind)
+    }
+
+    fn attach(&self, id: usize, address: usize, flags: usize) -> isize {
+        let len = segment_bytes(id);
+        let replaced = pages(address, len).filter(|_| has(flags, libc::SHM_REMAP));
+        self.map_over(replaced, len, Kind::Other)
+    }
+
+    fn map_over(&self, replaced: Option<Span>, len: usize, kind: Kind) -> isize {
+        let old = unmapping(replaced);
+        let tail = replaced.filter(|_| kind == Kind::Other).and_then(huge_tail);
+        let result = doubting(tail, || self.make());
+        match usize::try_from(result) {
+            Ok(address) => mapped(pages(address, len), Some(kind)),
+            Err(_) => mapped(replaced, old),
+        }
+        result
+    }
+
+    /// Nothing follows a success: pages that were pinned meanwhile were of unknown origin.
+    fn unmap(&self, span: Option<Span>) -> isize {
+        let (old, result) = (unmapping(span), self.make());
+        if result < 0 {
+            mapped(span, old);
+        }
+        result
+    }
+
+    fn remap(&self, address: usize, len: usize, new_len: usize, flags: usize, to: usize) -> isize {
+        let (source, target) = (pages(address, len), pages(to, new_len));
+        let target = target.filter(|_| has(flags, libc::MREMAP_FIXED));
+        // With no length, it maps shared pages once more.
+        let kind = if source.is_some() { unmapping(source) } else { Some(Kind::Other) };
+        let old = unmapping(target);
+        let may_be_huge = kind.is_none_or(|kind| kind == Kind::Other);
+        let [first, second] = [source, target].map(|it| it.filter(|_| may_be_huge).and_then(huge_tail));
+        let result = doubting(first, || doubting(second, || self.make()));
+        if result < 0 || has(flags, libc::MREMAP_DONTUNMAP) {
+            mapped(source, kind);
+        }
+        match usize::try_from(result) {
+            Ok(address) => mapped(pages(address, new_len), kind),
+            Err(_) => mapped(target, old),
+        }
+        result
+    }
+
+    fn move_break(&self, wanted: usize) -> isize {
+        let between = |low: usize, high: usize| {
+            let [low, high] = [low, high].map(|it| it.checked_next_multiple_of(host::page_size().bytes()));
+            Span::between(low?, high?)
+        };
+        let before = host::heap_end();
+        let (old, after) = (unmapping(between(wanted, before)), self.make());
+        mapped(between(wanted, before.min(after as usize)), old);
+        mapped(between(before, after as usize), Some(Kind::Ordinary));
+        after
+    }
+
+    fn detach(&self, address: usize) -> isize {
+        if let Some((first_page, above)) = pages(address, 1).zip(pages(address, usize::MAX)) {
+            change(Suspected(above), |record| record.detaching(first_page));
+        }
+        self.make()
+    }
+
+    fn discard(&self, span: Option<Span>) -> isize {
+        let Some(span) = span else { return self.make() };
+        let was_watched = change(Released(span), |record| record.discarding(span));
+        let result = self.make();
+        change(Suspected(span), |record| record.discarded(span, was_watched == Some(true)));
+        result
+    }
+
+    /// Reports `notice`, and afterwards suspects whatever was registered in `span` meanwhile.
+    fn suspect(&self, notice: Event, span: Span) -> isize {
+        report(notice);
+        let result = self.make();
+        report(Suspected(span));
+        result
+    }
+
+    fn protect(&self, span: Option<Span>, rights: usize) -> isize {
+        let Some(span) = span else { return self.make() };
+        if Hooks::existing().is_some_and(|hooks| hooks.libc.is_within(span)) {
+            return self.protect_libc(has(rights, libc::PROT_WRITE));
+        }
+        let result = match host::mprotect_moves_pinned_pages() {
+            true => self.suspect(Released(span), span),
+            false => self.make(),
+        };
+        // A failure may have changed a part, so only a loss of rights counts then.
+        let is_accessible = has(rights, ACCESSIBLE);
+        if result == 0 || !is_accessible {
+            change(Suspected(span), |record| record.protected(span, is_accessible));
+        }
+        result
+    }
+
+    /// Another library is patching libc. With every region gone, the next pin reviews the hooks.
+    fn protect_libc(&self, is_writable: bool) -> isize {
+        if is_writable {
+            chain::neighbour_begins();
+        }
+        let result = self.suspect(Suspected(Span::ALL), Span::ALL);
+        if !is_writable || result < 0 {
+            chain::neighbour_ends();
+        }
+        result
+    }
+
+    /// Only one userfaultfd can watch a mapping, and the program's comes first. Another copy of
+    /// pindown gets only what no region needs.
+    fn start_foreign_watch(&self, request: usize) -> isize {
+        let result = self.make();
+        if result != -libc::EBUSY as isize {
+            return result;
+        }
+        // SAFETY: the kernel has just read those words.
+        let [start, len, _, mark] = unsafe { ptr::with_exposed_provenance::<[u64; 4]>(request).read_unaligned() };
+        let record = Tracker::existing().and_then(Tracker::record);
+        let Some((span, mut record)) = Span::new(start as usize, len as usize).zip(record) else {
+            return result;
+        };
+        if mark != FROM_PINDOWN || !record.system.has_regions(span) {
+            record.give_up(span);
+        }
+        drop(record);
+        self.make()
+    }
+}
+
+/// The tracker is looked up each time, since it may be made while a call is under way.
+#[inline]
+fn change<T>(or_else: Event, change: impl FnOnce(&mut Record) -> T) -> Option<T> {
+    Tracker::existing()?.space().change(or_else, change)
+}
+
+fn report(event: Event) {
+    if let Some(tracker) = Tracker::existing() {
+        match tracker.record() {
+            Some(record) => record.report(event),
+            None => tracker.journal().record(event),
+        }
+    }
+}
+
+/// Returns what `span` was, for `mapped` to restore if the call fails.
+fn unmapping(span: Option<Span>) -> Option<Kind> {
+    let span = span?;
+    change(Released(span), |record| (record.origin(span), record.unmapping(span)).0)?
+}
+
+fn mapped(span: Option<Span>, kind: Option<Kind>) {
+    span.map(|span| change(Released(span), |record| record.mapped(span, kind)));
+}
+
+/// Runs a call that may replace `span` too.
+fn doubting(span: Option<Span>, call: impl FnOnce() -> isize) -> isize {
+    let doubt = || span.map(|span| change(Suspected(span), |record| record.doubt(span)));
+    doubt();
+    let result = call();
+    doubt();
     result
-}
-
-/// The ranges that `call` releases, and one that it may release.
-fn at_risk(call: &Call) -> ([Option<Span>; 2], Option<Span>) {
-    let [address, len, third, fourth, fifth, _] = call.arguments;
-    let named = clipped(address, len);
-    let only = |span| ([span, None], None);
-    match call.number {
-        libc::SYS_munmap | libc::SYS_remap_file_pages => only(named),
-        libc::SYS_mmap if has(fourth, libc::MAP_FIXED) => {
-            let may_be_huge = has(fourth, libc::MAP_HUGETLB) || !has(fourth, libc::MAP_ANONYMOUS);
-            ([named, None], huge_tail(named).filter(|_| may_be_huge))
-        }
-        libc::SYS_mremap if has(fourth, libc::MREMAP_FIXED) => {
-            let target = clipped(fifth, third);
-            let tails = [named, target].map(huge_tail);
-            ([named, target], if let [Some(_), Some(_)] = tails { Some(Span::ALL) } else { None })
-        }
-        libc::SYS_mremap => ([named, None], huge_tail(named)),
-        libc::SYS_madvise if drops_pages(third) => only(named),
-        libc::SYS_process_madvise if drops_pages(fourth) => ([None; 2], Some(Span::ALL)),
-        libc::SYS_brk if address != 0 => {
-            // SAFETY: with 0 it only reports the break.
-            let current =
-                unsafe { Call { number: libc::SYS_brk, arguments: [0; 6] }.make() } as usize;
-            let [low, high] = [address.min(current), address.max(current)]
-                .map(|end| end.checked_next_multiple_of(PAGE));
-            only(low.zip(high).and_then(|(low, high)| Span::between(low, high)))
-        }
-        // Only the kernel knows how far the segment reaches.
-        libc::SYS_shmdt => ([clipped(address, 1), None], clipped(address, usize::MAX)),
-        libc::SYS_shmat if has(third, libc::SHM_REMAP) => {
-            let target = clipped(len & !(PAGE - 1), segment_bytes(address));
-            ([target, None], huge_tail(target))
-        }
-        // The pages stay, but an `Event::Mapped` for them no longer holds.
-        libc::SYS_mprotect if !has(third, ACCESSIBLE) => ([None; 2], named),
-        libc::SYS_mprotect if has(third, libc::PROT_WRITE) => {
-            let pages = clipped(address, len.checked_next_multiple_of(PAGE).unwrap_or(len));
-            if let (Some(Ok(hooks)), Some(pages)) = (INSTALLED.get(), pages)
-                && hooks.code.iter().any(|code| code.overlaps(pages))
-            {
-                declare_lost();
-            }
-            only(None)
-        }
-        _ => only(None),
-    }
-}
-
-fn mapped_by(call: &Call, address: usize) -> Option<Event> {
-    let [first, len, third, flags, ..] = call.arguments;
-    let kind = flags as i32 & (libc::MAP_TYPE | libc::MAP_ANONYMOUS);
-    let is_ordinary = kind == libc::MAP_PRIVATE | libc::MAP_ANONYMOUS && has(third, ACCESSIBLE);
-    match call.number {
-        libc::SYS_mmap if is_ordinary => clipped(address, len).map(Event::Mapped),
-        libc::SYS_mmap => clipped(address, len).map(Event::Released),
-        libc::SYS_mremap => clipped(address, third).map(Event::Released),
-        libc::SYS_shmat => clipped(address, segment_bytes(first)).map(Event::Released),
-        _ => None,
-    }
 }
 
 fn has(flags: usize, flag: i32) -> bool {
     flags as i32 & flag != 0
 }
 
-fn clipped(address: usize, len: usize) -> Option<Span> {
-    Span::between(address, address.saturating_add(len))
+/// The whole pages from the one at `address`, as far as there are addresses.
+fn pages(address: usize, len: usize) -> Option<Span> {
+    let mask = !(host::page_size().bytes() - 1);
+    Span::between(address & mask, address.saturating_add(len).saturating_add(!mask) & mask).filter(|_| len != 0)
 }
 
 /// The kernel rounds a length up to whole huge pages, which cannot be larger than the start is aligned.
-fn huge_tail(span: Option<Span>) -> Option<Span> {
-    let span = span?;
+fn huge_tail(span: Span) -> Option<Span> {
     let largest = 1_usize << span.start().trailing_zeros().min(30);
     Span::between(
         span.end(),
@@ -129,9 +277,8 @@ fn segment_bytes(id: usize) -> usize {
     // SAFETY: zeros are a valid `shmid_ds`, and `IPC_STAT` only fills it.
     unsafe {
         let mut status: libc::shmid_ds = std::mem::zeroed();
-        let arguments =
-            [id, libc::IPC_STAT as usize, (&raw mut status).expose_provenance(), 0, 0, 0];
-        Call { number: libc::SYS_shmctl, arguments }.make();
+        let arguments = [id, libc::IPC_STAT as usize, (&raw mut status).expose_provenance()];
+        let _ = raw(libc::SYS_shmctl, arguments);
         status.shm_segsz
     }
 }

@@ -1,142 +1,191 @@
 //! Hooks in libc's own memory calls, which see what `free` does as well as what the program does.
 //!
-//! Other libraries overwrite a function's entry. These hooks replace the one instruction at which
-//! it enters the kernel, so no thread can be caught halfway, and libc still does its own
-//! bookkeeping and sets `errno`.
+//! Other libraries overwrite a function's entry, and then reach the kernel through libc's
+//! `syscall`. These hooks sit where a function enters the kernel, `syscall` among them. So they see
+//! a call whichever library came first, no thread can be caught halfway, and libc still does its
+//! own bookkeeping and sets `errno`.
+//!
+//! ```text
+//! libc ─▶ stub ─▶ entry ─▶ each copy of pindown, newest first ─▶ kernel
+//!         patch   x86_64   chain, intercept
+//! ```
 #![allow(unsafe_code, reason = "patches machine code")]
 
-#[cfg(all(target_env = "gnu", any(target_arch = "x86_64", target_arch = "aarch64")))]
-#[path = "."]
-mod supported {
-    #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
-    #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
-    mod arch;
-    mod functions;
-    pub(super) mod install;
-    mod intercept;
-    mod patch;
-    mod self_test;
+std::cfg_select! {
+    all(target_env = "gnu", any(target_arch = "x86_64", target_arch = "aarch64")) => {
+        #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+        #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+        mod arch;
+        mod chain;
+        mod functions;
+        mod install;
+        mod intercept;
+        mod objects;
+        mod patch;
+        mod self_test;
+        mod survey;
+    }
+    _ => {
+        #[path = "unsupported.rs"]
+        mod install;
+    }
 }
 
 use std::ptr;
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use pindown_core::Span;
 use pindown_core::journal::Event;
 
 use crate::lock::locked;
-use crate::{Error, Process};
-
-#[cfg(all(target_env = "gnu", any(target_arch = "x86_64", target_arch = "aarch64")))]
-use supported::install::install;
-
-#[cfg(not(all(target_env = "gnu", any(target_arch = "x86_64", target_arch = "aarch64"))))]
-fn install() -> Result<(), String> {
-    Err("they need glibc on x86-64 or aarch64".into())
-}
+use crate::{Error, Process, Tracker};
+use install::Libc;
 
 /// Hooks are never removed, and an attempt that failed is not repeated.
 static INSTALLED: OnceLock<Result<Hooks, String>> = OnceLock::new();
-/// SeqCst: whoever still sees `false` has its pending region in place before the flush is read.
-static IS_LOST: AtomicBool = AtomicBool::new(false);
 
-/// Eight bytes of code, and what they have to be.
-#[derive(Clone, Copy, Debug)]
-pub struct Canary {
-    address: usize,
-    expected: u64,
+/// Whether the hooks see every call through libc.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    /// They do.
+    Working,
+    /// That is being found out, by a caller further up this thread's stack.
+    Unsure,
+    /// They do not, and never will again.
+    Lost(&'static str),
 }
 
-impl Canary {
-    /// One that is always intact.
-    pub fn constant() -> Self {
-        static WORD: u64 = 0;
-        // SAFETY: it is a static.
-        unsafe { Self::at((&raw const WORD).expose_provenance()) }
-    }
-
-    /// One that never is.
-    pub fn broken() -> Self {
-        Self { expected: 1, ..Self::constant() }
-    }
-
-    /// # Safety
-    /// The aligned word that holds `address` stays readable for ever.
-    unsafe fn at(address: usize) -> Self {
-        let canary = Self { address: address & !7, expected: 0 };
-        Self { expected: canary.read(), ..canary }
-    }
-
-    #[inline(always)]
-    fn read(&self) -> u64 {
-        // SAFETY: the promise made to `at`. Volatile, since other libraries write it unannounced.
-        unsafe { ptr::with_exposed_provenance::<u64>(self.address).read_volatile() }
-    }
-
-    /// Whether nobody has overwritten it.
-    #[inline(always)]
-    pub fn is_intact(&self) -> bool {
-        self.read() == self.expected
-    }
+/// The first word of a hooked function, which whoever hooks it or unhooks it changes.
+#[derive(Debug)]
+struct Canary {
+    /// Relaxed: it is only compared.
+    word: &'static AtomicUsize,
+    /// SeqCst, like `Hooks::is_trusted`: a review's events come before its verdict.
+    expected: AtomicUsize,
 }
 
-/// The process's hooks, whose notices go to the [`Process`]'s journal.
+/// The process's hooks, which report to its [`Tracker`].
 #[derive(Debug)]
 pub struct Hooks {
-    /// The start of `munmap`, and then of every other function, and every patch.
+    libc: Libc,
+    /// `munmap`'s is the first.
     canaries: Vec<Canary>,
-    /// The hooked functions.
-    code: Vec<Span>,
+    /// Off during a review, and for good after one that failed.
+    is_trusted: AtomicBool,
+    loss: OnceLock<String>,
+    sees_malloc: bool,
 }
 
 impl Hooks {
-    /// Installs and tests them, once. It declines if another library has hooked libc.
+    /// Installs and tests them, once. Memory that is mapped by then counts as being of known origin.
     pub fn install() -> Result<&'static Self, Error> {
-        let _one_at_a_time = locked(&Process::shared()?.hooks);
-        if INSTALLED.get().is_none()
-            && let Err(reason) = install()
-        {
-            // Not `get_or_init`, whose lock a forked child could inherit while it is held.
-            let _ = INSTALLED.set(Err(reason));
-        }
-        let reason = match INSTALLED.get() {
-            Some(Ok(hooks)) if hooks.are_intact() => return Ok(hooks),
-            Some(Err(reason)) => reason,
-            _ => "another library has overwritten them",
+        let unavailable = |reason| {
+            Error::unavailable(format_args!(
+                "cannot use libc hooks: {reason}; use monitor=userfaultfd"
+            ))
         };
-        Err(Error::unavailable(format_args!(
-            "cannot use libc hooks: {reason}; use monitor=userfaultfd"
-        )))
+        let (tracker, mut has_surveyed) = (Tracker::current()?, locked(&Process::shared()?.hooks));
+        if INSTALLED.get().is_none() {
+            // Not `get_or_init`, whose lock a forked child could inherit while it is held.
+            let _ = INSTALLED.set(Self::new(tracker));
+        }
+        let hooks = match INSTALLED.get() {
+            Some(Ok(hooks)) => hooks,
+            Some(Err(reason)) => return Err(unavailable(reason.as_str())),
+            None => return Err(unavailable("the process forked while they were being installed")),
+        };
+        if let Health::Lost(reason) = hooks.health() {
+            return Err(unavailable(reason));
+        }
+        if !*has_surveyed {
+            install::survey(tracker, hooks.sees_malloc, hooks.sees_malloc).map_err(|cause| {
+                Error::system("read the list of mappings", cause, "mount /proc")
+            })?;
+            *has_surveyed = true;
+        }
+        Ok(hooks)
     }
 
-    /// Whether they all still work. The first time that they do not, every cache is emptied.
-    ///
-    /// A library has to make libc's code writable before it can patch it, and the hook in
-    /// `mprotect` sees that. Comparing the code catches one that goes round `mprotect`.
-    pub fn are_intact(&self) -> bool {
-        if !IS_LOST.load(SeqCst) && !self.canaries.iter().all(Canary::is_intact) {
-            declare_lost();
+    fn new(tracker: &Tracker) -> Result<Self, String> {
+        let libc = Libc::locate()?;
+        let canary = |entry: usize| Canary {
+            // SAFETY: libc's code is readable and stays mapped, and the word is only loaded.
+            word: unsafe { &*ptr::with_exposed_provenance(entry & !(size_of::<usize>() - 1)) },
+            expected: AtomicUsize::new(0),
+        };
+        let canaries: Vec<_> = libc.entries().map(canary).collect();
+        libc.hook(|| Self::note(&canaries))?;
+        let (is_trusted, sees_malloc) = (AtomicBool::new(true), libc.sees_malloc(tracker));
+        Ok(Self { libc, canaries, is_trusted, loss: OnceLock::new(), sees_malloc })
+    }
+
+    fn note(canaries: &[Canary]) {
+        canaries.iter().for_each(|it| it.expected.store(it.word.load(Relaxed), SeqCst));
+    }
+
+    /// The hooks, if they have been installed. This is safe inside `malloc`.
+    #[inline]
+    fn existing() -> Option<&'static Self> {
+        INSTALLED.get()?.as_ref().ok()
+    }
+
+    /// Whether there are hooks, and nobody has touched libc since they were tested.
+    pub(crate) fn are_working() -> bool {
+        Self::existing().is_some_and(Self::are_unchanged)
+    }
+
+    #[inline]
+    fn are_unchanged(&self) -> bool {
+        self.canaries.iter().all(|it| it.word.load(Relaxed) == it.expected.load(SeqCst))
+            && self.is_trusted.load(SeqCst)
+    }
+
+    /// Whether they still work. If another library has hooked or unhooked libc, every cache is
+    /// emptied, and the hooks are repaired and tested again.
+    #[inline]
+    pub fn health(&'static self) -> Health {
+        match self.are_unchanged() {
+            true => Health::Working,
+            false => self.loss().unwrap_or_else(|| self.review()),
         }
-        !IS_LOST.load(SeqCst)
+    }
+
+    fn loss(&'static self) -> Option<Health> {
+        self.loss.get().map(|reason| Health::Lost(reason))
+    }
+
+    #[cold]
+    fn review(&'static self) -> Health {
+        let Ok(tracker) = Tracker::current() else { return Health::Unsure };
+        tracker.journal().record(Event::Suspected(Span::ALL));
+        let Some(_turn) = Libc::await_turn() else { return Health::Unsure };
+        if self.loss.get().is_none() && !self.are_unchanged() {
+            self.is_trusted.store(false, SeqCst);
+            // Calls may have gone unseen meanwhile.
+            let outcome = self.libc.hook(|| Self::note(&self.canaries)).and_then(|()| {
+                install::survey(tracker, false, self.sees_malloc)
+                    .map_err(|cause| format!("the list of mappings cannot be read: {cause}"))
+            });
+            match outcome {
+                Ok(()) => self.is_trusted.store(true, SeqCst),
+                Err(reason) => {
+                    _ = self.loss.set(format!("another library has overwritten them, and {reason}"))
+                }
+            }
+        }
+        self.loss().unwrap_or(Health::Working)
     }
 
     /// The start of `munmap`, which every hooking library overwrites. It is cheap enough for a hit.
-    pub fn canary(&self) -> Canary {
-        self.canaries.first().copied().unwrap_or_else(Canary::constant)
+    pub fn canary(&self) -> Option<&'static AtomicUsize> {
+        self.canaries.first().map(|canary| canary.word)
     }
-}
 
-fn declare_lost() {
-    if !IS_LOST.swap(true, SeqCst) {
-        record(Event::Suspected(Span::ALL));
-    }
-}
-
-fn record(event: Event) {
-    if let Some(process) = Process::existing() {
-        process.journal().record(event);
+    /// Whether `malloc` gets its memory through libc. If not, older mappings are of unknown origin.
+    pub fn sees_malloc(&self) -> bool {
+        self.sees_malloc
     }
 }
 

@@ -1,51 +1,97 @@
 //! Writing into code that other threads are running.
 
-use std::ffi::c_long;
-use std::{io, ptr};
+use std::{io, mem, ptr};
 
 use pindown_core::Span;
 
-use super::arch;
-use crate::error::checked;
+use super::arch::{self, Site};
+use super::chain::{Chain, HEADER_BYTES};
+use super::functions::byte_at;
+use super::intercept::intercept;
+use super::objects::with_loader_locked;
 use crate::host;
-use crate::memory::pointer_to;
+use crate::process::HeldForks;
 use crate::signals::with_signals_blocked;
+use crate::system_call::{RawPages, protect};
 
-/// Sends each `(site, system call)` through the interceptor.
+const RUNNABLE: i32 = libc::PROT_READ | libc::PROT_EXEC;
+
+/// The sites of one object, and a stub for each.
+struct Patch<'s> {
+    sites: &'s [Site],
+    code: Span,
+    stubs: RawPages,
+}
+
+/// Joins `chain` and sends each site there. It returns `false`, with nothing done, if a site has
+/// changed since it was found.
 ///
 /// # Safety
-/// The sites come from `arch::sites`, this is called once, and forks are held.
-pub(super) unsafe fn divert(sites: &[(usize, c_long)]) -> io::Result<()> {
-    let addresses = || sites.iter().map(|site| site.0);
-    let code = Span::between(addresses().min().unwrap_or(0), addresses().max().unwrap_or(0) + 8)
-        .and_then(|code| code.to_pages(host::page_size()))
-        .filter(|_| sites.len() * arch::STUB_BYTES <= host::page_size().bytes())
-        .ok_or(io::ErrorKind::InvalidInput)?;
+/// The sites come from `arch::entrances`, and those of one list lie in one object's code.
+pub(super) unsafe fn divert(chain: &'static Chain, lists: &[Vec<Site>]) -> io::Result<bool> {
     if !synchronise() {
         return Err(io::Error::from_raw_os_error(libc::ENOSYS));
     }
+    let patches = lists.iter().filter_map(|sites| Patch::prepare(chain, sites).transpose());
+    let mut patches = patches.collect::<io::Result<Vec<_>>>()?;
 
-    let stubs = map_near(code)?;
-    let stub_of = |index: usize| stubs.start() + index * arch::STUB_BYTES;
-    for (index, &(site, system_call)) in sites.iter().enumerate() {
-        let stub = arch::stub(stub_of(index), site, system_call);
-        // SAFETY: the page is ours, and has room for all the stubs.
-        unsafe {
-            ptr::with_exposed_provenance_mut::<[u8; arch::STUB_BYTES]>(stub_of(index)).write(stub)
-        };
-    }
-    let is_writable = protect(stubs, 0).and_then(|()| protect(code, libc::PROT_WRITE));
-    // SAFETY: the page is ours, and nothing jumps there yet.
-    is_writable.inspect_err(|_| _ = unsafe { libc::munmap(pointer_to(stubs), stubs.len()) })?;
-    arch::flush(stubs);
-    with_signals_blocked(|| {
-        synchronise();
-        for (index, site) in addresses().enumerate() {
-            // SAFETY: the caller's promise; the code is writable, and the stub is within reach.
-            unsafe { arch::write_jump(site, stub_of(index), synchronise) };
+    // A child must inherit all of this or none. The forking thread may hold the allocator's lock
+    // while it waits, so nothing is allocated or freed until forks go on.
+    let apply = || {
+        let is_unchanged = |site: &Site| (site.address..).zip(&site.bytes).all(|(at, &it)| byte_at(at) == it);
+        if !lists.iter().flatten().all(is_unchanged) {
+            return Ok(false);
         }
-    });
-    protect(code, 0)
+        chain.join(intercept);
+        // SAFETY: the caller's promise.
+        patches.drain(..).try_for_each(|patch| unsafe { patch.apply() }).map(|()| true)
+    };
+    with_loader_locked(&HeldForks::new(), apply).unwrap_or(Err(io::ErrorKind::NotFound.into()))
+}
+
+impl<'s> Patch<'s> {
+    fn prepare(chain: &Chain, sites: &'s [Site]) -> io::Result<Option<Self>> {
+        let places = sites.iter().filter_map(|site| Span::new(site.address, site.bytes.len()));
+        let Some(code) = places.reduce(Span::hull).and_then(|it| it.to_pages(host::page_size()))
+        else {
+            return Ok(None);
+        };
+        let patch = Self { sites, code, stubs: map_near(code, sites.len() * arch::STUB_BYTES)? };
+        for (index, site) in sites.iter().enumerate() {
+            let stub = patch.stub(index);
+            let bytes = chain.header().chain(arch::stub(site, stub)).take(arch::STUB_BYTES);
+            for (address, byte) in (stub - HEADER_BYTES..).zip(bytes) {
+                // SAFETY: the pages are ours, and have room for all the stubs.
+                unsafe { ptr::with_exposed_provenance_mut::<u8>(address).write(byte) };
+            }
+        }
+        // SAFETY: they are not written again.
+        unsafe { protect(patch.stubs.span(), RUNNABLE)? };
+        arch::flush(patch.stubs.span());
+        Ok(Some(patch))
+    }
+
+    /// Where the code of that stub starts.
+    fn stub(&self, index: usize) -> usize {
+        self.stubs.span().start() + index * arch::STUB_BYTES + HEADER_BYTES
+    }
+
+    /// # Safety
+    /// As for `divert`.
+    unsafe fn apply(self) -> io::Result<()> {
+        // SAFETY: the code stays readable and executable.
+        unsafe { protect(self.code, RUNNABLE | libc::PROT_WRITE)? };
+        let patch = mem::ManuallyDrop::new(self);
+        with_signals_blocked(|| {
+            synchronise();
+            for (index, site) in patch.sites.iter().enumerate() {
+                // SAFETY: the caller's promise; the code is writable, and the stub is within reach.
+                unsafe { arch::write_jump(site, patch.stub(index), synchronise) };
+            }
+        });
+        // SAFETY: as above.
+        unsafe { protect(patch.code, RUNNABLE) }
+    }
 }
 
 /// Makes every thread drop the instructions that it has fetched.
@@ -56,41 +102,17 @@ fn synchronise() -> bool {
     )
 }
 
-fn protect(code: Span, extra: i32) -> io::Result<()> {
-    // SAFETY: the code stays readable and executable.
-    checked(unsafe {
-        libc::mprotect(pointer_to(code), code.len(), libc::PROT_READ | libc::PROT_EXEC | extra)
-    })
-    .map(drop)
-}
-
-/// A page that a jump from anywhere in `code` can reach. Below is tried first, since the stack is above.
-fn map_near(code: Span) -> io::Result<Span> {
+/// Pages that a jump from anywhere in `code` can reach. Below is tried first, since the stack is above.
+fn map_near(code: Span, bytes: usize) -> io::Result<RawPages> {
     const STEP: usize = 1 << 18;
-    let page = host::page_size().bytes();
-    let distances = || (1..(arch::REACH - code.len()) / STEP - 1).map(|steps| steps * STEP);
+    let bytes = bytes.next_multiple_of(host::page_size().bytes());
+    let reach = arch::REACH.saturating_sub(code.len() + bytes);
+    let is_near = |pages: &RawPages| pages.span().hull(code).len() < arch::REACH;
+    let distances = || (STEP..reach).step_by(STEP);
     let below = distances().filter_map(|distance| code.start().checked_sub(distance));
     for hint in below.chain(distances().map(|distance| code.end() + distance)) {
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-        // SAFETY: without `MAP_FIXED` nothing is replaced, and what is unmapped was just mapped.
-        unsafe {
-            let got = libc::mmap(
-                ptr::without_provenance_mut(hint),
-                page,
-                libc::PROT_READ | libc::PROT_WRITE,
-                flags,
-                -1,
-                0,
-            );
-            if got == libc::MAP_FAILED {
-                return Err(io::Error::last_os_error());
-            }
-            if let Some(stubs) =
-                Span::new(got.expose_provenance(), page).filter(|stubs| stubs.start() == hint)
-            {
-                return Ok(stubs);
-            }
-            libc::munmap(got, page);
+        if let Some(pages) = Some(RawPages::map(hint, bytes)?).filter(is_near) {
+            return Ok(pages);
         }
     }
     Err(io::Error::from_raw_os_error(libc::ENOMEM))

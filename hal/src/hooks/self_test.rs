@@ -5,6 +5,9 @@ use std::ptr;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use pindown_core::Span;
+
+use crate::Tracker;
 use crate::system_call::Call;
 
 /// The system call that the test is waiting to see. Relaxed: the test's own thread will do.
@@ -14,9 +17,9 @@ const NOTHING: c_long = -1;
 const NOWHERE: usize = usize::MAX << 16;
 
 #[inline]
-pub(super) fn observe(call: &Call) {
+pub(super) fn observe(number: c_long, call: &Call) {
     // The address tells the test's calls from those of other threads.
-    if AWAITED.load(Relaxed) == call.number && call.arguments[..2].contains(&NOWHERE) {
+    if AWAITED.load(Relaxed) == number && call.arguments[..2].contains(&NOWHERE) {
         AWAITED.store(NOTHING, Relaxed);
     }
 }
@@ -46,4 +49,18 @@ pub(super) fn run() -> Result<(), &'static str> {
             _ => Err(name),
         }
     })
+}
+
+/// Whether a large block from `malloc` lies in memory that the hooks saw being mapped.
+pub(super) fn sees_malloc(tracker: &Tracker) -> bool {
+    /// More than an allocator keeps in hand. None of it is touched.
+    const LARGE: usize = 65 << 20;
+    // SAFETY: the block is only freed. The black box keeps the compiler from eliding it.
+    unsafe {
+        let block = std::hint::black_box(libc::malloc(LARGE));
+        let last = Span::new(block.addr() + LARGE - 1, 1).filter(|_| !block.is_null());
+        let is_seen = last.and_then(|last| tracker.record()?.origin(last)).is_some();
+        libc::free(block);
+        is_seen
+    }
 }

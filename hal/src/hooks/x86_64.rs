@@ -1,81 +1,228 @@
-//! On x86-64, a site is `mov eax, NUMBER` with `syscall` after it. The `mov` becomes a jump.
+//! On x86-64, `syscall` is too short to become a jump. So a longer instruction before it does, and
+//! the stub runs what lay between the two.
 
 use std::arch::{asm, naked_asm};
 use std::ffi::c_long;
 
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
 use pindown_core::Span;
 
-use super::intercept::intercept;
+use super::chain::dispatch;
+use super::intercept::CALLS;
+use crate::userfaultfd::REGISTER;
 
 pub(super) const REACH: usize = 1 << 31;
-pub(super) const STUB_BYTES: usize = 32;
+pub(super) const STUB_BYTES: usize = 128;
+/// The most that a stub copies. A split site then has its `syscall` within one cache line.
+const RUN_BYTES: usize = 60;
 
 const SYSCALL: [u8; 2] = [0x0F, 0x05];
-const MOV_EAX: u8 = 0xB8;
 const JUMP: u8 = 0xE9;
 const JUMP_BYTES: usize = 5;
+const SHORT_JUMP: u8 = 0xEB;
 
-pub(super) fn starts_with_jump(code: &[u8]) -> bool {
-    const ENDBR64: [u8; 4] = [0xF3, 0x0F, 0x1E, 0xFA];
-    // An indirect jump, or an address loaded into rax or r11 for one. A direct one may be pindown's.
-    let code = code.strip_prefix(&ENDBR64).unwrap_or(code);
-    match code {
-        [JUMP, _, _, _, _, rest @ ..] => !rest.starts_with(&SYSCALL),
-        _ => matches!(code, [0xFF, 0x25, ..] | [0x48, 0xB8, ..] | [0x49, 0xBB, ..]),
+/// A place where a function enters the kernel.
+pub(super) enum Entrance {
+    /// With the call's number if it is a constant, and the way to hook it if there is one.
+    Open { number: Option<c_long>, site: Option<Site> },
+    Hooked { stub: usize },
+}
+
+/// Straight code that ends with `syscall`. Nothing jumps into it, and its first instruction has
+/// room for a jump.
+#[derive(Debug)]
+pub(super) struct Site {
+    pub(super) address: usize,
+    pub(super) bytes: Vec<u8>,
+}
+
+impl Site {
+    fn syscall(&self) -> usize {
+        self.address + self.bytes.len() - SYSCALL.len()
+    }
+
+    /// Whether its first two bytes lie in two cache lines, so that they cannot change at once.
+    fn is_split(&self) -> bool {
+        is_split(self.address)
     }
 }
 
-/// The offsets of the sites, or none if the function enters the kernel in any other way too.
-pub(super) fn sites(code: &[u8], address: usize, system_call: c_long) -> Vec<usize> {
-    let [a, b, c, d] = (system_call as u32).to_le_bytes();
-    let site_before = |offset: usize| {
-        let site = offset.checked_sub(JUMP_BYTES)?;
-        // The first two bytes have to change at once, so they must share a cache line.
-        (code[site..offset] == [MOV_EAX, a, b, c, d] && (address + site) % 64 != 63).then_some(site)
-    };
-    let entries = (0..code.len()).filter(|&offset| code[offset..].starts_with(&SYSCALL));
-    entries.map(site_before).collect::<Option<_>>().unwrap_or_default()
+fn is_split(address: usize) -> bool {
+    address % 64 == 63
 }
 
-/// `syscall` destroys rcx and r11, so the stub may too.
-pub(super) fn stub(_: usize, site: usize, system_call: c_long) -> [u8; STUB_BYTES] {
-    let parts: [&[u8]; 7] = [
-        &[MOV_EAX],
-        &(system_call as u32).to_le_bytes(),
-        &[0x48, 0xB9], // mov rcx, the instruction after `syscall`
-        &(site + JUMP_BYTES + SYSCALL.len()).to_le_bytes(),
-        &[0x49, 0xBB], // mov r11, entry
+/// It stops at padding, and at a debugger's breakpoint, after which nothing can be trusted.
+fn decode(code: &[u8], address: usize) -> impl Iterator<Item = Instruction> {
+    let instructions = Decoder::with_ip(64, code, address as u64, DecoderOptions::NONE).into_iter();
+    instructions.take_while(|it| !it.is_invalid() && it.mnemonic() != Mnemonic::Int3)
+}
+
+/// If the function at `address` leaves itself at once, where it goes: 0 if that is not plain.
+pub(super) fn diversion(code: &[u8], address: usize) -> Option<usize> {
+    let mut loaded = 0;
+    for instruction in decode(code, address) {
+        let target = instruction.near_branch_target() as usize;
+        match instruction.flow_control() {
+            FlowControl::Next if instruction.op1_kind() == OpKind::Immediate64 => {
+                loaded = instruction.immediate64() as usize;
+            }
+            FlowControl::Next => {}
+            FlowControl::IndirectBranch => return Some(loaded),
+            // One further in is a hook of ours.
+            FlowControl::UnconditionalBranch if instruction.ip() as usize - address <= 4 => {
+                return (target.wrapping_sub(address) >= code.len()).then_some(target);
+            }
+            _ => break,
+        }
+    }
+    None
+}
+
+/// Where the function at `address` enters the kernel.
+pub(super) fn entrances(code: &[u8], address: usize) -> Vec<Entrance> {
+    if !code.array_windows().any(|&pair| pair == SYSCALL) {
+        return Vec::new();
+    }
+    let all: Vec<_> = decode(code, address).collect();
+    let is_target = |it: &Instruction| all.iter().any(|jump| jump.near_branch_target() == it.ip());
+    let entrance = |index: usize| {
+        let is_straight = |it: &&Instruction| it.flow_control() == FlowControl::Next;
+        let first = index - all[..index].iter().rev().take_while(is_straight).count();
+        let jump = all[..first].last().filter(|it| it.flow_control() == FlowControl::UnconditionalBranch);
+        let stub = jump.map(|jump| jump.near_branch_target() as usize);
+        if let Some(stub) = stub.filter(|stub| stub.wrapping_sub(address) >= code.len())
+            && !all[first..=index].iter().any(is_target)
+        {
+            return Entrance::Hooked { stub };
+        }
+        let offset = |index: usize| all[index].ip() as usize - address;
+        let can_move = |&start: &usize| {
+            !all[start].is_ip_rel_memory_operand()
+                && !is_target(&all[start + 1])
+                && offset(index) - offset(start) <= RUN_BYTES
+        };
+        let start = (first..index).rev().take_while(can_move).find(|&start| {
+            all[start].len() >= JUMP_BYTES
+                && (!is_split(address + offset(start)) || can_repeat(&all[start..index]))
+        });
+        let site = start.map(|start| Site {
+            address: address + offset(start),
+            bytes: code[offset(start)..offset(index) + SYSCALL.len()].to_vec(),
+        });
+        Entrance::Open { number: constant_in_eax(&all[first..index]), site }
+    };
+    (0..all.len()).filter(|&index| all[index].mnemonic() == Mnemonic::Syscall).map(entrance).collect()
+}
+
+fn register(instruction: &Instruction, operand: u32) -> Register {
+    instruction.op_register(operand).full_register()
+}
+
+fn constant_in_eax(run: &[Instruction]) -> Option<c_long> {
+    let mut wanted = Register::RAX;
+    for instruction in run.iter().rev() {
+        if register(instruction, 0) == wanted {
+            match (instruction.mnemonic(), instruction.op1_kind()) {
+                (Mnemonic::Mov, OpKind::Register) => wanted = register(instruction, 1),
+                (Mnemonic::Mov, _) => return instruction.try_immediate(1).ok().map(|it| it as c_long),
+                _ => break,
+            }
+        }
+    }
+    None
+}
+
+/// Whether `run` starts by loading a constant, and does no harm if it runs again and again with a
+/// wrong one, and then once with the right one.
+fn can_repeat(run: &[Instruction]) -> bool {
+    let is_harmless = |(index, it): (usize, &Instruction)| {
+        let (target, source) = (register(it, 0), register(it, 1));
+        let is_simple = match it.mnemonic() {
+            Mnemonic::Mov | Mnemonic::Movsxd => it.op1_kind() != OpKind::Memory,
+            Mnemonic::Or => source == Register::None && it.op1_kind() != OpKind::Memory,
+            Mnemonic::Xor => source == target,
+            _ => false,
+        };
+        let is_overwritten = |later: &Instruction| [source, target].contains(&register(later, 0));
+        is_simple && target != Register::None && !run[index + 1..].iter().any(is_overwritten)
+    };
+    run.first().is_some_and(|it| it.code() == iced_x86::Code::Mov_r32_imm32 && it.len() == JUMP_BYTES)
+        && run.iter().enumerate().all(is_harmless)
+}
+
+/// The code of the stub that starts at `address`. It gives `entry` a `syscall` instruction in rcx,
+/// which like r11 that instruction would destroy anyway.
+///
+/// That is libc's own if it is left whole, so that a thread which sleeps there can be unwound.
+pub(super) fn stub(site: &Site, address: usize) -> Vec<u8> {
+    const LOADS_BYTES: usize = 23;
+    let run = &site.bytes[..site.bytes.len() - SYSCALL.len()];
+    let own = address + run.len() + LOADS_BYTES;
+    let back = site.syscall().wrapping_sub(own + JUMP_BYTES) as u32;
+    let parts: [&[u8]; 9] = [
+        run,
+        &[0x48, 0xB9], // mov rcx
+        &(if site.is_split() { own } else { site.syscall() }).to_le_bytes(),
+        &[0x49, 0xBB], // mov r11
         &(entry as *const () as usize).to_le_bytes(),
         &[0x41, 0xFF, 0xE3], // jmp r11
+        &SYSCALL,
+        &[JUMP],
+        &back.to_le_bytes(),
     ];
-    let mut bytes = parts.into_iter().flatten().copied();
-    std::array::from_fn(|_| bytes.next().unwrap_or(0xCC))
+    parts.concat()
 }
 
-/// Threads that arrive meanwhile spin on a two-byte jump to itself.
+/// Threads that arrive meanwhile go round a loop: a jump to itself, or at a split site a jump from
+/// the place of `syscall` back to the start, which stays.
 ///
 /// # Safety
-/// `site` came from `sites` and is writable, and `stub` is its stub.
-pub(super) unsafe fn write_jump(site: usize, stub: usize, synchronise: fn() -> bool) {
-    let [a, b, c, d] = (stub.wrapping_sub(site + JUMP_BYTES) as u32).to_le_bytes();
-    for (offset, pair) in [(0, [0xEB, 0xFE]), (3, [c, d]), (2, [b, c]), (0, [JUMP, a])] {
-        // SAFETY: the caller's promise. The instruction is whole or unreachable after each store.
+/// `site` came from `entrances` and is writable, and `stub` is its stub.
+pub(super) unsafe fn write_jump(site: &Site, stub: usize, synchronise: fn() -> bool) {
+    let store = |address: usize, bytes: &[u8]| {
+        // SAFETY: the caller's promise. Every instruction is whole or unreachable after each store.
         unsafe {
-            asm!("mov word ptr [{}], {:x}", in(reg) site + offset, in(reg) u16::from_le_bytes(pair), options(nostack))
-        };
+            match *bytes {
+                [byte] => asm!("mov byte ptr [{}], {}", in(reg) address, in(reg_byte) byte, options(nostack)),
+                [low, high] => asm!("mov word ptr [{}], {:x}", in(reg) address, in(reg) u16::from_le_bytes([low, high]), options(nostack)),
+                _ => {}
+            }
+        }
         synchronise();
+    };
+    let [a, b, c, d] = (stub.wrapping_sub(site.address + JUMP_BYTES) as u32).to_le_bytes();
+    if site.is_split() {
+        store(site.syscall(), &[SHORT_JUMP, site.bytes.len().wrapping_neg() as u8]);
+        store(site.address + 1, &[a, b]);
+        store(site.address + 3, &[c, d]);
+        store(site.address, &[JUMP]);
+    } else {
+        store(site.address, &[SHORT_JUMP, 0xFE]);
+        store(site.address + 3, &[c, d]);
+        store(site.address + 2, &[b]);
+        store(site.address, &[JUMP, a]);
     }
 }
 
 /// The instruction cache follows stores by itself.
 pub(super) fn flush(_: Span) {}
 
-/// Stands in for `syscall`: it keeps the red zone and every register but rax, rcx and r11.
+/// Goes to the `syscall` at rcx, or for a memory call stands in for it. It keeps the red zone and
+/// every register but rax, rcx and r11.
 #[unsafe(naked)]
 unsafe extern "C" fn entry() {
     naked_asm!(
         "endbr64",
-        "lea rsp, [rsp - 128]",
+        ".irp number, {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8}, {9}, {10}",
+        "cmp eax, \\number",
+        "je 3f",
+        ".endr",
+        "cmp eax, {ioctl}",
+        "jne 2f",
+        "cmp esi, {register}",
+        "je 3f",
+        "2: notrack jmp rcx",
+        "3: lea rsp, [rsp - 128]",
         // The last seven are a `Call`.
         ".irp register, rcx, rbp, r9, r8, r10, rdx, rsi, rdi, rax",
         "push \\register",
@@ -87,7 +234,7 @@ unsafe extern "C" fn entry() {
         ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
         "movaps [rsp + 16 * \\n], xmm\\n",
         ".endr",
-        "call {intercept}",
+        "call {dispatch}",
         ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
         "movaps xmm\\n, [rsp + 16 * \\n]",
         ".endr",
@@ -96,7 +243,12 @@ unsafe extern "C" fn entry() {
         "pop \\register",
         ".endr",
         "lea rsp, [rsp + 128]",
+        "add rcx, 2",
         "notrack jmp rcx",
-        intercept = sym intercept,
+        const CALLS[0], const CALLS[1], const CALLS[2], const CALLS[3], const CALLS[4], const CALLS[5],
+        const CALLS[6], const CALLS[7], const CALLS[8], const CALLS[9], const CALLS[10],
+        ioctl = const libc::SYS_ioctl,
+        register = const REGISTER as i32,
+        dispatch = sym dispatch,
     )
 }

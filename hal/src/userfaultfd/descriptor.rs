@@ -6,7 +6,7 @@ use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use pindown_core::Span;
 
 use crate::error::checked;
-use crate::system_call::Call;
+use crate::system_call::{Call, raw};
 
 const MAGIC: u32 = 0xAA;
 const USER_MODE_ONLY: i32 = 1;
@@ -18,9 +18,27 @@ const EVENT_REMAP: u8 = 0x14;
 const EVENT_REMOVE: u8 = 0x15;
 const EVENT_UNMAP: u8 = 0x16;
 
+/// The request that starts a watch. It points to a start, a length, a mode and a word for the answer.
+pub(crate) const REGISTER: libc::Ioctl = libc::_IOWR::<[u64; 4]>(MAGIC, 0);
+/// In the place of the answer, it tells the hooks that the caller is a copy of pindown.
+pub(crate) const FROM_PINDOWN: u64 = u64::from_be_bytes(*b"pindown?");
+
+/// What the kernel has reported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Report {
+    /// These pages are about to be dropped.
+    Discarding(Span),
+    Unmapped(Span),
+    /// What the move replaced has a report of its own.
+    Moved {
+        from: Span,
+        to: Span,
+    },
+}
+
 /// A userfaultfd that somebody else keeps open.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Descriptor(pub(super) RawFd);
+pub(crate) struct Descriptor(pub(super) RawFd);
 
 pub(super) fn open() -> io::Result<OwnedFd> {
     let attempt = |flags: i32, features: u64| {
@@ -50,17 +68,25 @@ pub(super) fn open() -> io::Result<OwnedFd> {
 impl Descriptor {
     #[inline(always)]
     fn control<const N: usize>(self, request: libc::Ioctl, mut words: [u64; N]) -> io::Result<()> {
+        let words = words.as_mut_ptr().expose_provenance();
         // SAFETY: every request in this file names the size of its words, which hold no pointer
         // that the kernel follows.
-        checked(unsafe { libc::ioctl(self.0, request, words.as_mut_ptr()) }).map(drop)
+        unsafe { raw(libc::SYS_ioctl, [self.0 as usize, request as usize, words]) }.map(drop)
     }
 
-    pub(super) fn watch(self, span: Span) -> io::Result<()> {
+    pub(crate) fn watch(self, span: Span) -> io::Result<()> {
         let words = [span.start() as u64, span.len() as u64, MODE_WRITE_PROTECT, 0];
-        self.control(libc::_IOWR::<[u64; 4]>(MAGIC, 0), words)
+        self.control(REGISTER, words)
     }
 
-    pub(super) fn unwatch(self, span: Span) -> io::Result<()> {
+    /// Like `watch`, but by way of the hooks, so that another copy of pindown can let go first.
+    pub(super) fn claim(self, span: Span) -> io::Result<()> {
+        let mut words = [span.start() as u64, span.len() as u64, MODE_WRITE_PROTECT, FROM_PINDOWN];
+        // SAFETY: as in `control`.
+        checked(unsafe { libc::ioctl(self.0, REGISTER, words.as_mut_ptr()) }).map(drop)
+    }
+
+    pub(crate) fn unwatch(self, span: Span) -> io::Result<()> {
         self.control(libc::_IOR::<[u64; 2]>(MAGIC, 1), [span.start() as u64, span.len() as u64])
     }
 
@@ -91,16 +117,18 @@ impl Descriptor {
         }
     }
 
-    /// Takes one event, which lets its thread go on, and returns the pages that it concerns.
-    pub(super) fn read(self) -> Option<Span> {
+    /// Takes one event, which lets its thread go on.
+    pub(super) fn read(self) -> Option<Report> {
         let mut message = [0_u64; 4];
         // SAFETY: it is told the size of the message. If it fails, the zeros are no event.
         unsafe { libc::read(self.0, message.as_mut_ptr().cast(), size_of_val(&message)) };
         let [_, start, end, len] = message.map(|word| word as usize);
         match message[0].to_ne_bytes()[0] {
-            EVENT_UNMAP | EVENT_REMOVE => Span::between(start, end),
-            // What the move replaced has an event of its own.
-            EVENT_REMAP => Span::new(start, len),
+            EVENT_REMOVE => Span::between(start, end).map(Report::Discarding),
+            EVENT_UNMAP => Span::between(start, end).map(Report::Unmapped),
+            EVENT_REMAP => {
+                Some(Report::Moved { from: Span::new(start, len)?, to: Span::new(end, len)? })
+            }
             _ => None,
         }
     }

@@ -3,15 +3,18 @@
 
 mod descriptor;
 mod reader;
+mod self_test;
 
+pub(crate) use descriptor::{Descriptor, FROM_PINDOWN, REGISTER};
 pub(crate) use reader::close_in_child;
 
 use std::io;
 use std::sync::{Arc, Mutex};
 
+use pindown_core::Span;
+
 use crate::lock::locked;
-use crate::{Error, Mapping, Process};
-use descriptor::Descriptor;
+use crate::{Error, Process, Tracker};
 use reader::{Orders, Reader};
 
 /// The process's one reader, and how many hold it.
@@ -21,11 +24,12 @@ pub(crate) struct Users {
     count: usize,
 }
 
-/// A share in the process's userfaultfd, whose events go to the [`Process`]'s journal.
+/// A share in the process's userfaultfd, whose events go to the [`Tracker`].
 ///
 /// The first starts a thread. Dropping the last removes every watch, and ends the thread.
 pub struct Userfaultfd {
     descriptor: Descriptor,
+    is_probe_sound: bool,
     orders: Arc<Orders>,
     users: &'static Mutex<Users>,
     process: &'static Process,
@@ -35,7 +39,7 @@ impl Userfaultfd {
     /// Fails unless the kernel passes a test of all that the monitor relies on.
     pub fn open() -> Result<Self, Error> {
         let (process, users) = (Process::current()?, &Process::shared()?.userfaultfd);
-        let mut guard = locked(users);
+        let (tracker, mut guard) = (Tracker::current()?, locked(users));
         if guard.reader.as_ref().is_some_and(|reader| reader.orders.has_failed()) {
             let remedy = "leave its descriptor open, and close every context to start it again";
             return Err(Error::system(
@@ -44,28 +48,33 @@ impl Userfaultfd {
                 remedy,
             ));
         }
-        let reader = guard.reader.take().map_or_else(|| Reader::start(process.journal()), Ok);
+        let reader = guard.reader.take().map_or_else(|| Reader::start(tracker), Ok);
         let reader = reader.map_err(|cause| {
             let remedy =
-                "it needs Linux 5.11 (6.10 on Arm), and a container profile that allows it";
+                "it needs Linux 5.11 (6.10 on Arm) and a container profile that allows it, so otherwise set monitor=fastest";
             Error::system("use userfaultfd", cause, remedy)
         })?;
         let (descriptor, orders) = (reader.descriptor, Arc::clone(&reader.orders));
+        let is_probe_sound = reader.is_probe_sound;
         guard.reader = Some(reader);
         guard.count += 1;
-        Ok(Self { descriptor, orders, users, process })
+        Ok(Self { descriptor, is_probe_sound, orders, users, process })
     }
 
-    /// Watches all of `mapping`, since watching a part would split it.
-    pub fn watch(&self, mapping: Mapping) -> io::Result<()> {
-        if self.has_failed() {
-            return Err(io::Error::from_raw_os_error(libc::EBADF));
-        }
-        self.descriptor.watch(mapping.span)
+    /// Has another copy of pindown give up its watch on `pages`, if none of its regions needs it.
+    /// Returns whether they are ours now, which the [`Tracker`] has yet to learn.
+    pub fn claim(&self, pages: Span) -> bool {
+        !self.has_failed() && self.descriptor.claim(pages).is_ok()
     }
 
-    /// Whether every release of watched memory so far has its place in the journal. It costs one
-    /// system call.
+    /// Whether [`is_quiet`](Self::is_quiet) is right while several releases are pending. Before
+    /// Linux 5.15, reading the first hid the rest.
+    pub fn is_probe_sound(&self) -> bool {
+        self.is_probe_sound
+    }
+
+    /// The probe: whether every release of watched memory so far has been reported, or is being.
+    /// It costs one system call.
     #[inline]
     pub fn is_quiet(&self) -> bool {
         self.descriptor.is_quiet() && !self.has_failed()

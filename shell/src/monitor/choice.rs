@@ -3,6 +3,7 @@
 use pindown_core::Switch;
 use pindown_hal::{Error, ErrorKind, Hooks, Mappings, Userfaultfd};
 
+use super::kernel::inexactness;
 use crate::settings::{Monitor, Settings, invalid};
 use crate::statistics::Fallbacks;
 
@@ -12,6 +13,8 @@ pub(super) struct Choice {
     pub(super) userfaultfd: Option<Userfaultfd>,
     /// Present if either of the two is.
     pub(super) mappings: Option<Mappings>,
+    /// Whether, with both, memory of known origin is spared the check.
+    pub(super) is_layered: bool,
 }
 
 /// The outcome of a three-valued switch for `what`.
@@ -31,19 +34,24 @@ pub(crate) fn obtain<T>(
 }
 
 pub(super) fn choose(settings: &Settings, fallbacks: &Fallbacks) -> Result<Choice, Error> {
-    let (userfaultfd, hooks) = match (settings.monitor, settings.use_mem_hooks) {
-        (Monitor::None, Switch::On) => {
-            return Err(invalid("use_mem_hooks=on contradicts monitor=none; drop one of the two"));
+    let (monitor, wish) = (settings.monitor, settings.hooks_wish());
+    let (userfaultfd, hooks) = match (monitor, wish) {
+        (Monitor::None, Some(wish @ Switch::On)) | (Monitor::Layered, Some(wish @ Switch::Off)) => {
+            return Err(invalid(format_args!(
+                "use_mem_hooks={wish} contradicts monitor={monitor}; drop one of the two"
+            )));
         }
         (Monitor::None, _) => (Switch::Off, Switch::Off),
-        (Monitor::Auto, hooks) => (Switch::Auto, hooks),
-        (Monitor::Userfaultfd, hooks) => (Switch::On, hooks),
-        (Monitor::Manual, hooks) => (Switch::Off, hooks),
+        (Monitor::Auto | Monitor::Fastest, _) => (Switch::Auto, wish.unwrap_or(Switch::Auto)),
+        (Monitor::Userfaultfd, _) => (Switch::On, wish.unwrap_or(Switch::Off)),
+        (Monitor::Manual, _) => (Switch::Off, wish.unwrap_or(Switch::Off)),
         (Monitor::Hooks, _) => (Switch::Off, Switch::On),
-        (Monitor::Both, _) => (Switch::On, Switch::On),
+        (Monitor::Both | Monitor::Layered, _) => (Switch::On, Switch::On),
     };
+    let is_default = (monitor, wish) == (Monitor::Auto, None);
+    let is_layered = is_default || matches!(monitor, Monitor::Layered | Monitor::Fastest);
 
-    let mut choice = Choice::default();
+    let mut choice = Choice { is_layered, ..Choice::default() };
     let switches = [userfaultfd, hooks];
     let needs_mappings =
         [Switch::On, Switch::Auto].into_iter().find(|wish| switches.contains(wish));
@@ -51,10 +59,28 @@ pub(super) fn choose(settings: &Settings, fallbacks: &Fallbacks) -> Result<Choic
         obtain(needs_mappings.unwrap_or(Switch::Off), "a monitor", fallbacks, Mappings::open)?;
     if choice.mappings.is_some() {
         choice.userfaultfd = obtain(userfaultfd, "userfaultfd", fallbacks, Userfaultfd::open)?;
-        // Last, since hooks cannot be taken back.
-        choice.hooks = obtain(hooks, "hooks", fallbacks, Hooks::install)?;
+        // Last, since hooks cannot be taken back. Alone they miss more, so they have to be asked for.
+        if !is_default || choice.userfaultfd.is_some() {
+            choice.hooks = obtain(hooks, "hooks", fallbacks, Hooks::install)?;
+        }
     }
-    let is_unwatched = choice.hooks.is_none() && choice.userfaultfd.is_none();
+    if let Some(reason) = choice.userfaultfd.as_ref().and_then(inexactness) {
+        if choice.hooks.is_some() {
+            fallbacks.report(format_args!("not caching memory that libc did not map: {reason}"));
+        } else {
+            fallbacks.report(format_args!(
+                "not using userfaultfd without hooks: {reason}; set monitor=fastest, or run Linux 5.19"
+            ));
+            choice.userfaultfd = None;
+        }
+    }
+    if choice.hooks.is_some_and(|hooks| !hooks.sees_malloc()) {
+        fallbacks
+            .report("not trusting the hooks with malloc's memory: that allocator goes round libc");
+    }
+
+    let is_unwatched =
+        choice.hooks.is_none() && choice.userfaultfd.is_none() && settings.watchers.0.is_empty();
     let wishes = [
         ("leave_pinned", settings.leave_pinned),
         ("leave_pinned_pipeline", settings.leave_pinned_pipeline),
@@ -65,7 +91,7 @@ pub(super) fn choose(settings: &Settings, fallbacks: &Fallbacks) -> Result<Choic
     {
         let reasons = fallbacks.all().pop().unwrap_or_else(|| "monitor is none".into());
         let message = format_args!(
-            "{name}=on needs a working monitor ({reasons}); try monitor=hooks, or {name}=auto"
+            "{name}=on needs a working monitor ({reasons}); try monitor=fastest, or {name}=auto"
         );
         return Err(Error::new(ErrorKind::Unavailable, message));
     }

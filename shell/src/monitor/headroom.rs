@@ -6,7 +6,6 @@ use std::ops::ControlFlow;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use pindown_core::Span;
 use pindown_hal::{Mappings, host};
 
 use crate::statistics::Fallbacks;
@@ -21,7 +20,7 @@ pub(super) fn allows_watch(mappings: &Mappings, fallbacks: &Fallbacks) -> bool {
     if WATCHES_UNTIL_COUNT.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err() {
         let (limit, mut count) = (host::max_map_count(), 0);
         WATCHES_UNTIL_COUNT.store(limit / 16, Relaxed);
-        let counted = mappings.visit(Span::ALL, |_| {
+        let counted = mappings.visit_all(|_| {
             count += 1;
             ControlFlow::<()>::Continue(())
         });

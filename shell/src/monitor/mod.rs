@@ -1,72 +1,88 @@
-//! The monitors of one context, and the memory that they vouch for.
+//! What vouches for one context's memory: a list of watchers, of which the first that can decides.
+//!
+//! | Monitor | The program's own watchers, and then |
+//! | --- | --- |
+//! | `layered` | `Layered`, `Checked` |
+//! | `userfaultfd`, `both` | `Checked` |
+//! | `hooks` | `HooksAlone`, and `Checked` for when the hooks are lost |
+//! | `manual` | `Manual` |
+//!
+//! No key goes out but through the cache's gate, which reads the canary and the journal.
 
 mod choice;
 mod headroom;
+mod kernel;
+mod sources;
+mod watchers;
 
 pub(crate) use choice::obtain;
 
-use std::ops::ControlFlow;
-use std::sync::{Arc, OnceLock};
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
-use pindown_core::cache::{self, Notice, Unwatched};
-use pindown_core::journal::Event;
+use pindown_core::cache::{Monitor as Watcher, Notice, Unwatched};
 use pindown_core::{Span, Switch};
-use pindown_hal::{Canary, Error, Hooks, Mapping, Mappings, Process, Userfaultfd, host};
+use pindown_hal::{Error, Tracker};
 
 use crate::settings::{Monitor, Settings};
 use crate::statistics::Fallbacks;
+use sources::Sources;
+use watchers::{Checked, HooksAlone, Layered, Manual};
 
-/// How many pauses a pin waits for other threads' unmaps before it registers instead: about 4 ms.
-const CATCH_UP_ROUNDS: u32 = 100;
-
-#[derive(Debug)]
 pub(crate) struct Monitors {
-    /// Unset while working hooks are the only monitor. It is decided when they are lost.
-    userfaultfd: OnceLock<Option<Userfaultfd>>,
-    hooks: Option<&'static Hooks>,
-    /// Set once the loss of the hooks has been dealt with.
-    fallen_back: OnceLock<()>,
-    mappings: Option<Mappings>,
+    watchers: Vec<Arc<dyn Watcher + Send>>,
+    /// Present if there are hooks or a userfaultfd.
+    sources: Option<Arc<Sources>>,
+    /// Whether the program vouches for some memory itself.
     is_manual: bool,
-    cache_shared_mappings: bool,
-    /// Regions take in pages that are not the caller's, which another thread may be discarding.
-    /// Only hooks give a notice once that is done.
-    needs_hooks: bool,
-    process: &'static Process,
     fallbacks: Arc<Fallbacks>,
 }
 
 impl Monitors {
     pub(crate) fn start(settings: &Settings, fallbacks: Arc<Fallbacks>) -> Result<Self, Error> {
-        let choice::Choice { hooks, userfaultfd, mappings } = choice::choose(settings, &fallbacks)?;
-        let needs_hooks = settings.page_size.is_some_and(|size| size > host::page_size());
-        if needs_hooks && hooks.is_none() && userfaultfd.is_some() {
-            fallbacks.report(
-                "not caching: a page_size above the system's needs monitor=hooks, both or manual",
-            );
+        let choice = choice::choose(settings, &fallbacks)?;
+        let mut watchers = settings.watchers.0.0.clone();
+        let sources = Sources::new(choice, settings, &fallbacks)?.map(Arc::new);
+        let is_manual =
+            !watchers.is_empty() || settings.monitor == Monitor::Manual && sources.is_none();
+        match &sources {
+            Some(sources) => {
+                match sources.kind() {
+                    Monitor::Layered => watchers.push(Arc::new(Layered(Arc::clone(sources)))),
+                    Monitor::Hooks => watchers.push(Arc::new(HooksAlone(Arc::clone(sources)))),
+                    _ => {}
+                }
+                watchers.push(Arc::new(Checked(Arc::clone(sources))));
+            }
+            None if settings.monitor == Monitor::Manual => watchers.push(Arc::new(Manual)),
+            None => {}
         }
-        let is_open_question = hooks.is_some() && userfaultfd.is_none();
-        Ok(Self {
-            userfaultfd: if is_open_question { OnceLock::new() } else { userfaultfd.into() },
-            hooks,
-            fallen_back: OnceLock::new(),
-            mappings,
-            is_manual: settings.monitor == Monitor::Manual && hooks.is_none(),
-            cache_shared_mappings: settings.cache_shared_mappings,
-            needs_hooks,
-            process: Process::current()?,
-            fallbacks,
-        })
+        Ok(Self { watchers, sources, is_manual, fallbacks })
     }
 
+    /// The monitor that is at work now.
     pub(crate) fn kind(&self) -> Monitor {
-        match (self.userfaultfd().is_some(), self.has_hooks()) {
-            (true, true) => Monitor::Both,
-            (true, false) => Monitor::Userfaultfd,
-            (false, true) => Monitor::Hooks,
-            _ if self.is_manual => Monitor::Manual,
-            _ => Monitor::None,
+        match self.sources.as_ref().map_or(Monitor::None, |sources| sources.kind()) {
+            Monitor::None if self.is_manual => Monitor::Manual,
+            kind => kind,
         }
+    }
+
+    /// Whether there was a monitor, and it has been found that none is left.
+    #[inline]
+    pub(crate) fn is_lost(&self) -> bool {
+        self.sources.as_ref().is_some_and(|sources| sources.is_lost()) && !self.is_manual
+    }
+
+    /// What the caches have to subscribe to.
+    pub(crate) fn tracker(&self) -> Option<&'static Tracker> {
+        self.sources.as_ref().map(|sources| sources.tracker)
+    }
+
+    /// Ends the watches in `span` that no context's regions need.
+    pub(crate) fn end_idle_watches(&self, span: Span) {
+        self.sources.as_ref().inspect(|sources| kernel::end_idle_watches(sources, span));
     }
 
     /// Whether whole buffers stay cached, and whether fragments do instead.
@@ -86,114 +102,36 @@ impl Monitors {
             works && keeps_fragments,
         )
     }
-
-    /// What the shortest hit checks in place of [`check_hooks`](Self::check_hooks).
-    pub(crate) fn canary(&self) -> Canary {
-        self.hooks.map_or_else(Canary::constant, Hooks::canary)
-    }
-
-    /// Falls back if the hooks have been overwritten. Call it before any other use of the cache.
-    #[inline]
-    pub(crate) fn check_hooks(&self) {
-        if self.hooks.is_some() && self.fallen_back.get().is_none() && !self.has_hooks() {
-            self.fall_back();
-        }
-    }
-
-    #[cold]
-    fn fall_back(&self) {
-        // In a forked child, a thread that is gone may have been in here.
-        if self.process.is_inherited() {
-            return;
-        }
-        self.fallen_back.get_or_init(|| {
-            let open = || obtain(Switch::Auto, "userfaultfd", &self.fallbacks, Userfaultfd::open);
-            self.userfaultfd.get_or_init(|| open().ok().flatten());
-            self.process.journal().record(Event::Suspected(Span::ALL));
-            let kind = self.kind();
-            self.fallbacks.report(format_args!(
-                "another library overwrote the libc hooks; the monitor is now {kind}"
-            ));
-        });
-    }
-
-    fn has_hooks(&self) -> bool {
-        self.hooks.is_some_and(Hooks::are_intact)
-    }
-
-    #[inline]
-    fn userfaultfd(&self) -> Option<&Userfaultfd> {
-        self.userfaultfd.get()?.as_ref()
-    }
-
-    fn was_just_mapped(&self, pages: Span) -> bool {
-        matches!(self.process.journal().latest(), Some(Event::Mapped(span)) if span.covers(pages))
-    }
-
-    /// Admits each mapping under `pages`, and has `userfaultfd` watch it.
-    fn admit(
-        &self,
-        mappings: &Mappings,
-        pages: Span,
-        userfaultfd: Option<&Userfaultfd>,
-    ) -> Result<(), Unwatched> {
-        let mut admitted_to = pages.start();
-        let refusal = mappings.visit(pages, |mapping: Mapping| {
-            let watch = |userfaultfd: &Userfaultfd| userfaultfd.watch(mapping).is_ok();
-            if !mapping.is_accessible {
-                ControlFlow::Break(Unwatched::Inaccessible)
-            } else if !mapping.is_private && !self.cache_shared_mappings {
-                ControlFlow::Break(Unwatched::SharedMapping)
-            } else if mapping.span.start() > admitted_to || !userfaultfd.is_none_or(watch) {
-                ControlFlow::Break(Unwatched::Refused)
-            } else {
-                admitted_to = mapping.span.end();
-                ControlFlow::Continue(())
-            }
-        });
-        match refusal {
-            Ok(None) if admitted_to >= pages.end() => Ok(()),
-            Ok(Some(why)) => Err(why),
-            _ => Err(Unwatched::Refused),
-        }
-    }
 }
 
-impl cache::Monitor for Monitors {
+impl Watcher for Monitors {
     fn watch(&self, pages: Span) -> Result<Notice, Unwatched> {
-        if self.is_manual {
-            return Ok(Notice::Prompt);
-        }
-        let mappings = self.mappings.as_ref().ok_or(Unwatched::NoMonitor)?;
-        match self.userfaultfd() {
-            Some(_) if self.needs_hooks && !self.has_hooks() => Err(Unwatched::Refused),
-            Some(_) if !headroom::allows_watch(mappings, &self.fallbacks) => {
-                Err(Unwatched::Refused)
+        let mut reason = Unwatched::NoMonitor;
+        for watcher in &self.watchers {
+            match watcher.watch(pages) {
+                Err(Unwatched::NoMonitor) => {}
+                Err(Unwatched::Refused) => reason = Unwatched::Refused,
+                answer => return answer,
             }
-            Some(userfaultfd) => {
-                // Another thread may change the rest of a mapping between the query and the watch.
-                let admit = || self.admit(mappings, pages, Some(userfaultfd));
-                admit()
-                    .or_else(|why| if why == Unwatched::Refused { admit() } else { Err(why) })?;
-                Ok(Notice::Lagging)
-            }
-            // A buffer is often pinned straight after it is mapped, and then needs no query.
-            None if self.was_just_mapped(pages) && self.has_hooks() => Ok(Notice::Prompt),
-            None if self.has_hooks() => self.admit(mappings, pages, None).map(|()| Notice::Prompt),
-            None => Err(Unwatched::NoMonitor),
         }
+        Err(reason)
     }
 
     fn catch_up(&self) -> bool {
-        let Some(userfaultfd) = self.userfaultfd() else { return true };
-        userfaultfd.is_quiet() || await_quiet(userfaultfd)
+        self.watchers.iter().all(|watcher| watcher.catch_up())
+    }
+
+    fn canary(&self) -> &AtomicUsize {
+        self.sources.as_ref().and_then(|sources| sources.canary()).unwrap_or(Manual.canary())
+    }
+
+    fn review(&self) {
+        self.sources.as_ref().map(|sources| sources.has_hooks());
     }
 }
 
-#[cold]
-fn await_quiet(userfaultfd: &Userfaultfd) -> bool {
-    (0..CATCH_UP_ROUNDS).take_while(|_| !userfaultfd.has_failed()).any(|round| {
-        host::pause(round);
-        userfaultfd.is_quiet()
-    })
+impl fmt::Debug for Monitors {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Monitors").field("sources", &self.sources).finish_non_exhaustive()
+    }
 }

@@ -144,8 +144,7 @@ impl Chunks {
         needed: usize,
         align: usize,
     ) -> Result<Growth<'_>, Error> {
-        let device_limit =
-            engine.unchecked_caches().map(|cache| cache.registrar().limits().max_region_bytes);
+        let device_limit = engine.caches().map(|cache| cache.registrar().limits().max_region_bytes);
         let most =
             (self.max_bytes / 16).clamp(SMALLEST, LARGEST).min(device_limit.min().unwrap_or(0));
         let ample = (self.totals().1 / 2).max(FIRST).min(most).max(needed);

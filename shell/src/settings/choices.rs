@@ -63,20 +63,27 @@ choice! {
 choice! {
     /// What tells the cache that pages were released.
     "monitor" Monitor {
-        /// `Userfaultfd` if it works here, otherwise `None`.
+        /// The first that works here of `Layered`, `Userfaultfd` and `None`.
         #[default]
         Auto = "auto",
         /// The kernel does. It takes a thread, and a system call on each hit.
         Userfaultfd = "userfaultfd",
-        /// Hooks in libc do. Hits are fastest, but libc's code stays patched for good.
+        /// Hooks in libc do, whose code stays patched for good. A hit makes no system call, and
+        /// memory that was not mapped through libc is not cached.
         Hooks = "hooks",
-        /// `Userfaultfd` and `Hooks`, which see each other's blind spots.
+        /// `Userfaultfd` and `Hooks`, which see each other's blind spots. Every hit is checked.
         Both = "both",
         /// The program does, for every kind of mapping, through
         /// [`Context::invalidate`](crate::Context::invalidate).
         Manual = "manual",
         /// Nothing does, so memory that pindown does not own is registered for each use.
         None = "none",
+        /// `Hooks` over `Userfaultfd`. A hit makes no system call if libc mapped the memory, and
+        /// the kernel still reports whatever goes round libc.
+        Layered = "layered",
+        /// The first that works here of `Layered`, `Hooks`, `Userfaultfd` and `None`. It suits
+        /// containers, which forbid userfaultfd.
+        Fastest = "fastest",
     }
 }
 
@@ -114,21 +121,30 @@ choice! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum BlindSpot {
-    /// A call that goes round libc's function for it: `syscall`, assembly, io_uring, the loader.
+    /// A call that goes round libc: an inline instruction, or io_uring.
     RawCall,
-    /// A call that the kernel does not report: `shmat` over other memory, `shmdt`, guard pages.
+    /// A call that the kernel does not report: `shmat` over other memory, `shmdt`, guard pages,
+    /// and `mprotect` where that moves pinned pages.
     SilentCall,
     /// A call that is both of those.
     RawSilentCall,
+    /// The process's first unmap round libc of memory that libc mapped, while another thread maps
+    /// that address round libc too, and pins it.
+    RawRace,
 }
 
 impl Monitor {
-    /// What it can miss. `pindown verify` checks this on a host. `Manual` knows only what it is told.
+    /// What it can miss, or for `Auto` and `Fastest` what any of their choices can. `pindown verify`
+    /// checks this on a host. `Manual` knows only what it is told.
     pub fn blind_spots(self) -> &'static [BlindSpot] {
+        use BlindSpot::{RawCall, RawRace, RawSilentCall, SilentCall};
         match self {
-            Self::Auto | Self::Userfaultfd => &[BlindSpot::SilentCall, BlindSpot::RawSilentCall],
-            Self::Hooks => &[BlindSpot::RawCall, BlindSpot::RawSilentCall],
-            Self::Both => &[BlindSpot::RawSilentCall],
+            Self::Auto => &[SilentCall, RawSilentCall, RawRace],
+            Self::Fastest => &[RawCall, SilentCall, RawSilentCall, RawRace],
+            Self::Userfaultfd => &[SilentCall, RawSilentCall],
+            Self::Hooks => &[RawCall, RawSilentCall],
+            Self::Layered => &[RawSilentCall, RawRace],
+            Self::Both => &[RawSilentCall],
             Self::Manual | Self::None => &[],
         }
     }

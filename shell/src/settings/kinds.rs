@@ -31,6 +31,17 @@ pub(super) use optional;
 pub(super) const SWITCH: Kind<Switch> =
     Kind { accepts: || "on, off, auto".into(), parse: Switch::from_name, show: Switch::to_string };
 
+/// The value of a switch that nobody has set, where that differs from `auto`.
+pub(super) const UNNAMED: &str = "default";
+
+pub(super) const SWITCH_OR_UNNAMED: Kind<Switch> = Kind {
+    accepts: || format!("{}, {UNNAMED}", (SWITCH.accepts)()),
+    parse: |text| {
+        Switch::from_name(text).or(text.eq_ignore_ascii_case(UNNAMED).then_some(Switch::Auto))
+    },
+    ..SWITCH
+};
+
 pub(super) const FLAG: Kind<bool> = Kind {
     accepts: || "on, off".into(),
     parse: |text| {

@@ -11,7 +11,11 @@ pub use table::Settings;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 
+use pindown_core::Switch;
+use pindown_core::cache::Monitor as Watcher;
 use pindown_core::heap::Strategy;
 use pindown_hal::{Error, ErrorKind};
 
@@ -23,6 +27,24 @@ struct History {
     /// Where each setting was last set by name, and to what.
     origins: BTreeMap<&'static str, (Origin, String)>,
     warnings: Vec<String>,
+    /// Whether `use_mem_hooks` was set by name, which tells its `auto` from its default.
+    names_hooks: bool,
+}
+
+/// The program's own. A panic cannot leave the list itself half changed.
+#[derive(Default)]
+pub(crate) struct Watchers(pub(crate) AssertUnwindSafe<Vec<Arc<dyn Watcher + Send>>>);
+
+impl Clone for Watchers {
+    fn clone(&self) -> Self {
+        Self(AssertUnwindSafe(self.0.0.clone()))
+    }
+}
+
+impl fmt::Debug for Watchers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.len().fmt(f)
+    }
 }
 
 /// One setting, described.
@@ -85,6 +107,21 @@ impl Settings {
     /// if no `=` follows them.
     pub fn apply(&mut self, text: &str) -> Result<(), Error> {
         self.assign(sources::pairs(text))
+    }
+
+    /// Adds a watcher of the program's own to the contexts that are opened with these settings.
+    ///
+    /// Before a buffer is registered, the watchers are asked in the order in which they were added,
+    /// and then the monitor. The first that vouches for the pages decides how they are cached, and
+    /// has to call [`Context::invalidate`](crate::Context::invalidate) when they go. To pass, answer
+    /// [`Unwatched::NoMonitor`](crate::Unwatched) or `Refused`. Any other refusal is final.
+    pub fn add_watcher(&mut self, watcher: Arc<dyn Watcher + Send>) {
+        self.watchers.0.push(watcher);
+    }
+
+    /// `use_mem_hooks`, unless it has been left to the monitor.
+    pub(crate) fn hooks_wish(&self) -> Option<Switch> {
+        Some(self.use_mem_hooks).filter(|&wish| wish != Switch::Auto || self.history.names_hooks)
     }
 
     /// Applies all that one source says. Within it, a setting's own name wins over an alias.

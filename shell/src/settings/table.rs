@@ -7,9 +7,10 @@ use pindown_core::shared::SizePolicy;
 use pindown_core::{PageSize, Switch};
 
 use super::kinds::{
-    ADDRESS, COUNT, FLAG, INTEGER, Kind, PAGE_SIZE, PATH, SIZE, SWITCH, TEXT, TIME, optional,
+    ADDRESS, COUNT, FLAG, INTEGER, Kind, PAGE_SIZE, PATH, SIZE, SWITCH, SWITCH_OR_UNNAMED, TEXT,
+    TIME, UNNAMED, optional,
 };
-use super::{Backend, History, Monitor, ShmBackend, SymmetricBackend};
+use super::{Backend, History, Monitor, ShmBackend, SymmetricBackend, Watchers};
 
 pub(super) struct Row {
     pub(super) name: &'static str,
@@ -26,7 +27,7 @@ pub(super) struct Row {
 macro_rules! settings {
     ($(
         $(#[doc = $help:literal])*
-        $name:ident: $type:ty = $default:expr, $kind:expr
+        $name:ident: $type:ty = $default:expr, $kind:expr $(, named $is_named:ident)?
         $(, aliases [$($alias:literal),*])? $(, deprecated [$($old:literal),*])?;
     )*) => {
         /// The choices of one context, shared pool or symmetric heap.
@@ -45,11 +46,12 @@ macro_rules! settings {
         pub struct Settings {
             $($(#[doc = $help])* pub $name: $type,)*
             pub(super) history: History,
+            pub(crate) watchers: Watchers,
         }
 
         impl Default for Settings {
             fn default() -> Self {
-                Self { $($name: $default,)* history: History::default() }
+                Self { $($name: $default,)* history: History::default(), watchers: Watchers::default() }
             }
         }
 
@@ -61,8 +63,16 @@ macro_rules! settings {
                 aliases: &[$($($alias),*)?],
                 deprecated: &[$($($old),*)?],
                 accepts: KIND.accepts,
-                set: |settings, text| (KIND.parse)(text).map(|value| settings.$name = value),
-                show: |settings| (KIND.show)(&settings.$name),
+                set: |settings, text| {
+                    $(settings.history.$is_named = !text.eq_ignore_ascii_case(UNNAMED);)?
+                    (KIND.parse)(text).map(|value| settings.$name = value)
+                },
+                show: |settings| {
+                    $(if !settings.history.$is_named && settings.$name == Switch::Auto {
+                        return UNNAMED.into();
+                    })?
+                    (KIND.show)(&settings.$name)
+                },
             }
         }),*];
     };
@@ -82,8 +92,9 @@ settings! {
         aliases ["opal_verbs_want_fork_support"], deprecated ["btl_openib_want_fork_support"];
     /// What tells the cache that pages were released.
     monitor: Monitor = Monitor::Auto, Monitor::KIND;
-    /// Whether to add libc hooks to the monitor.
-    use_mem_hooks: Switch = Switch::Off, SWITCH,
+    /// Whether to add libc hooks to the monitor. `off` patches nothing, unless the monitor is `hooks`
+    /// or `both`. `default` leaves it to the monitor, as does `Switch::Auto` in the field.
+    use_mem_hooks: Switch = Switch::Auto, SWITCH_OR_UNNAMED, named names_hooks,
         aliases ["mpool_base_use_mem_hooks"], deprecated ["mpool_use_mem_hooks"];
     /// Whether to stop glibc's `malloc` from returning memory, for the whole process and for good.
     /// It raises the hit rate, and replaces no monitor.

@@ -1,0 +1,284 @@
+//! The record itself, and what each change of memory does to it.
+//!
+//! Pages leave `watched` only together with their regions.
+
+use super::ranges::{Ranges, after};
+use crate::journal::Event;
+use crate::{Span, Storage};
+
+/// The kernel and the caches, as a [`Record`] uses them. No call may allocate or free memory.
+pub trait System {
+    /// Has the kernel report the releases of `span`, and returns whether it will.
+    fn start_watch(&self, span: Span) -> bool;
+
+    /// Ends the watch on `span`.
+    fn end_watch(&self, span: Span);
+
+    /// Tells every cache.
+    fn report(&self, event: Event);
+
+    /// Whether any cache has a region that touches `span`. In doubt, one has.
+    fn has_regions(&self, span: Span) -> bool;
+}
+
+/// What memory of known origin is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Private and anonymous, in pages of the usual size.
+    Ordinary,
+    /// It would be ordinary, but is `PROT_NONE`.
+    Inaccessible,
+    /// Anything else. Only the kernel can say more.
+    Other,
+}
+
+/// The origins and the watches of one address space. When it is full, it forgets.
+pub struct Record<'s, S> {
+    /// What it acts on.
+    pub system: S,
+    known: Ranges<'s>,
+    /// These two mean something only inside `known`. `other` wins.
+    other: Ranges<'s>,
+    inaccessible: Ranges<'s>,
+    watched: Ranges<'s>,
+    is_bypassed: bool,
+}
+
+impl<'s, S: System> Record<'s, S> {
+    pub(super) const fn storage_bytes(capacity: usize) -> usize {
+        Ranges::storage_bytes(capacity).saturating_mul(4)
+    }
+
+    pub(super) fn new(system: S, capacity: usize, storage: &mut Storage<'s>) -> Option<Self> {
+        let mut ranges = || Ranges::new(capacity, storage);
+        Some(Self {
+            system,
+            known: ranges()?,
+            other: ranges()?,
+            inaccessible: ranges()?,
+            watched: ranges()?,
+            is_bypassed: false,
+        })
+    }
+
+    /// What `span` is, if all of it is of known origin. Of a mixture, it gives the worst.
+    pub fn origin(&self, span: Span) -> Option<Kind> {
+        self.known.run_around(span)?;
+        Some(match () {
+            () if self.other.overlaps(span) => Kind::Other,
+            () if self.inaccessible.overlaps(span) => Kind::Inaccessible,
+            () => Kind::Ordinary,
+        })
+    }
+
+    /// Whether memory of known origin has ever been unmapped round the hooks.
+    pub fn is_bypassed(&self) -> bool {
+        self.is_bypassed
+    }
+
+    /// The first run of watched addresses that overlaps `span`, whole.
+    pub fn first_watch(&self, span: Span) -> Option<Span> {
+        self.watched.first_run(span)
+    }
+
+    /// Tells every cache.
+    pub fn report(&self, event: Event) {
+        self.system.report(event);
+    }
+
+    /// A hook is about to unmap `span`. Ending the watch first spares it a report to wait for.
+    pub fn unmapping(&mut self, span: Span) {
+        self.report(Event::Released(span));
+        self.end_watches(span);
+        self.forget(span);
+    }
+
+    /// A hook has mapped `span`, or has failed to unmap it.
+    ///
+    /// Whatever is cached there is older, and was released round the hooks.
+    pub fn mapped(&mut self, span: Span, kind: Option<Kind>) {
+        self.unmapping(span);
+        if let Some(kind) = kind {
+            self.adopt(span, kind);
+            self.join_neighbours(span);
+        }
+    }
+
+    /// A hook is about to drop the pages of `span`, whose mapping stays. Returns whether it has
+    /// suspended a watch, so that no report holds up the call or other threads' hits.
+    pub fn discarding(&mut self, span: Span) -> bool {
+        self.report(Event::Released(span));
+        self.watched.run_around(span).inspect(|_| self.end_watches(span)).is_some()
+    }
+
+    /// A hook has dropped the pages of `span`, which may have been registered meanwhile.
+    pub fn discarded(&mut self, span: Span, was_watched: bool) {
+        self.report(Event::Suspected(span));
+        if was_watched {
+            self.watch(span);
+        }
+    }
+
+    /// A hook has changed the protection of `span`.
+    pub fn protected(&mut self, span: Span, is_accessible: bool) {
+        if is_accessible {
+            self.inaccessible.remove(span).inspect(|&lost| self.forget_origin(lost));
+            self.join_neighbours(span);
+        } else {
+            self.report(Event::Suspected(span));
+            if !self.inaccessible.insert(span) {
+                self.forget_origin(span);
+            }
+        }
+    }
+
+    /// A hook may have replaced `span` by memory of another kind.
+    pub fn doubt(&mut self, span: Span) {
+        self.report(Event::Suspected(span));
+        if !self.other.insert(span) {
+            self.forget_origin(span);
+        }
+    }
+
+    /// A hook is about to detach the segment that starts with `first_page`. Its size is unknown.
+    pub fn detaching(&mut self, first_page: Span) {
+        let run = self.other.run_around(first_page).unwrap_or(first_page);
+        self.unmapping(first_page);
+        after(first_page, run).inspect(|&rest| self.lose_track(rest));
+    }
+
+    /// The kernel has reported that `span` was unmapped, or moved away. With `hooks_work`, memory
+    /// that is still of known origin shows that something goes round them.
+    pub fn unmap_reported(&mut self, span: Span, hooks_work: bool) {
+        self.report(Event::Released(span));
+        if hooks_work && !self.is_bypassed && self.known.overlaps(span) {
+            self.is_bypassed = true;
+            self.report(Event::Suspected(Span::ALL));
+        }
+        // Not `end_watches`: the addresses may be another mapping's by now.
+        self.forget_watches(span);
+        self.forget(span);
+    }
+
+    /// The kernel has reported that a watched mapping was moved to `span`, and its watch with it.
+    pub fn move_reported(&mut self, span: Span) {
+        self.forget(span);
+        if !self.watched.insert(span) {
+            self.system.end_watch(span);
+        }
+    }
+
+    /// Ends the watches and the regions in `span`, for another watcher that wants it.
+    pub fn give_up(&mut self, span: Span) {
+        let mut rest = Some(span);
+        while let Some(part) = rest.and_then(|rest| self.watched.first_part(rest)) {
+            self.report(Event::Suspected(part));
+            self.end_watches(part);
+            rest = after(part, span);
+        }
+    }
+
+    /// Forgets all that is known of `span`, and ends its regions and watches.
+    pub fn lose_track(&mut self, span: Span) {
+        self.report(Event::Suspected(span));
+        self.end_watches(span);
+        self.forget(span);
+    }
+
+    /// Counts `span` as being of known origin from now on.
+    pub fn adopt(&mut self, span: Span, kind: Kind) {
+        self.known.insert(span);
+        self.set_kind(span, kind);
+    }
+
+    /// Corrects the kind of whatever is known in `span`.
+    pub fn set_kind(&mut self, span: Span, kind: Kind) {
+        let mut lost = [None; 2];
+        let sets = [(&mut self.other, Kind::Other), (&mut self.inaccessible, Kind::Inaccessible)];
+        for ((set, its_kind), lost) in sets.into_iter().zip(&mut lost) {
+            *lost = match kind == its_kind {
+                true => (!set.insert(span)).then_some(span),
+                false => set.remove(span),
+            };
+        }
+        lost.into_iter().flatten().for_each(|lost| self.forget_origin(lost));
+    }
+
+    /// Counts `span` as being of unknown origin from now on.
+    pub fn forget(&mut self, span: Span) {
+        self.forget_origin(span);
+        self.set_kind(span, Kind::Ordinary);
+    }
+
+    /// Whether `pages` are ordinary, of known origin and watched, so that a new region there needs
+    /// no system call.
+    pub fn is_ready(&self, pages: Span) -> bool {
+        self.origin(pages) == Some(Kind::Ordinary) && self.watched.run_around(pages).is_some()
+    }
+
+    /// Watches `mapping` as far as the memory round `pages` is of known origin. That leaves out
+    /// whatever a hook is unmapping, whose report would look like a bypass.
+    pub fn watch_known(&mut self, pages: Span, mapping: Span) -> bool {
+        let extent = self.known.run_around(pages).and_then(|run| run.intersection(mapping));
+        extent.is_some_and(|extent| self.watch(extent))
+    }
+
+    /// Starts or renews the watch on `span`, and returns whether it could.
+    pub fn watch(&mut self, span: Span) -> bool {
+        self.watched.has_room_for(span)
+            && self.system.start_watch(span)
+            && self.watched.insert(span)
+    }
+
+    /// Ends the watch on `run`, which lies in `mappings`, unless a region needs some of them.
+    pub fn end_idle_watch(&mut self, run: Span, mappings: &[Span]) {
+        let all = mappings.iter().fold(run, |all, &mapping| all.hull(mapping));
+        if self.system.has_regions(all) {
+            return;
+        }
+        // A mapping may have grown since, and its watch with it. Starting one fails where another
+        // watcher has its own, which older kernels would let us end.
+        for &mapping in mappings.iter().filter(|&&mapping| self.system.start_watch(mapping)) {
+            self.system.end_watch(mapping);
+        }
+        self.forget_watches(all);
+    }
+
+    /// For when the watches in `span` have ended by other means.
+    pub fn forget_watches(&mut self, span: Span) {
+        if let Some(lost) = self.watched.remove(span) {
+            self.report(Event::Suspected(lost));
+            self.system.end_watch(lost);
+        }
+    }
+
+    fn end_watches(&mut self, span: Span) {
+        while let Some(part) = self.watched.first_part(span) {
+            self.system.end_watch(part);
+            self.forget_watches(part);
+        }
+    }
+
+    /// Watches the ordinary memory in `span` that lies beside a watch. The kernel then merges the
+    /// two mappings as it would have without us, which it cannot once the new one has been touched.
+    fn join_neighbours(&mut self, span: Span) {
+        let mut rest = Some(span).filter(|&span| self.watched.touches(span));
+        while let Some(gap) = rest.and_then(|rest| self.watched.first_gap(rest)) {
+            if self.origin(gap) == Some(Kind::Ordinary) {
+                self.watch(gap);
+            }
+            rest = after(gap, span);
+        }
+    }
+
+    fn forget_origin(&mut self, span: Span) {
+        // What is lost for want of room is merely unknown too.
+        let _ = self.known.remove(span);
+    }
+}
+
+impl<S> core::fmt::Debug for Record<'_, S> {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        f.debug_struct("Record").field("is_bypassed", &self.is_bypassed).finish_non_exhaustive()
+    }
+}

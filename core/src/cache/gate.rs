@@ -1,0 +1,64 @@
+//! The one gate that every key passes: nothing that a monitor knows is left unapplied.
+//!
+//! A hit that finds it closed goes to the lock, and taking the lock opens it again.
+
+use super::{Cache, Error, Guard};
+use crate::journal::{Event, Next};
+use crate::sync::{Acquire, Relaxed, Release};
+use crate::{Lock, Registrar, Span};
+
+impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
+    /// Whether the monitor is unchanged, and every event in the journal has been applied.
+    #[inline(always)]
+    pub(super) fn is_gate_open(&self) -> bool {
+        // Acquire: the regions that the drain closed are seen closed.
+        self.is_reviewed() && self.drained.load(Acquire) == self.environment.journal.head()
+    }
+
+    #[inline(always)]
+    fn is_reviewed(&self) -> bool {
+        // Acquire: the events of the review are seen. Relaxed: the canary guards no memory.
+        self.reviewed.load(Acquire) == self.canary.load(Relaxed)
+    }
+
+    /// Takes the lock, with every event that was recorded before the call applied.
+    #[inline(always)]
+    pub(super) fn current_books(&self) -> Result<Guard<'_, 's, L>, Error> {
+        if self.is_gate_open() { self.books() } else { self.open_gate() }
+    }
+
+    #[inline(never)]
+    fn open_gate(&self) -> Result<Guard<'_, 's, L>, Error> {
+        let (journal, host) = (self.environment.journal, self.environment.host);
+        if host.is_inherited() {
+            return Err(Error::Inherited);
+        }
+        if !self.is_reviewed() {
+            // Relaxed: a change after this load leaves the gate closed.
+            let seen = self.canary.load(Relaxed);
+            self.environment.monitor.review();
+            // Release: pairs with `is_reviewed`.
+            self.reviewed.store(seen, Release);
+        }
+        let head = journal.settled_head(|round| host.pause(round));
+        let (goal, mut books, mut round) = (journal.end(), self.books()?, 0_u32);
+        while journal.is_short_of(books.cursor, goal) {
+            match journal.next(&mut books.cursor) {
+                Next::Event(Some(event)) => self.apply(&mut books, event),
+                Next::Event(None) => {}
+                Next::NotYet => {
+                    Guard::unlocked(&mut books, || host.pause(round));
+                    round = round.saturating_add(1);
+                }
+                Next::Overflow => {
+                    books.statistics.overflows += 1;
+                    self.apply(&mut books, Event::Suspected(Span::ALL));
+                    self.apply(&mut books, Event::Forked);
+                }
+            }
+        }
+        // Release: pairs with `is_gate_open`.
+        self.drained.store(head, Release);
+        Ok(books)
+    }
+}

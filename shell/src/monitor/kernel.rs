@@ -1,0 +1,95 @@
+//! Starting and ending the kernel's watches, so that the program's own calls do not notice them.
+//!
+//! A watched mapping does not merge with an unwatched one, and `mremap` takes only a range within
+//! one mapping. So a watch covers a whole mapping, and whatever is likely to join it later.
+
+use pindown_core::Span;
+use pindown_core::address_space::System;
+use pindown_core::cache::Unwatched;
+use pindown_hal::{Userfaultfd, host};
+
+use super::headroom;
+use super::sources::Sources;
+
+/// glibc reserves this much for a thread's heap. A larger reservation is taken to be unrelated.
+const LARGEST_RESERVATION: usize = 64 << 20;
+/// Ending a watch walks its page tables. `revoke` does that for this much, or 16 times its range.
+const CHEAP_TO_END: usize = 16 << 20;
+
+/// Why this kernel's userfaultfd would leave stale keys by itself, if it would.
+pub(super) fn inexactness(userfaultfd: &Userfaultfd) -> Option<&'static str> {
+    match (userfaultfd.is_probe_sound(), host::mprotect_moves_pinned_pages()) {
+        (false, _) => Some("this kernel can hide one pending unmap behind another"),
+        (_, true) => Some("this kernel moves pinned pages after mprotect, and does not report it"),
+        _ => None,
+    }
+}
+
+/// Has the kernel watch the mappings under `pages`, which may be of known origin.
+pub(super) fn watch(
+    sources: &Sources,
+    userfaultfd: &Userfaultfd,
+    pages: Span,
+    is_known: bool,
+) -> Result<(), Unwatched> {
+    if !headroom::allows_watch(&sources.mappings, &sources.fallbacks) {
+        return Err(Unwatched::Refused);
+    }
+    let attempt = || {
+        sources.admit(pages, |part, mapping| match is_known {
+            // The hooks extend the watch as the mapping grows.
+            true => sources.tracker.record().is_some_and(|mut it| it.watch_known(part, mapping)),
+            false => watch_with_room_to_grow(sources, part, mapping),
+        })
+    };
+    let again = |why, is_worthwhile| if is_worthwhile { attempt() } else { Err(why) };
+    // Another thread may change the rest of a mapping between the query and the watch.
+    let outcome = attempt().or_else(|why| again(why, why == Unwatched::Refused));
+    outcome
+        .or_else(|why| again(why, why == Unwatched::Refused && claim(sources, userfaultfd, pages)))
+}
+
+/// Takes over `pages` from another copy of pindown.
+fn claim(sources: &Sources, userfaultfd: &Userfaultfd, pages: Span) -> bool {
+    sources.has_hooks()
+        && userfaultfd.claim(pages)
+        && sources.tracker.record().is_some_and(|mut record| record.watch(pages))
+}
+
+fn watch_with_room_to_grow(sources: &Sources, pages: Span, mut mapping: Span) -> bool {
+    let Some(run) = sources.tracker.record().map(|it| it.first_watch(mapping)) else {
+        return false;
+    };
+    let mut reservations = [None; 2];
+    if !run.is_some_and(|run| run.covers(mapping)) {
+        let is_small = |span: &Span| span.len() <= LARGEST_RESERVATION;
+        reservations = [mapping.start().saturating_sub(1), mapping.end()]
+            .map(|address| sources.mappings.reservation_at(address).filter(is_small));
+        // With its last page left out, the heap grows by extending that page's mapping.
+        if mapping.end() == host::heap_end() && pages.end() < mapping.end() {
+            let end = mapping.end() - host::page_size().bytes();
+            mapping = Span::between(mapping.start(), end).unwrap_or(mapping);
+        }
+    }
+    let Some(mut record) = sources.tracker.record() else { return false };
+    record.watch(mapping) && {
+        reservations.into_iter().flatten().for_each(|reservation| _ = record.watch(reservation));
+        true
+    }
+}
+
+/// Ends each watch that overlaps `span`, and that no region needs.
+pub(super) fn end_idle_watches(sources: &Sources, span: Span) {
+    let is_at_work = !sources.process.is_inherited() && sources.userfaultfd().is_some();
+    let mut rest = Some(span).filter(|_| is_at_work);
+    while let Some(run) = rest.and_then(|rest| sources.tracker.record()?.first_watch(rest)) {
+        if run.len() <= span.len().saturating_mul(16).max(CHEAP_TO_END)
+            && sources.tracker.record().is_some_and(|record| !record.system.has_regions(run))
+            && let Ok(mappings) = sources.mappings.extents(run)
+            && let Some(mut record) = sources.tracker.record()
+        {
+            record.end_idle_watch(run, &mappings);
+        }
+        rest = Span::between(run.end(), span.end());
+    }
+}

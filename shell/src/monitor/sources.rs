@@ -1,0 +1,170 @@
+//! The hooks and the userfaultfd of one context, and what becomes of them as the process changes.
+
+use std::ops::ControlFlow;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Once, OnceLock};
+
+use pindown_core::cache::Unwatched;
+use pindown_core::{Span, Switch};
+use pindown_hal::{Error, Health, Hooks, Mapping, Mappings, Process, Tracker, Userfaultfd, host};
+
+use super::choice::{Choice, obtain};
+use super::kernel::inexactness;
+use crate::settings::{Monitor, Settings};
+use crate::statistics::Fallbacks;
+
+#[derive(Debug)]
+pub(super) struct Sources {
+    hooks: Option<&'static Hooks>,
+    /// Unset while working hooks are the only monitor. It is decided when they are lost.
+    userfaultfd: OnceLock<Option<Userfaultfd>>,
+    is_layered: bool,
+    cache_shared_mappings: bool,
+    /// Regions take in pages that are not the caller's, which another thread may be discarding.
+    /// Only hooks give a notice once that is done.
+    pub(super) needs_hooks: bool,
+    pub(super) mappings: Mappings,
+    pub(super) tracker: &'static Tracker,
+    pub(super) process: &'static Process,
+    pub(super) fallbacks: Arc<Fallbacks>,
+    loss: Once,
+    bypass: Once,
+    /// Relaxed: a late value only registers a message whole that could have been pipelined.
+    is_lost: AtomicBool,
+}
+
+impl Sources {
+    pub(super) fn new(
+        Choice { hooks, userfaultfd, mappings, is_layered }: Choice,
+        settings: &Settings,
+        fallbacks: &Arc<Fallbacks>,
+    ) -> Result<Option<Self>, Error> {
+        let Some(mappings) = mappings.filter(|_| hooks.is_some() || userfaultfd.is_some()) else {
+            return Ok(None);
+        };
+        let needs_hooks = settings.page_size.is_some_and(|size| size > host::page_size());
+        if needs_hooks && hooks.is_none() {
+            fallbacks.report(
+                "not caching: a page_size above the system's needs hooks, or monitor=manual",
+            );
+        }
+        if userfaultfd.is_some() {
+            // Now, so that the first miss need not count the mappings.
+            super::headroom::allows_watch(&mappings, fallbacks);
+        }
+        Ok(Some(Self {
+            hooks,
+            userfaultfd: userfaultfd.map_or_else(OnceLock::new, |it| Some(it).into()),
+            is_layered,
+            cache_shared_mappings: settings.cache_shared_mappings,
+            needs_hooks,
+            mappings,
+            tracker: Tracker::current()?,
+            process: Process::current()?,
+            fallbacks: Arc::clone(fallbacks),
+            loss: Once::new(),
+            bypass: Once::new(),
+            is_lost: AtomicBool::new(false),
+        }))
+    }
+
+    /// The monitor that they make now.
+    pub(super) fn kind(&self) -> Monitor {
+        let has_hooks = self.has_hooks();
+        let is_bypassed = has_hooks && self.tracker.record().is_some_and(|it| it.is_bypassed());
+        if is_bypassed {
+            self.note_bypass();
+        }
+        match self.userfaultfd() {
+            None if has_hooks => Monitor::Hooks,
+            Some(userfaultfd) if is_bypassed && !userfaultfd.is_probe_sound() => Monitor::None,
+            Some(_) if has_hooks && self.is_layered && !is_bypassed => Monitor::Layered,
+            Some(_) if has_hooks => Monitor::Both,
+            Some(userfaultfd) if inexactness(userfaultfd).is_none() => Monitor::Userfaultfd,
+            _ => Monitor::None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_lost(&self) -> bool {
+        self.is_lost.load(Relaxed)
+    }
+
+    pub(super) fn canary(&self) -> Option<&'static AtomicUsize> {
+        self.hooks?.canary()
+    }
+
+    #[inline]
+    pub(super) fn userfaultfd(&self) -> Option<&Userfaultfd> {
+        self.userfaultfd.get()?.as_ref()
+    }
+
+    /// Whether there are hooks that work. It falls back if they have been lost.
+    #[inline]
+    pub(super) fn has_hooks(&self) -> bool {
+        let health = self.hooks.map(Hooks::health);
+        if let Some(Health::Lost(reason)) = health {
+            self.fall_back(reason);
+        }
+        health == Some(Health::Working)
+    }
+
+    #[cold]
+    fn fall_back(&self, reason: &str) {
+        self.loss.call_once(|| {
+            let open = || obtain(Switch::Auto, "userfaultfd", &self.fallbacks, Userfaultfd::open);
+            let userfaultfd = self.userfaultfd.get_or_init(|| open().ok().flatten());
+            let is_left = userfaultfd.as_ref().is_some_and(|it| inexactness(it).is_none());
+            self.is_lost.store(!is_left, Relaxed);
+            let kind = if is_left { Monitor::Userfaultfd } else { Monitor::None };
+            self.fallbacks
+                .report(format_args!("not using hooks: {reason}; the monitor is now {kind}"));
+        });
+    }
+
+    /// Says once what it costs that memory which libc mapped was unmapped round libc.
+    #[cold]
+    pub(super) fn note_bypass(&self) {
+        let Some(userfaultfd) = self.userfaultfd() else { return };
+        let cost = match (userfaultfd.is_probe_sound(), self.is_layered) {
+            (false, _) => "not caching on this kernel",
+            (true, true) => "checking every hit",
+            (true, false) => return,
+        };
+        self.bypass.call_once(|| {
+            self.is_lost.fetch_or(!userfaultfd.is_probe_sound(), Relaxed);
+            self.fallbacks.report(format_args!(
+                "{cost}: something goes round libc to unmap memory that libc mapped; have it call libc"
+            ));
+        });
+    }
+
+    /// Asks the kernel whether each mapping under `pages` may be cached, and then has `watch` take
+    /// it, with its part of the pages.
+    pub(super) fn admit(
+        &self,
+        pages: Span,
+        watch: impl Fn(Span, Span) -> bool,
+    ) -> Result<(), Unwatched> {
+        let mut admitted_to = pages.start();
+        let refusal = self.mappings.visit(pages, |mapping: Mapping| {
+            let part = pages.intersection(mapping.span).filter(|it| it.start() == admitted_to);
+            if !mapping.is_accessible {
+                ControlFlow::Break(Unwatched::Inaccessible)
+            } else if !mapping.is_private && !self.cache_shared_mappings {
+                ControlFlow::Break(Unwatched::SharedMapping)
+            } else if part.is_some_and(|part| watch(part, mapping.span)) {
+                admitted_to = mapping.span.end();
+                ControlFlow::Continue(())
+            } else {
+                ControlFlow::Break(Unwatched::Refused)
+            }
+        });
+        match refusal {
+            Ok(None) if admitted_to >= pages.end() => Ok(()),
+            Ok(Some(why)) => Err(why),
+            _ => Err(Unwatched::Refused),
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! pindown's own watchers.
+
+use std::sync::Arc;
+
+use pindown_core::Span;
+use pindown_core::address_space::Kind;
+use pindown_core::cache::{Monitor as Watcher, Notice, Unwatched};
+use pindown_hal::{Userfaultfd, host};
+
+use super::kernel::{self, inexactness};
+use super::sources::Sources;
+
+/// How many pauses a pin waits for other threads' unmaps before it registers instead: about 4 ms.
+const CATCH_UP_ROUNDS: u32 = 100;
+
+/// The program reports every release.
+pub(super) struct Manual;
+
+impl Watcher for Manual {
+    fn watch(&self, _: Span) -> Result<Notice, Unwatched> {
+        Ok(Notice::Prompt)
+    }
+}
+
+/// The hooks vouch for what they saw being mapped.
+pub(super) struct HooksAlone(pub(super) Arc<Sources>);
+
+impl Watcher for HooksAlone {
+    fn watch(&self, pages: Span) -> Result<Notice, Unwatched> {
+        let sources = &*self.0;
+        sources.has_hooks().then_some(()).ok_or(Unwatched::NoMonitor)?;
+        let origin = sources.tracker.record().and_then(|record| record.origin(pages));
+        if origin != Some(Kind::Ordinary) {
+            sources.admit(pages, |_, _| origin.is_some())?;
+        }
+        Ok(Notice::Prompt)
+    }
+}
+
+/// The hooks vouch for what they saw being mapped, and the kernel watches it too.
+///
+/// The kernel's report of an unmap comes after the address can be reused. That is harmless here: if
+/// either the unmap or the new mapping goes through libc, the hooks have ended the old regions.
+pub(super) struct Layered(pub(super) Arc<Sources>);
+
+impl Watcher for Layered {
+    fn watch(&self, pages: Span) -> Result<Notice, Unwatched> {
+        let sources = &*self.0;
+        let userfaultfd =
+            sources.userfaultfd().filter(|it| !it.has_failed() && sources.has_hooks());
+        let userfaultfd = userfaultfd.ok_or(Unwatched::NoMonitor)?;
+        let record = sources.tracker.record().ok_or(Unwatched::Refused)?;
+        if record.is_bypassed() {
+            drop(record);
+            sources.note_bypass();
+            return Err(Unwatched::NoMonitor);
+        }
+        if !record.is_ready(pages) {
+            record.origin(pages).ok_or(Unwatched::NoMonitor)?;
+            drop(record);
+            // Nothing has watched these pages, so a call round libc may have changed their kind.
+            kernel::watch(sources, userfaultfd, pages, true)?;
+        }
+        Ok(Notice::Prompt)
+    }
+}
+
+/// The kernel watches, and each hit asks it whether a report is on its way.
+pub(super) struct Checked(pub(super) Arc<Sources>);
+
+impl Watcher for Checked {
+    fn watch(&self, pages: Span) -> Result<Notice, Unwatched> {
+        let sources = &*self.0;
+        let has_hooks = sources.has_hooks();
+        let userfaultfd = sources.userfaultfd().ok_or(Unwatched::NoMonitor)?;
+        let record = sources.tracker.record().ok_or(Unwatched::Refused)?;
+        let (is_known, is_bypassed) =
+            (has_hooks && record.origin(pages).is_some(), record.is_bypassed());
+        drop(record);
+        // What the kernel cannot do, the hooks have to. An unsound probe is still right about the
+        // first unmap, and that one ends every region.
+        let is_exact = inexactness(userfaultfd).is_none()
+            || is_known && (userfaultfd.is_probe_sound() || !is_bypassed);
+        if !is_exact || sources.needs_hooks && !has_hooks || userfaultfd.has_failed() {
+            return Err(Unwatched::Refused);
+        }
+        kernel::watch(sources, userfaultfd, pages, is_known).map(|()| Notice::Lagging)
+    }
+
+    fn catch_up(&self) -> bool {
+        self.0
+            .userfaultfd()
+            .is_none_or(|userfaultfd| userfaultfd.is_quiet() || await_quiet(userfaultfd))
+    }
+}
+
+#[cold]
+fn await_quiet(userfaultfd: &Userfaultfd) -> bool {
+    (0..CATCH_UP_ROUNDS).take_while(|_| !userfaultfd.has_failed()).any(|round| {
+        host::pause(round);
+        userfaultfd.is_quiet()
+    })
+}
