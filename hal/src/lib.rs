@@ -59,6 +59,7 @@ pub use {
     memory::{Anonymous, Pages},
     process::Process,
     segment::{Blueprint, FileSystem, Location, Segment},
+    system_call::raw,
     tracker::{Subscription, Tracker},
     userfaultfd::Userfaultfd,
     window::Window,

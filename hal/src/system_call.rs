@@ -11,7 +11,7 @@ use pindown_core::Span;
 /// # Safety
 /// Whatever the call itself requires.
 #[inline(always)]
-pub(crate) unsafe fn raw<const N: usize>(number: c_long, given: [usize; N]) -> io::Result<usize> {
+pub unsafe fn raw<const N: usize>(number: c_long, given: [usize; N]) -> io::Result<usize> {
     let arguments = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
     // SAFETY: the caller's promise.
     match unsafe { Call { number, arguments }.make() } {

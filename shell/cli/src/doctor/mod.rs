@@ -1,6 +1,7 @@
 //! `pindown doctor`: why registration is slow or failing on this host, and the fix.
 
 mod limits;
+mod monitors;
 mod trials;
 
 use std::fmt::Display;
@@ -75,6 +76,6 @@ pub(crate) fn run(options: &Options, settings: &Settings) -> anyhow::Result<()> 
     let problems = findings.iter().filter(|it| it.status == Status::Problem).count();
     Ok(writeln!(
         out,
-        "\nProblems on {host}: {problems}. `pindown verify` checks the monitors against stale keys."
+        "\nProblems on {host}: {problems}. `pindown verify` shows what each monitor sees."
     )?)
 }

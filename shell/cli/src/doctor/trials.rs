@@ -20,19 +20,7 @@ pub(super) fn all(settings: &Settings) -> Vec<Finding> {
         ));
     }
     findings.push(fork_safety(settings));
-    for (monitor, cost) in [
-        (Monitor::Userfaultfd, "works; a hit costs a system call"),
-        (Monitor::Hooks, "works; set monitor=hooks for the fastest hit"),
-    ] {
-        let chosen =
-            if settings.monitor == Monitor::Auto { Monitor::Userfaultfd } else { settings.monitor };
-        let is_needed = [monitor, Monitor::Both].contains(&chosen);
-        findings.push(of_trial(
-            format!("monitor {monitor}"),
-            is_needed,
-            try_monitor(monitor).map(|()| cost),
-        ));
-    }
+    findings.extend(super::monitors::all(settings));
     let is_caching = settings.monitor != Monitor::None
         && (settings.leave_pinned, settings.leave_pinned_pipeline) != (Switch::Off, Switch::Off);
     if !is_caching {
@@ -47,7 +35,7 @@ pub(super) fn all(settings: &Settings) -> Vec<Finding> {
     findings
 }
 
-fn of_trial(topic: String, is_needed: bool, outcome: Result<&str, Error>) -> Finding {
+pub(super) fn of_trial(topic: String, is_needed: bool, outcome: Result<&str, Error>) -> Finding {
     let status = if is_needed { Status::Problem } else { Status::Note };
     outcome.map_or_else(
         |error| Finding::failed(&topic, status, error),
@@ -104,13 +92,6 @@ fn try_backend(backend: Backend, user: &Settings) -> Result<(), Error> {
     let (context, page) = (Context::open(&settings)?, Pages::new(1)?);
     drop(context.pin(page.start().as_ptr(), 1, Access::LOCAL_WRITE)?);
     Ok(())
-}
-
-/// Opens a context with a registrar that cannot fail, so that only the monitor is tried.
-fn try_monitor(monitor: Monitor) -> Result<(), Error> {
-    let mut settings = Settings::default();
-    (settings.backend, settings.monitor) = (Backend::Mlock, monitor);
-    Context::open(&settings).map(drop)
 }
 
 fn fork_safety(settings: &Settings) -> Finding {

@@ -6,7 +6,7 @@ use std::thread;
 
 use anyhow::{Result, anyhow, ensure};
 
-use super::calls::{Scratch, Unsupported, Way, checked, require_same_address};
+use super::calls::{Scratch, Unsupported, Way, by_number, checked, require_same_address};
 use super::probe::{PAGES, Probe, bytes};
 
 /// Above glibc's highest threshold for a mapping of its own.
@@ -85,7 +85,7 @@ pub(super) fn shrink_break(probe: &mut Probe<'_>) -> Result<()> {
             let reached = match probe.way {
                 Way::Libc if libc::brk(end as _) == 0 => end,
                 Way::Libc => 0,
-                Way::Raw => libc::syscall(libc::SYS_brk, end) as usize,
+                way => by_number(way, libc::SYS_brk, [end]) as usize,
             };
             require_same_address(end, reached)?;
         }

@@ -1,6 +1,9 @@
 //! The kernel's memory calls, through libc or round it.
 #![allow(unsafe_code, reason = "makes memory system calls")]
 
+use std::ffi::c_long;
+use std::fs::File;
+use std::os::fd::FromRawFd;
 use std::{fmt, io};
 
 use anyhow::{Result, ensure};
@@ -41,8 +44,37 @@ pub(super) fn end_after(seconds: u32) {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Way {
+    /// libc's function for the call.
     Libc,
+    /// libc's `syscall`.
+    Syscall,
+    /// An inline instruction.
     Raw,
+}
+
+/// Makes a call by number. Like libc's `syscall`, it returns -1 and sets `errno` after a failure.
+///
+/// # Safety
+/// Whatever the call itself requires.
+pub(super) unsafe fn by_number<const N: usize>(
+    way: Way,
+    number: c_long,
+    given: [usize; N],
+) -> isize {
+    let all: [usize; 6] = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
+    // SAFETY: the caller's promise, and `errno` is this thread's.
+    unsafe {
+        if way != Way::Raw {
+            return libc::syscall(number, all[0], all[1], all[2], all[3], all[4], all[5]) as isize;
+        }
+        pindown_hal::raw(number, all).map_or_else(
+            |error| {
+                *libc::__errno_location() = error.raw_os_error().unwrap_or(libc::EIO);
+                -1
+            },
+            |value| value as isize,
+        )
+    }
 }
 
 /// Makes `$function($arguments)` in the given way, and returns its result.
@@ -50,11 +82,20 @@ macro_rules! call {
     ($way:expr, $function:ident, $number:ident $(, $argument:expr)* $(; $extra:expr)?) => {
         $crate::verify::calls::checked(stringify!($function), match $way {
             $crate::verify::calls::Way::Libc => libc::$function($($argument as _),* $(, $extra)?) as isize,
-            $crate::verify::calls::Way::Raw => libc::syscall(libc::$number $(, $argument as usize)* $(, $extra)?) as isize,
+            way => $crate::verify::calls::by_number(way, libc::$number, [$($argument as usize),* $(, $extra)?]),
         })
     };
 }
 pub(super) use call;
+
+/// An empty file in memory.
+pub(super) fn memory_file() -> Result<File> {
+    // SAFETY: the name ends in a zero, and the descriptor is new. glibc before 2.27 has no function.
+    unsafe {
+        let number = libc::syscall(libc::SYS_memfd_create, c"verify".as_ptr(), 0);
+        Ok(File::from_raw_fd(checked("memfd_create", number as isize)? as i32))
+    }
+}
 
 /// A mapping that a case owns, whatever the case has put in its place by the time it is dropped.
 pub(super) struct Scratch {
@@ -64,8 +105,9 @@ pub(super) struct Scratch {
 }
 
 impl Scratch {
-    pub(super) fn new(way: Way, pages: usize) -> Result<Self> {
-        Self::map(way, 0, pages, PRIVATE, -1)
+    /// Through libc, which makes it hardest on a monitor that trusts such memory.
+    pub(super) fn new(pages: usize) -> Result<Self> {
+        Self::map(Way::Libc, 0, pages, PRIVATE, -1)
     }
 
     /// At `wanted`, unless that is 0. It never replaces a mapping.

@@ -1,54 +1,58 @@
 //! The list of cases, and running it.
 
-use pindown::{BlindSpot, Context, Monitor, Settings};
+use pindown::{BlindSpot, Context, Device, ErrorKind, Monitor, Settings};
 
 use super::calls::{Unsupported, Way};
-use super::probe::{Finding, Probe};
+use super::probe::{Finding, PAGES, Probe, bytes};
 use super::report::{Column, Outcome};
-use super::{allocator, mapping, races, sharing};
+use super::{allocator, mapping, plugin, races, sharing};
 
 type Run = fn(&mut Probe<'_>) -> anyhow::Result<()>;
 
 const LIBC: &[Way] = &[Way::Libc];
 const RAW: &[Way] = &[Way::Raw];
-const EITHER: &[Way] = &[Way::Libc, Way::Raw];
+const ANY: &[Way] = &[Way::Libc, Way::Syscall, Way::Raw];
 
 /// What a case does to the pinned pages.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Effect {
     /// It replaces them, so the next pin has to register.
     Replaces,
-    /// The same, and the kernel raises no event.
+    /// It replaces them, and the kernel raises no event.
     ReplacesSilently,
+    /// libc replaces them, and says nothing if it cannot because they are locked.
+    ReplacesUnlessLocked,
     /// They may stay, and all that counts is that the data arrives.
     MayKeep,
+    /// They may stay, and if they do not the kernel raises no event.
+    MayMoveSilently,
+    /// Threads replace them while others pin, and all that counts is that the data arrives.
+    Races,
 }
 
-use Effect::{MayKeep, Replaces, ReplacesSilently};
+use Effect::{MayKeep, MayMoveSilently, Races, Replaces, ReplacesSilently, ReplacesUnlessLocked};
 
 const CASES: &[(&str, &[Way], Effect, Run)] = &[
-    ("munmap", EITHER, Replaces, mapping::unmap_all),
-    ("munmap of the middle", EITHER, Replaces, mapping::unmap_middle),
-    ("mmap with MAP_FIXED", EITHER, Replaces, mapping::map_over),
-    ("mremap away", EITHER, Replaces, mapping::move_away),
-    ("mremap with MREMAP_DONTUNMAP", EITHER, Replaces, mapping::move_and_keep),
-    ("mremap onto it", EITHER, Replaces, mapping::move_onto),
-    ("mremap shrinking it", EITHER, Replaces, mapping::shrink),
-    ("brk shrinking the heap", EITHER, Replaces, allocator::shrink_break),
-    ("MADV_DONTNEED", EITHER, Replaces, |probe| mapping::advise(probe, &[libc::MADV_DONTNEED])),
-    ("MADV_DONTNEED_LOCKED", EITHER, Replaces, |probe| {
+    ("munmap", ANY, Replaces, mapping::unmap_all),
+    ("munmap of the middle", ANY, Replaces, mapping::unmap_middle),
+    ("mmap with MAP_FIXED", ANY, Replaces, mapping::map_over),
+    ("mremap away", ANY, Replaces, mapping::move_away),
+    ("mremap with MREMAP_DONTUNMAP", ANY, Replaces, mapping::move_and_keep),
+    ("mremap onto it", ANY, Replaces, mapping::move_onto),
+    ("mremap shrinking it", ANY, Replaces, mapping::shrink),
+    ("brk shrinking the heap", ANY, Replaces, allocator::shrink_break),
+    ("MADV_DONTNEED", ANY, Replaces, |probe| mapping::advise(probe, &[libc::MADV_DONTNEED])),
+    ("MADV_DONTNEED_LOCKED", ANY, Replaces, |probe| {
         mapping::advise(probe, &[libc::MADV_DONTNEED_LOCKED])
     }),
-    ("MADV_FREE", EITHER, Replaces, |probe| mapping::advise(probe, &[libc::MADV_FREE])),
-    ("MADV_GUARD_INSTALL", EITHER, ReplacesSilently, |probe| {
-        mapping::advise(probe, &mapping::GUARD)
-    }),
+    ("MADV_FREE", ANY, Replaces, |probe| mapping::advise(probe, &[libc::MADV_FREE])),
+    ("MADV_GUARD_INSTALL", ANY, ReplacesSilently, |probe| mapping::advise(probe, &mapping::GUARD)),
     ("posix_madvise", LIBC, Replaces, mapping::advise_through_posix),
-    ("process_madvise", EITHER, Replaces, mapping::advise_own_process),
+    ("process_madvise", ANY, Replaces, mapping::advise_own_process),
     ("madvise by io_uring", RAW, Replaces, mapping::advise_through_ring),
-    ("shmat with SHM_REMAP", EITHER, ReplacesSilently, sharing::attach_over),
-    ("shmdt", EITHER, ReplacesSilently, sharing::detach),
-    ("MADV_REMOVE", EITHER, Replaces, sharing::remove),
+    ("shmat with SHM_REMAP", ANY, ReplacesSilently, sharing::attach_over),
+    ("shmdt", ANY, ReplacesSilently, sharing::detach),
+    ("MADV_REMOVE", ANY, Replaces, sharing::remove),
     ("punching a hole in the file", LIBC, Replaces, sharing::punch_hole),
     ("truncating a shared file", LIBC, Replaces, |probe| {
         sharing::truncate(probe, libc::MAP_SHARED)
@@ -58,13 +62,20 @@ const CASES: &[(&str, &[Way], Effect, Run)] = &[
     }),
     ("free of a large block", LIBC, Replaces, allocator::free_large),
     ("realloc of a large block", LIBC, Replaces, allocator::shrink_large),
-    ("malloc_trim", LIBC, Replaces, allocator::trim),
-    ("a thread's stack being reused", LIBC, Replaces, allocator::reuse_stack),
-    ("mprotect and back", LIBC, MayKeep, mapping::protect),
+    ("malloc_trim", LIBC, ReplacesUnlessLocked, allocator::trim),
+    ("a thread's stack being reused", LIBC, ReplacesUnlessLocked, allocator::reuse_stack),
+    ("dlclose", LIBC, Replaces, plugin::reload),
+    ("mprotect and back", ANY, MayMoveSilently, |probe| mapping::protect(probe, libc::PROT_READ)),
+    ("PROT_NONE and back", LIBC, MayMoveSilently, |probe| mapping::protect(probe, libc::PROT_NONE)),
     ("MADV_PAGEOUT", LIBC, MayKeep, |probe| mapping::advise(probe, &[libc::MADV_PAGEOUT])),
     ("fork, then a write", LIBC, MayKeep, sharing::fork),
-    ("three threads reusing addresses", EITHER, MayKeep, races::reuse_addresses),
-    ("a merge racing MADV_DONTNEED", EITHER, MayKeep, races::merge_while_discarding),
+    ("three threads reusing addresses", ANY, Races, races::reuse_addresses),
+    (
+        "a merge racing MADV_DONTNEED",
+        &[Way::Libc, Way::Raw],
+        MayKeep,
+        races::merge_while_discarding,
+    ),
 ];
 
 pub(super) struct Case {
@@ -75,7 +86,7 @@ pub(super) struct Case {
 }
 
 pub(super) fn all() -> impl Iterator<Item = Case> {
-    [Way::Libc, Way::Raw].into_iter().flat_map(|way| {
+    ANY.iter().flat_map(|&way| {
         let cases = CASES.iter().filter(move |case| case.1.contains(&way));
         cases.map(move |&(title, _, effect, run)| Case { title, way, effect, run })
     })
@@ -83,15 +94,20 @@ pub(super) fn all() -> impl Iterator<Item = Case> {
 
 impl Case {
     pub(super) fn name(&self) -> String {
-        format!("{}{}", if self.way == Way::Raw { "raw " } else { "" }, self.title)
+        match self.way {
+            Way::Libc => self.title.into(),
+            Way::Syscall => format!("{} through syscall()", self.title),
+            Way::Raw => format!("raw {}", self.title),
+        }
     }
 
     fn is_blind_spot_of(&self, monitor: Monitor) -> bool {
-        monitor.blind_spots().contains(&match (self.way, self.effect == ReplacesSilently) {
-            (Way::Libc, false) => return false,
-            (Way::Libc, true) => BlindSpot::SilentCall,
-            (Way::Raw, false) => BlindSpot::RawCall,
-            (Way::Raw, true) => BlindSpot::RawSilentCall,
+        let is_silent = matches!(self.effect, ReplacesSilently | MayMoveSilently);
+        monitor.blind_spots().iter().any(|spot| match (spot, self.way == Way::Raw) {
+            (BlindSpot::SilentCall, false) | (BlindSpot::RawSilentCall, true) => is_silent,
+            (BlindSpot::RawCall, true) => !is_silent,
+            (BlindSpot::RawRace, true) => self.effect == Races,
+            _ => false,
         })
     }
 
@@ -106,12 +122,17 @@ impl Case {
         let Finding { was_cached, has_hit_again, has_lost_data } = probe.finding;
         drop(probe);
         context.flush()?;
-        let is_stale = has_lost_data || has_hit_again && self.effect != MayKeep;
+        let must_miss = match self.effect {
+            Replaces | ReplacesSilently => true,
+            ReplacesUnlessLocked => !matches!(context.device(), Device::Mlock(_)),
+            MayKeep | MayMoveSilently | Races => false,
+        };
+        let is_stale = has_lost_data || has_hit_again && must_miss;
         Ok(match result {
             _ if is_stale && self.is_blind_spot_of(monitor) => (Outcome::Blind, None),
             _ if has_lost_data => (Outcome::Stale, Some("data was lost".into())),
             _ if is_stale => (Outcome::Stale, Some("the old key was handed out again".into())),
-            Err(error) if error.is::<Unsupported>() => {
+            Err(error) if error.is::<Unsupported>() || is_over_limit(&error) => {
                 (Outcome::Unsupported, Some(error.to_string()))
             }
             Err(error) => return Err(error),
@@ -120,15 +141,32 @@ impl Case {
     }
 }
 
+/// io_uring charges a whole huge page for any part of one, which a small limit may not allow.
+fn is_over_limit(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<pindown::Error>().is_some_and(|it| it.kind() == ErrorKind::OutOfMemory)
+}
+
+/// Runs the cases from number `first` on, until one makes the monitor fall back for good.
+///
 /// Under the manual monitor, each release is reported only if `reports`.
-pub(super) fn run_all(settings: &Settings, reports: bool) -> Column {
-    let context = match Context::open(settings) {
+pub(super) fn run_from(first: usize, settings: &Settings, reports: bool) -> Column {
+    let context = match open(settings) {
         Ok(context) => context,
-        Err(error) => return Column::Unavailable(error.to_string()),
+        Err(error) => return Column::Unavailable(format!("{error:#}")),
     };
+    let at_work = || context.statistics().ok().map(|statistics| statistics.monitor);
+    let at_first = at_work();
     let outcome = |case: Case| {
         case.outcome(&context, settings.monitor, reports)
             .unwrap_or_else(|error| (Outcome::Error, Some(format!("{error:#}"))))
     };
-    Column::Done(all().map(outcome).collect())
+    Column::Done(all().skip(first).take_while(|_| at_work() == at_first).map(outcome).collect())
+}
+
+/// A context that has room for a case.
+fn open(settings: &Settings) -> anyhow::Result<Context> {
+    let (context, pages) = (Context::open(settings)?, pindown_hal::Pages::new(bytes(PAGES))?);
+    drop(Probe::new(&context, Way::Libc, false)?.pin(pages.start().addr().get(), PAGES)?);
+    context.flush()?;
+    Ok(context)
 }

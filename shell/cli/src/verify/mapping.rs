@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use anyhow::{Result, ensure};
 
-use super::calls::{PRIVATE, READ_WRITE, Scratch, Unsupported, Way, call, checked};
+use super::calls::{PRIVATE, READ_WRITE, Scratch, Unsupported, Way, by_number, call, checked};
 use super::probe::{PAGES, Probe, bytes};
 
 /// `MADV_GUARD_INSTALL` and `MADV_GUARD_REMOVE`.
@@ -30,7 +30,7 @@ pub(super) fn around_private(
     probe: &mut Probe<'_>,
     change: impl FnOnce(Way, usize) -> Result<()>,
 ) -> Result<()> {
-    around(probe, Scratch::new(probe.way, PAGES)?, change)
+    around(probe, Scratch::new(PAGES)?, change)
 }
 
 /// The scratch mapping that the hole is in unmaps the new pages.
@@ -83,7 +83,7 @@ unsafe fn relocate(way: Way, from: usize, to: usize, flags: i32) -> Result<()> {
 }
 
 pub(super) fn move_away(probe: &mut Probe<'_>) -> Result<()> {
-    let other = Scratch::new(probe.way, PAGES)?;
+    let other = Scratch::new(PAGES)?;
     around_private(probe, |way, address| {
         // SAFETY: both are the case's own.
         unsafe { relocate(way, address, other.address, 0)? };
@@ -92,7 +92,7 @@ pub(super) fn move_away(probe: &mut Probe<'_>) -> Result<()> {
 }
 
 pub(super) fn move_and_keep(probe: &mut Probe<'_>) -> Result<()> {
-    let other = Scratch::new(probe.way, PAGES)?;
+    let other = Scratch::new(PAGES)?;
     // SAFETY: both are the case's own.
     around_private(probe, |way, address| unsafe {
         relocate(way, address, other.address, libc::MREMAP_DONTUNMAP)
@@ -100,7 +100,7 @@ pub(super) fn move_and_keep(probe: &mut Probe<'_>) -> Result<()> {
 }
 
 pub(super) fn move_onto(probe: &mut Probe<'_>) -> Result<()> {
-    let other = Scratch::new(probe.way, PAGES)?;
+    let other = Scratch::new(PAGES)?;
     around_private(probe, |way, address| {
         // SAFETY: both are the case's own.
         unsafe { relocate(way, other.address, address, 0)? };
@@ -148,18 +148,16 @@ pub(super) fn advise_own_process(probe: &mut Probe<'_>) -> Result<()> {
         let function: Option<Function> =
             mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"process_madvise".as_ptr()));
         let result = match (way, function) {
-            (Way::Raw, _) => libc::syscall(
-                libc::SYS_process_madvise,
-                process.as_raw_fd(),
-                &range,
-                1_usize,
-                libc::MADV_DONTNEED,
-                0,
-            ) as isize,
             (Way::Libc, Some(function)) => {
                 function(process.as_raw_fd(), &range, 1, libc::MADV_DONTNEED, 0)
             }
             (Way::Libc, None) => return Err(Unsupported("this libc lacks it".into()).into()),
+            _ => {
+                let range = (&raw const range).expose_provenance();
+                let arguments =
+                    [process.as_raw_fd() as usize, range, 1, libc::MADV_DONTNEED as usize];
+                by_number(way, libc::SYS_process_madvise, arguments)
+            }
         };
         checked("process_madvise", result).map(drop)
     })
@@ -180,12 +178,12 @@ pub(super) fn advise_through_ring(probe: &mut Probe<'_>) -> Result<()> {
     })
 }
 
-pub(super) fn protect(probe: &mut Probe<'_>) -> Result<()> {
+pub(super) fn protect(probe: &mut Probe<'_>, rights: i32) -> Result<()> {
     around_private(probe, |way, address| {
         // SAFETY: the range is the case's own.
         let set = |rights: i32| unsafe {
             call!(way, mprotect, SYS_mprotect, address, bytes(PAGES), rights).map(drop)
         };
-        [libc::PROT_NONE, libc::PROT_READ, READ_WRITE].into_iter().try_for_each(set)
+        [rights, READ_WRITE].into_iter().try_for_each(set)
     })
 }

@@ -1,11 +1,13 @@
 //! `pindown verify`: whether any way of replacing pages leaves a stale key on this host.
 //!
-//! Each monitor is tried in a process of its own, since hooks are never removed.
+//! Each monitor is tried in a process of its own, since hooks are never removed. A case that makes
+//! the monitor more careful for good is the last of its process, so that it hides nothing from the next.
 
 mod allocator;
 mod calls;
 mod cases;
 mod mapping;
+mod plugin;
 mod probe;
 mod races;
 mod report;
@@ -37,6 +39,9 @@ pub(crate) struct Options {
     /// Try only the selected monitor, in this process, and print its column.
     #[arg(long, hide = true)]
     pub(crate) worker: bool,
+    /// The number of the worker's first case.
+    #[arg(long, hide = true, default_value_t = 0)]
+    first_case: usize,
 }
 
 impl Options {
@@ -53,7 +58,7 @@ pub(crate) fn work(options: &Options) -> anyhow::Result<()> {
     let mut settings = Settings::default();
     options.apply(&mut settings);
     calls::end_after(WORKER_SECONDS);
-    let column = cases::run_all(&settings, !options.withhold_invalidation);
+    let column = cases::run_from(options.first_case, &settings, !options.withhold_invalidation);
     Ok(writeln!(io::stdout(), "{}", serde_json::to_string(&column)?)?)
 }
 
@@ -61,7 +66,8 @@ pub(crate) fn run(options: &Options, mut settings: Settings) -> anyhow::Result<(
     options.apply(&mut settings);
     let context = Context::open(&settings)?;
     let (selected, backend) = (context.statistics()?.monitor, context.device().backend());
-    let mut monitors = vec![Monitor::Userfaultfd, Monitor::Hooks, Monitor::Both, Monitor::None];
+    let mut monitors =
+        vec![Monitor::Layered, Monitor::Userfaultfd, Monitor::Hooks, Monitor::Both, Monitor::None];
     monitors.extend((selected == Monitor::Manual).then_some(selected));
     let style = ProgressStyle::with_template("{bar:40} {pos}/{len} {msg}")?;
     let progress = ProgressBar::new(monitors.len() as u64)
@@ -69,8 +75,7 @@ pub(crate) fn run(options: &Options, mut settings: Settings) -> anyhow::Result<(
         .with_finish(ProgressFinish::AndClear);
     let columns = monitors.iter().map(|&monitor| {
         progress.set_message(monitor.to_string());
-        let column = ask_worker(options, &settings, backend, monitor)
-            .unwrap_or_else(|error| Column::Failed(format!("{error:#}")));
+        let column = column(&settings, backend, monitor, options.withhold_invalidation);
         progress.inc(1);
         (monitor, column)
     });
@@ -87,17 +92,51 @@ pub(crate) fn run(options: &Options, mut settings: Settings) -> anyhow::Result<(
     Ok(printed?)
 }
 
-fn ask_worker(
-    options: &Options,
+/// The cases that leave a stale key outside the blind spots of `monitor`, or why they did not run.
+pub(crate) fn stale_cases(
     settings: &Settings,
     backend: &str,
     monitor: Monitor,
+) -> Result<Vec<String>, String> {
+    let results = match column(settings, backend, monitor, false) {
+        Column::Done(results) => results,
+        Column::Unavailable(reason) | Column::Failed(reason) => return Err(reason),
+    };
+    let stale = cases::all().zip(results).filter(|(_, (outcome, _))| *outcome == Outcome::Stale);
+    Ok(stale.map(|(case, _)| case.name()).collect())
+}
+
+fn column(settings: &Settings, backend: &str, monitor: Monitor, withholds: bool) -> Column {
+    let mut results = Vec::new();
+    while results.len() < cases::all().count() {
+        match ask_worker(settings, backend, monitor, withholds, results.len()) {
+            Ok(Column::Done(more)) if more.is_empty() => break,
+            Ok(Column::Done(more)) => results.extend(more),
+            Ok(other) => return other,
+            Err(error) => return Column::Failed(format!("{error:#}")),
+        }
+    }
+    Column::Done(results)
+}
+
+fn ask_worker(
+    settings: &Settings,
+    backend: &str,
+    monitor: Monitor,
+    withholds: bool,
+    first_case: usize,
 ) -> anyhow::Result<Column> {
     let mut worker = Command::new(std::env::current_exe()?);
-    worker.args(["verify", "--worker", "--backend", backend]);
+    worker.args([
+        "verify",
+        "--worker",
+        "--backend",
+        backend,
+        &format!("--first-case={first_case}"),
+    ]);
     worker.args(settings.device.iter().map(|device| format!("--device={device}")));
     match monitor {
-        Monitor::Manual if options.withhold_invalidation => worker.arg("--withhold-invalidation"),
+        Monitor::Manual if withholds => worker.arg("--withhold-invalidation"),
         _ => worker.arg(format!("--monitor={monitor}")),
     };
     let output = worker.stderr(Stdio::inherit()).output().context("cannot start the worker")?;

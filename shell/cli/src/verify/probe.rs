@@ -2,10 +2,10 @@
 #![allow(unsafe_code, reason = "shares buffers with the device")]
 
 use pindown::{Access, Context, Lease};
-use pindown_hal::{Loopback, Pages, host};
+use pindown_hal::{Endpoint, Loopback, Pages, host};
 
 use super::calls::Way;
-use crate::device::{copy, patiently};
+use crate::device::patiently;
 
 /// The most that a case pins at once.
 pub(super) const PAGES: usize = 4;
@@ -32,10 +32,10 @@ pub(super) struct Probe<'c> {
 
 impl<'c> Probe<'c> {
     pub(super) fn new(context: &'c Context, way: Way, reports: bool) -> anyhow::Result<Self> {
-        let pages = Pages::new(bytes(PAGES))?;
-        let lease = patiently(|| {
-            context.pin_uncached(pages.start().as_ptr(), bytes(PAGES), Access::empty())
-        })?;
+        // One page, so that four probes and a target fit a memlock limit of 64 KiB.
+        let pages = Pages::new(bytes(1))?;
+        let lease =
+            patiently(|| context.pin_uncached(pages.start().as_ptr(), bytes(1), Access::empty()))?;
         let loopback = Loopback::new(context.device())?;
         Ok(Self {
             context,
@@ -78,9 +78,14 @@ impl<'c> Probe<'c> {
         // SAFETY: the caller's promise, and the source is ours. The device is done after `copy`.
         unsafe {
             let byte = source.read() % u8::MAX + 1;
-            source.write_bytes(byte, len);
+            source.write_bytes(byte, bytes(1));
             target.address().write_bytes(0, len);
-            copy(&mut self.loopback, &self.source.0, &target)?;
+            let from = Endpoint { address: source, keys: self.source.0.keys() };
+            for page in 0..pages {
+                let to =
+                    Endpoint { address: target.address().add(bytes(page)), keys: target.keys() };
+                self.loopback.copy(from, to, bytes(1))?;
+            }
             self.finding.has_lost_data |= std::slice::from_raw_parts(target.address(), len)
                 .iter()
                 .any(|&found| found != byte);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 
-use super::calls::{Scratch, call};
+use super::calls::{PRIVATE, Scratch, call};
 use super::probe::{PAGES, Probe, bytes};
 
 fn rounds() -> impl Iterator<Item = usize> {
@@ -19,7 +19,7 @@ fn rounds() -> impl Iterator<Item = usize> {
 pub(super) fn reuse_addresses(probe: &mut Probe<'_>) -> Result<()> {
     let churn = |mut probe: Probe<'_>| -> Result<_> {
         for _ in rounds() {
-            let scratch = Scratch::new(probe.way, PAGES)?;
+            let scratch = Scratch::map(probe.way, 0, PAGES, PRIVATE, -1)?;
             // SAFETY: the pages are this thread's own.
             unsafe { probe.before(scratch.address)? };
         }
@@ -38,7 +38,7 @@ pub(super) fn reuse_addresses(probe: &mut Probe<'_>) -> Result<()> {
 
 /// A pin absorbs a neighbour while the neighbour's first page is being discarded.
 pub(super) fn merge_while_discarding(probe: &mut Probe<'_>) -> Result<()> {
-    let scratch = Scratch::new(probe.way, 2 * PAGES)?;
+    let scratch = Scratch::new(2 * PAGES)?;
     let (address, discarder) = (scratch.address, probe.sibling()?);
     thread::scope(|scope| {
         let ((go, goes), (done, dones)) = (mpsc::channel(), mpsc::channel());

@@ -114,7 +114,7 @@ impl Report {
         }
         writeln!(out, "{}; selected monitor: {}\n", self.path, self.monitor)?;
         table::write(out, usize::MAX, &lines)?;
-        writeln!(out)?;
+        writeln!(out, "\n    raw: made by an inline instruction, which goes round libc")?;
         for (outcome, label, meaning) in LEGEND {
             if self.cases.iter().any(|row| row.results.values().any(|&found| found == outcome)) {
                 writeln!(out, "{label:>7}: {meaning}")?;

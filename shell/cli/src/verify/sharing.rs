@@ -2,11 +2,11 @@
 #![allow(unsafe_code, reason = "replaces pages on purpose")]
 
 use std::fs::File;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::AsRawFd;
 
 use anyhow::Result;
 
-use super::calls::{Scratch, Way, call, checked};
+use super::calls::{Scratch, Way, call, checked, memory_file};
 use super::mapping::{around, around_private};
 use super::probe::{PAGES, Probe, bytes};
 
@@ -30,7 +30,7 @@ pub(super) fn attach_over(probe: &mut Probe<'_>) -> Result<()> {
 }
 
 pub(super) fn detach(probe: &mut Probe<'_>) -> Result<()> {
-    let scratch = Scratch::new(probe.way, PAGES)?;
+    let scratch = Scratch::new(PAGES)?;
     // SAFETY: the range is the case's own.
     unsafe { attach_new(probe.way, scratch.address, libc::SHM_REMAP)? };
     // SAFETY: as above.
@@ -45,13 +45,7 @@ fn around_file(
     flags: i32,
     change: impl FnOnce(&File, Way, usize) -> Result<()>,
 ) -> Result<()> {
-    // SAFETY: the descriptor is new.
-    let file = unsafe {
-        File::from_raw_fd(checked(
-            "memfd_create",
-            libc::memfd_create(c"verify".as_ptr(), 0) as isize,
-        )? as i32)
-    };
+    let file = memory_file()?;
     file.set_len(bytes(PAGES) as u64)?;
     let scratch = Scratch::map(probe.way, 0, PAGES, flags, file.as_raw_fd())?;
     around(probe, scratch, |way, address| change(&file, way, address))

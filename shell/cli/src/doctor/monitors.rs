@@ -1,0 +1,92 @@
+//! Which monitors work here. One is called sound only after it has passed the cases of `verify`.
+
+use pindown::{Backend, Context, Error, Monitor, Settings, Statistics};
+use pindown_hal::Mappings;
+
+use super::{Finding, Status};
+use crate::verify;
+
+pub(super) fn all(settings: &Settings) -> Vec<Finding> {
+    let at_work = open(settings.clone());
+    let selected = at_work.as_ref().map_or(settings.monitor, |statistics| statistics.monitor);
+    let mut monitors = vec![
+        (Monitor::Layered, "a hit on memory that libc mapped makes no system call"),
+        (Monitor::Userfaultfd, "a hit costs a system call"),
+        (Monitor::Hooks, "a hit makes no system call, and calls that go round libc are missed"),
+    ];
+    monitors.extend((selected == Monitor::Both).then_some((selected, "a hit costs a system call")));
+    let mut findings = vec![selection(settings, at_work)];
+    for (monitor, cost) in monitors {
+        let status = if monitor == selected { Status::Problem } else { Status::Note };
+        findings.push(trial(settings, monitor, cost, status));
+    }
+    if Mappings::open().is_ok_and(|mappings| mappings.is_slow()) {
+        let finding = Finding::ok("mappings", "some misses read the list of all mappings");
+        let fix = "run Linux 6.11, or do without vm.overcommit_memory=2 and ulimit -d";
+        findings.push(finding.unless(false, Status::Note, fix));
+    }
+    findings
+}
+
+/// With a registrar that cannot fail, so that only the monitor is tried.
+fn open(mut settings: Settings) -> Result<Statistics, Error> {
+    (settings.backend, settings.device, settings.rails) = (Backend::Mlock, None, None);
+    Ok(Context::open(&settings)?.statistics()?)
+}
+
+fn under(monitor: Monitor) -> Result<Statistics, Error> {
+    let mut settings = Settings::default();
+    settings.monitor = monitor;
+    open(settings)
+}
+
+/// What the settings get, and whether something faster can be had.
+fn selection(settings: &Settings, at_work: Result<Statistics, Error>) -> Finding {
+    let monitor = match at_work {
+        Ok(statistics) => statistics.monitor,
+        Err(error) => return Finding::failed("selected monitor", Status::Problem, error),
+    };
+    let finding = Finding::ok("selected monitor", monitor);
+    if monitor != Monitor::None || settings.monitor == Monitor::None {
+        return finding;
+    }
+    let fix = match under(Monitor::Fastest).map(|statistics| statistics.monitor) {
+        Ok(Monitor::None) | Err(_) => {
+            "see the monitors below, or use pools or monitor=manual".into()
+        }
+        Ok(other) => {
+            format!("nothing is cached, as in most containers: set monitor=fastest to get {other}")
+        }
+    };
+    finding.unless(false, Status::Problem, fix)
+}
+
+fn trial(settings: &Settings, monitor: Monitor, cost: &str, status: Status) -> Finding {
+    let topic = format!("monitor {monitor}");
+    match under(monitor) {
+        Err(error) => return Finding::failed(topic, status, error),
+        Ok(statistics) if statistics.monitor != monitor => {
+            let reason = statistics.fallbacks.iter().find(|it| it.contains("userfaultfd"));
+            return Finding::failed(topic, status, reason.map_or("it falls back", String::as_str));
+        }
+        Ok(_) => {}
+    }
+    let mut plain = settings.clone();
+    (plain.monitor, plain.use_mem_hooks) = (Monitor::None, pindown::Switch::Off);
+    plain.leave_pinned = pindown::Switch::Off;
+    plain.leave_pinned_pipeline = pindown::Switch::Off;
+    let backend = Context::open(&plain).map(|context| context.device().backend());
+    let stale = backend.map_err(|error| error.to_string());
+    match stale.and_then(|backend| verify::stale_cases(settings, backend, monitor)) {
+        Ok(cases) if cases.is_empty() => Finding::ok(topic, format_args!("works; {cost}")),
+        Ok(cases) => {
+            Finding::ok(topic, format_args!("leaves a stale key after: {}", cases.join(", ")))
+                .unless(false, status, "use another monitor on this host")
+        }
+        Err(reason) => Finding::ok(
+            topic,
+            format_args!("opens, but could not be checked: {reason}"),
+        )
+        .unless(false, Status::Note, "mend that, and run pindown verify"),
+    }
+}
