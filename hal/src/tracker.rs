@@ -28,6 +28,12 @@ pub struct Targets {
     journal: &'static Journal,
 }
 
+impl Targets {
+    pub(crate) fn is_watching(&self) -> bool {
+        self.descriptor.is_some()
+    }
+}
+
 impl System for Targets {
     fn start_watch(&self, span: Span) -> bool {
         self.descriptor.is_some_and(|descriptor| descriptor.watch(span).is_ok())

@@ -1,5 +1,5 @@
 /* The library in one process with Open MPI and with UCX, opened before them and after. */
-#include "check.h"
+#include "monitored.h"
 
 #include <dlfcn.h>
 #include <mpi.h>
@@ -22,25 +22,11 @@ static void start_ucx(void)
     CHECK(!set_handler(UCM_EVENT_VM_UNMAPPED, 0, on_unmap, NULL));
 }
 
-/* A buffer stays cached, and is registered afresh once it has been replaced. */
-static void is_monitored(pindown *context)
-{
-    char *buffer = fresh(NULL);
-    uint64_t keys[3];
-    for (int use = 0; use < 3; use++) {
-        pindown_lease lease;
-        CHECK(!pindown_pin(context, use == 2 ? fresh(buffer) : buffer, LENGTH, 0, &lease));
-        keys[use] = lease.keys.lkey;
-        pindown_unpin(context, &lease);
-    }
-    CHECK(keys[0] == keys[1] && keys[1] != keys[2] && !munmap(buffer, LENGTH));
-}
-
-/* usage: neighbours mpi|ucx SETTINGS */
+/* usage: neighbours mpi|ucx SETTINGS MONITOR */
 int main(int argc, char **argv)
 {
     pindown *before, *after;
-    CHECK(argc == 3 && !pindown_open(argv[2], &counting, &before));
+    CHECK(argc == 4 && !pindown_open(argv[2], &counting, &before));
     is_monitored(before);
     int is_mpi = !strcmp(argv[1], "mpi"), one = 1, sum = 0;
     if (is_mpi)
@@ -51,9 +37,10 @@ int main(int argc, char **argv)
     pindown_symmetric *heap = NULL;
     CHECK(!is_mpi || !pindown_symmetric_open_pmix("symmetric_size=1m", &heap));
     CHECK(!is_mpi || (!pindown_symmetric_barrier(heap) && !pindown_symmetric_close(heap)));
-    CHECK(!pindown_open("use_mem_hooks=auto", &counting, &after));
+    CHECK(!pindown_open(argv[2], &counting, &after));
     is_monitored(before);
     is_monitored(after);
+    CHECK(has_monitor(before, argv[3]) && has_monitor(after, argv[3]));
     if (is_mpi)
         CHECK(!MPI_Allreduce(&one, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD) && sum == 2 && !MPI_Finalize());
     else

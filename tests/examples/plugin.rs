@@ -1,11 +1,33 @@
 //! A shared library with its own copy of pindown, which the hook tests load.
 
-use pindown::{Backend, Monitor};
-use pindown_tests::{Numbering, settings};
+use std::ffi::{CStr, c_char};
+use std::sync::Mutex;
 
-/// Opens and closes a context under `hooks`, and returns whether that worked.
+use pindown::{Context, Device, Settings};
+use pindown_tests::Numbering;
+
+static CONTEXT: Mutex<Option<Context>> = Mutex::new(None);
+
+/// Zeroed pages that go with the library, if it is unloaded.
 #[unsafe(no_mangle)]
-pub extern "C" fn install_hooks() -> bool {
-    let device = pindown::Device::custom(Numbering::default());
-    pindown::Context::with_device(device, &settings(Backend::Auto, Monitor::Hooks)).is_ok()
+pub static mut PLUGIN_DATA: [u8; 1 << 18] = [0; _];
+
+/// Opens its context with `settings`, and returns whether that worked.
+///
+/// # Safety
+/// `settings` is a C string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn plugin_open(settings: *const c_char) -> bool {
+    let mut parsed = Settings::default();
+    // SAFETY: the caller's promise.
+    parsed.apply(unsafe { CStr::from_ptr(settings) }.to_str().unwrap()).unwrap();
+    let mut context = CONTEXT.lock().unwrap();
+    *context = Context::with_device(Device::custom(Numbering::default()), &parsed).ok();
+    context.is_some()
+}
+
+/// Its key for the byte at `address`.
+#[unsafe(no_mangle)]
+pub extern "C" fn plugin_key(address: usize) -> u32 {
+    pindown_tests::key(CONTEXT.lock().unwrap().as_ref().unwrap(), address)
 }

@@ -1,8 +1,12 @@
 //! What the tests in this crate share.
 
+mod calls;
 mod child;
+mod library;
 
+pub use calls::{Way, is_cached, is_hit_unchecked, key};
 pub use child::{Child, in_child};
+pub use library::Library;
 
 use std::process::Command;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
@@ -63,19 +67,43 @@ pub fn limit_memlock(bytes: usize) {
 
 /// Makes a system call fail with `errno` in the calling thread, as a container's profile does.
 pub fn forbid(system_call: libc::c_long, errno: i32) {
+    refuse(&[(0, system_call as u32)], errno);
+}
+
+/// Fails each call whose description has these words at these offsets.
+fn refuse(words: &[(u32, u32)], errno: i32) {
     let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut filter = [
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ, 1, system_call as u32),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | errno as u32),
-        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
-    ];
+    let mut filter = Vec::new();
+    for (index, &(offset, word)) in words.iter().enumerate() {
+        filter.push(step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, offset));
+        filter.push(step(libc::BPF_JMP | libc::BPF_JEQ, 2 * (words.len() - index) as u8 - 1, word));
+    }
+    filter.push(step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | errno as u32));
+    filter.push(step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW));
     let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
     // SAFETY: the program is alive during the call.
     unsafe {
         assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
         assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program), 0);
     }
+}
+
+/// Forbids what Docker's default profile does, of the calls that pindown tries.
+pub fn confine() {
+    let calls =
+        [libc::SYS_userfaultfd, libc::SYS_io_uring_setup, libc::SYS_mbind, libc::SYS_move_pages];
+    calls.into_iter().for_each(|call| forbid(call, libc::EPERM));
+}
+
+/// Makes `PROCMAP_QUERY` fail in the calling thread, as it does before Linux 6.11.
+pub fn forbid_mapping_queries() {
+    const PROCMAP_QUERY: u32 = 0xC068_6611;
+    refuse(&[(0, libc::SYS_ioctl as u32), (24, PROCMAP_QUERY)], libc::ENOTTY);
+}
+
+/// How many mappings the process has.
+pub fn mapping_count() -> usize {
+    fs::read_to_string("/proc/self/maps").unwrap().lines().count()
 }
 
 /// A figure of `/proc/self/status` that is given in KiB, in bytes.
@@ -95,6 +123,29 @@ pub fn settings(backend: Backend, monitor: Monitor) -> Settings {
     let mut settings = Settings::default();
     (settings.backend, settings.monitor) = (backend, monitor);
     settings
+}
+
+/// Settings for `monitor`, with no limit on pinned bytes.
+pub fn under(monitor: Monitor) -> Settings {
+    let mut settings = settings(Backend::Auto, monitor);
+    settings.max_bytes = Some(usize::MAX);
+    settings
+}
+
+/// Makes a test of each function that takes a [`Monitor`], under each of those that are listed first.
+#[macro_export]
+macro_rules! under_monitors {
+    ($($module:ident $monitor:ident),*: $tests:tt) => {
+        $($crate::under_monitors!(@one $module $monitor $tests);)*
+    };
+    (@one $module:ident $monitor:ident [$($test:ident),* $(,)?]) => {
+        mod $module {
+            $(#[test]
+            fn $test() {
+                $crate::isolated(|| super::$test(pindown::Monitor::$monitor));
+            })*
+        }
+    };
 }
 
 /// A context whose registrar pins nothing and gives each region a new number.
@@ -290,6 +341,7 @@ pub fn until(mut condition: impl FnMut() -> bool) {
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/rust.md")]
+#[doc = include_str!("../../docs/monitors.md")]
 #[doc = include_str!("../../docs/bare-metal.md")]
 #[doc = include_str!("../../docs/shared-pools.md")]
 #[doc = include_str!("../../docs/symmetric-heap.md")]

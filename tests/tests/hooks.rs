@@ -1,39 +1,28 @@
-//! The libc hooks, alone and beside other libraries that hook libc.
+//! The libc hooks alone. `tests/glibcs` runs this on each C library, and `tests/cross` on aarch64.
 
-use std::ffi::{CStr, CString, c_void};
-use std::os::unix::ffi::OsStringExt;
+use std::ffi::{CStr, c_char};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::{env, mem, ptr, thread};
+use std::thread;
 
-use pindown::{Access, Backend, Context, Device, Error, Monitor};
-use pindown_tests::{Buffer, Numbering, is_monitored, isolated, isolated_with, page, settings};
+use pindown::{Access, Context, Device, Error, Monitor};
+use pindown_tests::{
+    Buffer, Library, Numbering, Way, in_child, is_cached, is_monitored, isolated, key, page, under,
+};
 
 fn open(monitor: Monitor) -> Result<Context, Error> {
-    Context::with_device(Device::custom(Numbering::new()), &settings(Backend::Auto, monitor))
-}
-
-fn load(library: &CStr) -> *mut c_void {
-    // SAFETY: the libraries' initialisers are trusted.
-    let handle = unsafe { libc::dlopen(library.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL) };
-    assert!(!handle.is_null(), "cannot load {library:?}");
-    handle
-}
-
-/// # Safety
-/// `F` is the type of the function.
-unsafe fn function<F>(library: *mut c_void, name: &CStr) -> F {
-    // SAFETY: the caller's promise.
-    unsafe { mem::transmute_copy(&ptr::NonNull::new(libc::dlsym(library, name.as_ptr())).unwrap()) }
+    Context::with_device(Device::custom(Numbering::new()), &under(monitor))
 }
 
 #[test]
-fn installing_is_safe_while_threads_allocate() {
+fn installing_is_safe_while_threads_allocate_and_sleep() {
     isolated(|| {
         let is_over = AtomicBool::new(false);
         let allocate = || {
             while !is_over.load(Relaxed) {
                 let mut block = std::hint::black_box(Vec::<u8>::with_capacity(64 << 20));
                 block.reserve(96 << 20);
+                // This sleeps in libc's `syscall`.
+                thread::park_timeout(std::time::Duration::from_micros(1));
             }
         };
         let context = thread::scope(|scope| {
@@ -60,156 +49,206 @@ fn errors_pass_through_and_unknown_advice_counts_as_a_release() {
         // SAFETY: an address inside a page is refused.
         assert_eq!(unsafe { libc::munmap(buffer.at(0).wrapping_add(1).cast(), 1) }, -1);
         assert_eq!(std::io::Error::last_os_error().raw_os_error(), Some(libc::EINVAL));
+        assert!(is_monitored(&context, &buffer), "the failure has lost its origin");
+        // SAFETY: there is no such call.
+        assert_eq!(unsafe { libc::syscall(9999) }, -1);
+        assert_eq!(std::io::Error::last_os_error().raw_os_error(), Some(libc::ENOSYS));
     });
+}
+
+#[test]
+fn each_of_libcs_ways_to_release_is_seen() {
+    isolated(|| {
+        let context = open(Monitor::Hooks).unwrap();
+        let is_seen = |address: usize, release: &dyn Fn()| {
+            assert!(is_cached(&context, address));
+            release();
+            context.lookup(address as _, 1, Access::REMOTE_WRITE).unwrap().is_none()
+        };
+        // SAFETY: all the pages are this test's own, and none is used afterwards.
+        unsafe {
+            for way in [Way::Libc, Way::Syscall] {
+                let address = way.map(1);
+                assert!(is_seen(address, &|| way.discard(address)));
+                assert!(is_seen(address, &|| _ = way.map_at(address, 1)));
+                assert!(is_seen(address, &|| way.unmap(address, 1)));
+            }
+            let address = Way::Libc.map(2) + page();
+            assert!(
+                is_seen(address, &|| _ = libc::mremap((address - page()) as _, 2 * page(), 1, 0))
+            );
+            let (address, id) = (Way::Libc.map(1), libc::shmget(libc::IPC_PRIVATE, page(), 0o600));
+            assert!(is_seen(address, &|| _ = libc::shmat(id, address as _, libc::SHM_REMAP)));
+            libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut());
+            let block = std::hint::black_box(libc::malloc(100 << 20));
+            assert!(is_seen(block.addr(), &|| libc::free(block)));
+            let heap = libc::sbrk(3 * page() as isize).addr() + page();
+            assert!(is_seen(heap, &|| _ = libc::sbrk(-3 * page() as isize)));
+        }
+    });
+}
+
+#[test]
+fn memory_that_libc_did_not_map_is_not_cached() {
+    isolated(|| {
+        let (older, context) = (Way::Inline.map(1), open(Monitor::Hooks).unwrap());
+        let [newer, reused] = [Way::Inline.map(1), Way::Libc.map(1)];
+        // SAFETY: the page is ours.
+        unsafe { (Way::Libc.unmap(reused, 1), Way::Inline.map_at(reused, 1)) };
+        assert_eq!([older, newer, reused].map(|it| is_cached(&context, it)), [true, false, false]);
+        assert_eq!(context.statistics().unwrap().cache.misses.unwatchable, 4);
+    });
+}
+
+#[test]
+fn a_plugins_data_goes_with_it_whether_it_came_before_the_hooks_or_after() {
+    isolated(|| {
+        let (mut plugin, context) = (Library::plugin(), open(Monitor::Hooks).unwrap());
+        for _ in 0..2 {
+            // SAFETY: it is an array, and nothing of the plugin is used once it is closed.
+            unsafe {
+                let data = plugin.get::<usize>(c"PLUGIN_DATA") + (1 << 17);
+                assert!(is_cached(&context, data));
+                plugin.close();
+                assert!(context.lookup(data as _, 1, Access::REMOTE_WRITE).unwrap().is_none());
+            }
+            plugin = Library::plugin();
+        }
+    });
+}
+
+#[test]
+fn a_signal_handler_may_map_and_unmap_in_the_middle_of_a_hook() {
+    static HANDLED: AtomicUsize = AtomicUsize::new(0);
+    static VICTIM: AtomicUsize = AtomicUsize::new(0);
+    extern "C" fn replace_victim(_: i32) {
+        // SAFETY: the page is the test's, which only pins it.
+        unsafe { Way::Libc.map_at(VICTIM.load(Relaxed), 1) };
+        HANDLED.fetch_add(1, Relaxed);
+    }
+    isolated(|| {
+        let (context, other) = (open(Monitor::Hooks).unwrap(), Buffer::new(1));
+        VICTIM.store(Way::Libc.map(1), Relaxed);
+        // SAFETY: the handler makes one system call, and the thread outlives the signals.
+        let us = unsafe {
+            libc::signal(libc::SIGUSR1, replace_victim as *const () as usize);
+            libc::pthread_self()
+        };
+        let is_over = AtomicBool::new(false);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                for sent in 0..3000 {
+                    // SAFETY: as above.
+                    unsafe { libc::pthread_kill(us, libc::SIGUSR1) };
+                    pindown_tests::until(|| HANDLED.load(Relaxed) > sent);
+                }
+                is_over.store(true, Relaxed);
+            });
+            while !is_over.load(Relaxed) {
+                let (old, handled) = (key(&context, VICTIM.load(Relaxed)), HANDLED.load(Relaxed));
+                other.replace();
+                assert!(
+                    HANDLED.load(Relaxed) == handled || key(&context, VICTIM.load(Relaxed)) != old
+                );
+            }
+        });
+    });
+}
+
+#[test]
+fn a_forked_child_gets_hooks_of_its_own_and_clone_still_works() {
+    isolated(|| {
+        let (_context, buffer) = (open(Monitor::Hooks).unwrap(), Buffer::new(1));
+        assert!(in_child(|| assert!(is_monitored(&open(Monitor::Hooks).unwrap(), &buffer))));
+        // SAFETY: the child only exits.
+        unsafe {
+            let (child, mut status) =
+                (libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0), 0);
+            if child == 0 {
+                libc::_exit(7);
+            }
+            libc::waitpid(child as i32, &mut status, 0);
+            assert_eq!(libc::WEXITSTATUS(status), 7);
+        }
+    });
+}
+
+#[cfg(target_arch = "x86_64")]
+fn overwrite_munmap(code: &[u8]) {
+    use std::os::unix::fs::FileExt;
+    let memory = std::fs::OpenOptions::new().write(true).open("/proc/self/mem").unwrap();
+    memory.write_all_at(code, libc::munmap as *const () as u64).unwrap();
 }
 
 #[test]
 #[cfg(target_arch = "x86_64")]
 fn a_patch_that_goes_round_mprotect_is_noticed_before_the_next_hit() {
-    use std::os::unix::fs::FileExt;
     isolated(|| {
         let (context, buffer) = (open(Monitor::Hooks).unwrap(), Buffer::new(1));
         let keys = [(); 3].map(|()| buffer.pin(&context).unwrap().keys());
-        // A munmap of its own: mov eax, 11; syscall; ret.
-        let memory = std::fs::OpenOptions::new().write(true).open("/proc/self/mem").unwrap();
-        memory
-            .write_all_at(&[0xB8, 11, 0, 0, 0, 0x0F, 0x05, 0xC3], libc::munmap as *const () as u64)
-            .unwrap();
+        // mov eax, 11; syscall; ret. That can be hooked in its turn.
+        overwrite_munmap(&[0xB8, 11, 0, 0, 0, 0x0F, 0x05, 0xC3, 0xCC]);
+        assert_ne!(buffer.pin(&context).unwrap().keys(), keys[2]);
+        let keys = [(); 3].map(|()| buffer.pin(&context).unwrap().keys());
+        assert_eq!((context.statistics().unwrap().monitor, keys[0]), (Monitor::Hooks, keys[2]));
+
+        // push 11; pop rax; syscall; ret. That cannot.
+        overwrite_munmap(&[0x6A, 11, 0x58, 0x0F, 0x05, 0xC3, 0xCC]);
         pindown_tests::forbid(libc::SYS_userfaultfd, libc::EPERM);
         assert_ne!(buffer.pin(&context).unwrap().keys(), keys[2]);
         let statistics = context.statistics().unwrap();
         assert_eq!((statistics.monitor, statistics.cache.regions), (Monitor::None, 0));
+        assert!(!statistics.leave_pinned && statistics.fallbacks[1].contains("overwritten"));
         assert!(open(Monitor::Hooks).unwrap_err().to_string().contains("overwritten"));
     });
 }
 
-/// Has another copy of pindown try its hooks, and unloads it.
-fn another_copy_installs() -> bool {
-    let path =
-        env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples/libplugin.so");
-    let plugin = load(&CString::new(path.into_os_string().into_vec()).unwrap());
-    // SAFETY: that is the function's type, and nothing of the plugin is used afterwards.
+/// Has another copy of pindown open a context with `settings`, and unloads it, which its hooks
+/// have to prevent. Returns its `plugin_key`.
+fn another_copy(settings: &CStr) -> extern "C" fn(usize) -> u32 {
+    let plugin = Library::plugin();
+    // SAFETY: those are the functions' types.
     unsafe {
-        (function::<extern "C" fn() -> bool>(plugin, c"install_hooks")(), libc::dlclose(plugin)).0
+        assert!(plugin.get::<extern "C" fn(*const c_char) -> bool>(c"plugin_open")(
+            settings.as_ptr()
+        ));
+        (plugin.get(c"plugin_key"), plugin.close()).0
     }
 }
 
+fn both_copies_hit_and_hear(context: &Context, their_key: extern "C" fn(usize) -> u32) {
+    let buffer = Buffer::new(1);
+    let keys = || [key(context, buffer.at(0).addr()), their_key(buffer.at(0).addr())];
+    let old = keys();
+    assert_eq!(keys(), old);
+    buffer.replace();
+    assert_eq!(keys(), old.map(|key| key + 1));
+}
+
 #[test]
-fn hooks_survive_dlclose_and_a_second_copy_declines() {
+fn another_copy_first() {
     isolated(|| {
-        assert!(another_copy_installs());
-        Buffer::new(1).replace();
-        assert!(open(Monitor::Hooks).unwrap_err().to_string().contains("another copy"));
+        let their_key = another_copy(c"monitor=hooks");
+        both_copies_hit_and_hear(&open(Monitor::Hooks).unwrap(), their_key);
     });
 }
 
 #[test]
-fn a_second_copy_leaves_ours_working() {
+fn another_copy_second() {
     isolated(|| {
-        let context = open(Monitor::Hooks).unwrap();
-        assert!(!another_copy_installs());
-        assert!(is_monitored(&context, &Buffer::new(1)));
-        assert_eq!(context.statistics().unwrap().monitor, Monitor::Hooks);
+        both_copies_hit_and_hear(&open(Monitor::Hooks).unwrap(), another_copy(c"monitor=hooks"))
     });
 }
 
-/// How many releases the other library has seen.
-static SEEN: AtomicUsize = AtomicUsize::new(0);
-
-extern "C" fn count_release() {
-    SEEN.fetch_add(1, Relaxed);
-}
-
-fn start_ucx() {
-    const VM_UNMAPPED: i32 = 1 << 17;
-    type SetHandler = extern "C" fn(i32, i32, extern "C" fn(), *mut c_void) -> i8;
-    load(c"libucs.so.0");
-    // SAFETY: that is the function's type, and a callback may ignore its arguments.
-    let set_handler =
-        unsafe { function::<SetHandler>(load(c"libucm.so.0"), c"ucm_set_event_handler") };
-    assert_eq!(set_handler(VM_UNMAPPED, 1000, count_release, ptr::null_mut()), 0);
-}
-
-fn start_open_mpi() {
-    type Init = extern "C" fn(*mut c_void, *mut c_void) -> i32;
-    type Open = extern "C" fn(*mut c_void, i32) -> i32;
-    type Register = extern "C" fn(extern "C" fn(), *mut c_void) -> i32;
-    let library = load(c"libmpi.so.40");
-    // SAFETY: those are the functions' types, and a callback may ignore its arguments.
-    unsafe {
-        assert_eq!(function::<Init>(library, c"MPI_Init")(ptr::null_mut(), ptr::null_mut()), 0);
-        // What a transport with a registration cache does, which this host may not have.
-        assert_eq!(
-            function::<Open>(library, c"mca_base_framework_open")(
-                function(library, c"opal_memory_base_framework"),
-                0
-            ),
-            0
-        );
-        assert_eq!(
-            function::<Register>(library, c"opal_mem_hooks_register_release")(
-                count_release,
-                ptr::null_mut()
-            ),
-            0
-        );
-    }
-}
-
-/// One process, with no daemon and no network.
-const MPI_ALONE: &[(&str, &str)] = &[
-    ("OMPI_MCA_ess_singleton_isolated", "1"),
-    ("OMPI_MCA_btl", "self"),
-    ("OMPI_MCA_pml", "ob1"),
-    ("OMPI_MCA_osc", "sm"),
-];
-
-fn the_other_library_works() -> bool {
-    let before = SEEN.load(Relaxed);
-    drop(Buffer::new(1));
-    SEEN.load(Relaxed) > before
-}
-
-fn we_decline_after(start: fn()) {
-    start();
-    assert!(open(Monitor::Hooks).unwrap_err().to_string().contains("another library"));
-    assert!(
-        is_monitored(&open(Monitor::Auto).unwrap(), &Buffer::new(1)) && the_other_library_works()
-    );
-}
-
-fn we_fall_back_before(start: fn()) {
-    let (context, buffer) = (open(Monitor::Hooks).unwrap(), Buffer::new(1));
-    let keys = [(); 3].map(|()| buffer.pin(&context).unwrap().keys());
-    start();
-    assert_ne!(buffer.pin(&context).unwrap().keys(), keys[2]);
-    let statistics = context.statistics().unwrap();
-    assert!(
-        statistics.monitor == Monitor::Userfaultfd && statistics.fallbacks[0].contains("overwrote")
-    );
-    assert!(is_monitored(&context, &buffer) && the_other_library_works());
-}
-
 #[test]
-#[ignore = "needs UCX's libraries"]
-fn ucx_first() {
-    isolated(|| we_decline_after(start_ucx));
-}
-
-#[test]
-#[ignore = "needs UCX's libraries"]
-fn ucx_second() {
-    isolated(|| we_fall_back_before(start_ucx));
-}
-
-#[test]
-#[ignore = "needs Open MPI 4"]
-fn open_mpi_first() {
-    isolated_with(MPI_ALONE, || we_decline_after(start_open_mpi));
-}
-
-#[test]
-#[ignore = "needs Open MPI 4"]
-fn open_mpi_second() {
-    isolated_with(MPI_ALONE, || we_fall_back_before(start_open_mpi));
+fn another_copy_at_the_same_moment() {
+    isolated(|| {
+        let race = || {
+            let theirs = thread::spawn(|| another_copy(c"monitor=hooks"));
+            both_copies_hit_and_hear(&open(Monitor::Hooks).unwrap(), theirs.join().unwrap());
+        };
+        // Loaded beforehand, so that the two start level.
+        Library::plugin();
+        assert!((0..10).all(|_| in_child(race)));
+    });
 }

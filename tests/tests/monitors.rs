@@ -6,42 +6,20 @@ use std::sync::OnceLock;
 use std::{fs, ptr, thread};
 
 use pindown::{
-    Access, Backend, Context, Device, DeviceError, ErrorKind, Keys, Monitor, Registrar, Request,
-    Settings, Span, Switch,
+    Access, Context, Device, DeviceError, ErrorKind, Keys, Monitor, Registrar, Request, Settings,
+    Span, Switch,
 };
-use pindown_core::cache::{Cache, Config, Environment};
-use pindown_core::{Lock, Storage};
-use pindown_hal::{FutexLock, Process, host};
+use pindown_core::Storage;
+use pindown_core::cache::{Cache, Config, Environment, Host, Reader};
+use pindown_hal::{FutexLock, Process, Tracker, host};
 use pindown_tests::{
-    Buffer, Numbering, entries, forbid, is_monitored, isolated, numbering, page, settings,
-    status_bytes, until,
+    Buffer, Numbering, Way, entries, forbid, forbid_mapping_queries, is_cached, is_monitored,
+    isolated, key, mapping_count, numbering, page, status_bytes, under, under_monitors, until,
 };
 
 const WRITE: Access = Access::REMOTE_WRITE;
 
-fn under(monitor: Monitor) -> Settings {
-    let mut settings = settings(Backend::Auto, monitor);
-    settings.max_bytes = Some(usize::MAX);
-    settings
-}
-
-macro_rules! under_each_monitor {
-    ($($test:ident),* $(,)?) => {
-        under_each_monitor!(userfaultfd Userfaultfd: $($test)*);
-        under_each_monitor!(hooks Hooks: $($test)*);
-        under_each_monitor!(both Both: $($test)*);
-    };
-    ($module:ident $monitor:ident: $($test:ident)*) => {
-        mod $module {
-            $(#[test]
-            fn $test() {
-                super::isolated(|| super::$test(super::Monitor::$monitor));
-            })*
-        }
-    };
-}
-
-under_each_monitor!(
+under_monitors!(layered Layered, userfaultfd Userfaultfd, hooks Hooks, both Both: [
     two_contexts_both_hit_and_both_stay_right,
     a_thousand_opens_leak_no_descriptor_or_thread,
     many_regions_in_one_mapping_all_stay_cached,
@@ -51,7 +29,9 @@ under_each_monitor!(
     memory_can_be_freed_in_a_registrar_and_in_the_allocator,
     memory_can_be_freed_under_the_caches_lock,
     many_small_mappings_never_reach_the_kernels_limit,
-);
+    a_miss_does_not_read_the_list_of_mappings,
+    releases_of_other_memory_leave_the_cache_alone,
+]);
 
 fn two_contexts_both_hit_and_both_stay_right(monitor: Monitor) {
     let (contexts, buffer) = ([(); 2].map(|()| numbering(&under(monitor))), Buffer::new(2));
@@ -83,7 +63,7 @@ fn many_regions_in_one_mapping_all_stay_cached(monitor: Monitor) {
     }
     let statistics = context.statistics().unwrap().cache;
     assert_eq!((statistics.regions, statistics.hits), (100_000, 100_000));
-    assert!(fs::read_to_string("/proc/self/maps").unwrap().lines().count() < 200);
+    assert!(mapping_count() < 200);
 }
 
 fn a_mapping_can_grow_after_its_middle_was_pinned(monitor: Monitor) {
@@ -104,10 +84,7 @@ fn unsafe_kinds_of_mapping_are_registered_per_use_unless_vouched_for(monitor: Mo
         libc::mmap(ptr::null_mut(), page(), 3, libc::MAP_SHARED | libc::MAP_ANONYMOUS, -1, 0)
     }
     .cast::<u8>();
-    let is_cached = |context: &Context, address: *mut u8| {
-        let keys = || context.pin(address, 1, WRITE).unwrap().keys();
-        keys() == keys()
-    };
+    let is_cached = |context: &Context, address: *mut u8| is_cached(context, address.addr());
 
     let (context, inaccessible) = (numbering(&settings), Buffer::new(1));
     inaccessible.protect(libc::PROT_NONE);
@@ -132,7 +109,7 @@ fn unmaps_that_nobody_reads_use_bounded_memory_and_lose_nothing(monitor: Monitor
     let persistent = context.pin_persistent(vouched.at(0), 1, WRITE).unwrap().keys();
     first.replace();
     let before = status_bytes("RssAnon");
-    // An event costs two context switches, so userfaultfd gets fewer outside the long runs.
+    // A watch makes each call dearer, so there are fewer outside the long runs.
     let is_long = pindown_tests::soak_time().as_secs() > 1;
     for _ in 0..if monitor == Monitor::Hooks || is_long { 1_000_000 } else { 50_000 } {
         // SAFETY: the page is ours.
@@ -141,7 +118,7 @@ fn unmaps_that_nobody_reads_use_bounded_memory_and_lose_nothing(monitor: Monitor
     assert!(status_bytes("RssAnon") - before < 512 << 10);
     assert_ne!(first.pin(&context).unwrap().keys(), old[0]);
     assert_eq!(vouched.pin(&context).unwrap().keys(), persistent);
-    assert_eq!(context.statistics().unwrap().cache.overflows, 1);
+    assert_eq!(context.statistics().unwrap().cache.overflows, 0);
 }
 
 /// Once set, a context and a watched page that every `dealloc` releases and reports.
@@ -208,42 +185,40 @@ fn memory_can_be_freed_in_a_registrar_and_in_the_allocator(monitor: Monitor) {
     thread::scope(|scope| [scope.spawn(work), scope.spawn(work)].len());
 }
 
-/// Releases the watched page whenever it is held.
-struct ReleasingLock(FutexLock);
+/// The cache calls `barrier` with its lock held.
+struct ReleasingHost(OnceLock<Buffer>);
 
-// SAFETY: the inner lock does the work.
-unsafe impl Lock for ReleasingLock {
-    const UNLOCKED: Self = Self(FutexLock::UNLOCKED);
-
-    fn lock(&self) {
-        self.0.lock();
-        release_watched_page();
-    }
-
-    fn try_lock(&self) -> bool {
-        self.0.try_lock()
-    }
-
-    unsafe fn unlock(&self) {
-        // SAFETY: the caller's promise.
-        unsafe { self.0.unlock() }
+// SAFETY: the test has one thread that uses the cache.
+unsafe impl Host for ReleasingHost {
+    fn barrier(&self) -> bool {
+        // SAFETY: the page is ours.
+        self.0.get().inspect(|buffer| unsafe { Way::Libc.discard(buffer.at(0).addr()) });
+        true
     }
 }
 
 fn memory_can_be_freed_under_the_caches_lock(monitor: Monitor) {
-    let (context, watched) = (numbering(&under(monitor)), Buffer::new(1));
-    drop(watched.pin(&context).unwrap());
-    let (_, watched) = ON_FREE.get_or_init(|| (context, watched));
+    static HOST: ReleasingHost = ReleasingHost(OnceLock::new());
     let (config, mut environment) =
         (Config::new(host::page_size(), 4, usize::MAX), Environment::BARE);
-    environment.journal = Process::current().unwrap().journal();
-    let mut bytes = Box::new_uninit_slice(config.storage_bytes::<Keys>());
-    let cache: Cache<'_, _, ReleasingLock> =
-        Cache::new(Numbering::new(), config, environment, Storage::new(&mut bytes)).unwrap();
-    for round in 0..100 {
-        let lease =
-            cache.pin(pindown_core::cache::Reader::SHARED, watched.at(0).addr(), 1, WRITE).unwrap();
-        assert_eq!(lease.key().lkey, round);
+    (environment.journal, environment.host) = (Process::current().unwrap().journal(), &HOST);
+    let storage = Storage::new(Box::leak(Box::new_uninit_slice(config.storage_bytes::<Keys>())));
+    let cache: Cache<'_, _, FutexLock> =
+        Cache::new(Device::custom(Numbering::new()), config, environment, storage).unwrap();
+    let context = numbering(&under(monitor));
+    // SAFETY: the cache outlives it.
+    let _subscription = unsafe { Tracker::current().unwrap().subscribe(&cache) };
+    let (watched, other) = (HOST.0.get_or_init(|| Buffer::new(1)), Buffer::new(1));
+    // SAFETY: no other thread has that number.
+    let key = |buffer: &Buffer| {
+        cache.pin(unsafe { Reader::new(0) }, buffer.at(0).addr(), 1, WRITE).unwrap().key()
+    };
+    for _ in 0..100 {
+        drop(watched.pin(&context).unwrap());
+        let old = [watched, &other, &other].map(key)[0];
+        // Removing a region that was hit takes the barrier.
+        cache.revoke(other.span(0, 1)).unwrap();
+        assert_ne!(key(watched), old);
     }
 }
 
@@ -267,14 +242,57 @@ fn many_small_mappings_never_reach_the_kernels_limit(monitor: Monitor) {
         };
         drop(context.pin(address.cast(), 1, WRITE).unwrap());
     }
-    assert!(fs::read_to_string("/proc/self/maps").unwrap().lines().count() < limit / 4 * 3);
+    assert!(mapping_count() < limit / 4 * 3);
+}
+
+fn a_miss_does_not_read_the_list_of_mappings(monitor: Monitor) {
+    let bytes_read = || {
+        let counters = fs::read_to_string("/proc/thread-self/io").unwrap();
+        counters.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap()
+    };
+    forbid_mapping_queries();
+    let context = numbering(&under(monitor));
+    // SAFETY: a new mapping.
+    let shared = unsafe {
+        libc::mmap(ptr::null_mut(), page(), 3, libc::MAP_SHARED | libc::MAP_ANONYMOUS, -1, 0)
+    };
+    let block = std::hint::black_box(vec![1_u8; 20_000]);
+    let buffers = [Way::Libc.map(3), Way::Inline.map(3), block.as_ptr().addr(), shared.addr()];
+    let before = bytes_read();
+    let are_cached = buffers.map(|address| is_cached(&context, address));
+    assert!(bytes_read() - before < 200);
+    assert!(are_cached[0] && are_cached[2] && !are_cached[3]);
+    assert_eq!(context.statistics().unwrap().cache.misses.shared_mapping, 2);
+}
+
+fn releases_of_other_memory_leave_the_cache_alone(monitor: Monitor) {
+    let (context, buffer) = (numbering(&under(monitor)), Buffer::new(2));
+    let first = key(&context, buffer.at(0).addr());
+    for round in 0..5000 {
+        let (way, other) = ([Way::Libc, Way::Syscall][round % 2], Way::Libc.map(1));
+        // SAFETY: the pages are ours.
+        unsafe {
+            way.unmap(other, 1);
+            way.discard(buffer.at(1).addr());
+            Way::Inline.discard(buffer.at(1).addr());
+        }
+    }
+    // SAFETY: a new segment, below the buffer like every new mapping, which is not used.
+    unsafe {
+        let id = libc::shmget(libc::IPC_PRIVATE, page(), 0o600);
+        let segment = libc::shmat(id, ptr::null(), 0);
+        assert_eq!(
+            (libc::shmctl(id, libc::IPC_RMID, ptr::null_mut()), libc::shmdt(segment)),
+            (0, 0)
+        );
+    }
+    assert_eq!(key(&context, buffer.at(0).addr()), first);
 }
 
 #[test]
-fn only_watched_foreign_memory_pays_a_system_call_and_a_batch_pays_once() {
+fn under_userfaultfd_only_foreign_memory_pays_a_system_call_and_a_batch_pays_once() {
     isolated(|| {
-        let (context, buffer) = (numbering(&under(Monitor::Auto)), Buffer::new(4));
-        assert_eq!(context.statistics().unwrap().monitor, Monitor::Userfaultfd);
+        let (context, buffer) = (numbering(&under(Monitor::Userfaultfd)), Buffer::new(4));
         let requests = [0, 2].map(|index| Request::new(buffer.at(index).addr(), 1, WRITE));
         let keys = || {
             context
@@ -336,7 +354,7 @@ fn disable_sbrk_keeps_freed_blocks_cached() {
 }
 
 #[test]
-fn a_reader_that_finds_its_descriptor_closed_leaves_no_stale_key() {
+fn under_userfaultfd_a_reader_that_finds_its_descriptor_closed_leaves_no_stale_key() {
     isolated(|| {
         let (context, buffer) = (numbering(&under(Monitor::Userfaultfd)), Buffer::new(1));
         assert!(is_monitored(&context, &buffer));

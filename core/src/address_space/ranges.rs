@@ -38,6 +38,11 @@ impl<'s> Ranges<'s> {
         self.first_run(span)?.intersection(span)
     }
 
+    /// The smallest span that holds every part of `span` that is in the set.
+    pub(super) fn hull_within(&self, span: Span) -> Option<Span> {
+        self.tree.overlapping(span).map(|(_, run)| run).reduce(Span::hull)?.intersection(span)
+    }
+
     /// The first part of `span` that is not in the set.
     pub(super) fn first_gap(&self, span: Span) -> Option<Span> {
         let mut start = span.start();

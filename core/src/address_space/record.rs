@@ -97,9 +97,12 @@ impl<'s, S: System> Record<'s, S> {
     ///
     /// Whatever is cached there is older, and was released round the hooks.
     pub fn mapped(&mut self, span: Span, kind: Option<Kind>) {
+        // The report of that release may still come, and must not look like a bypass if it was none.
+        let unreported = self.watched.hull_within(span).filter(|&part| !self.known.overlaps(part));
         self.unmapping(span);
         if let Some(kind) = kind {
             self.adopt(span, kind);
+            unreported.inspect(|&part| self.forget(part));
             self.join_neighbours(span);
         }
     }
@@ -236,10 +239,12 @@ impl<'s, S: System> Record<'s, S> {
         if self.system.has_regions(all) {
             return;
         }
-        // A mapping may have grown since, and its watch with it. Starting one fails where another
-        // watcher has its own, which older kernels would let us end.
-        for &mapping in mappings.iter().filter(|&&mapping| self.system.start_watch(mapping)) {
-            self.system.end_watch(mapping);
+        for &mapping in mappings {
+            // One that reaches further has grown with its watch, or has another watcher's, which
+            // older kernels would let us end. Starting a watch tells them apart.
+            if run.covers(mapping) || self.system.start_watch(mapping) {
+                self.system.end_watch(mapping);
+            }
         }
         self.forget_watches(all);
     }

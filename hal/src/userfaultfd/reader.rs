@@ -145,6 +145,9 @@ fn read_until_told(descriptor: Descriptor, tracker: &Tracker, orders: &Orders) -
         if descriptor.wait(if is_stopping { 0 } else { -1 })? {
             // Locked first, so that pins do not wait while the reader does.
             let mut record = tracker.record();
+            // While the reader is being stopped, the hooks no longer end watches.
+            let hooks_work =
+                Hooks::are_working() && record.as_ref().is_some_and(|it| it.system.is_watching());
             tracker.journal().record_with(|| {
                 match (descriptor.read()?, &mut record) {
                     (Report::Unmapped(span), _) if orders.is_last_page(span) => is_stopping = true,
@@ -152,10 +155,10 @@ fn read_until_told(descriptor: Descriptor, tracker: &Tracker, orders: &Orders) -
                         record.report(Event::Released(span))
                     }
                     (Report::Unmapped(span), Some(record)) => {
-                        record.unmap_reported(span, Hooks::are_working());
+                        record.unmap_reported(span, hooks_work);
                     }
                     (Report::Moved { from, to }, Some(record)) => {
-                        record.unmap_reported(from, Hooks::are_working());
+                        record.unmap_reported(from, hooks_work);
                         record.move_reported(to);
                     }
                     (

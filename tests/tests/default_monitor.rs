@@ -1,0 +1,297 @@
+//! Which monitor each setting gets, and what the default does with memory of each origin.
+//!
+//! The tests in `checked` need a kernel whose userfaultfd is exact by itself.
+
+use std::ffi::c_char;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use pindown::{
+    Access, Context, Device, Monitor, Notice, Settings, Span, Switch, Unwatched, Watcher,
+};
+use pindown_tests::{
+    Buffer, Library, Numbering, Way, confine, in_child, is_cached, is_hit_unchecked, is_monitored,
+    isolated, isolated_with, key, numbering, page, under,
+};
+
+fn parsed(text: &str) -> Settings {
+    let mut settings = Settings::default();
+    settings.apply(text).unwrap();
+    settings
+}
+
+/// Opens a context in a fresh child, and checks its monitor and whether libc's code has changed.
+fn assert_gets(settings: &Settings, monitor: Monitor, patches: bool) {
+    // SAFETY: libc's code is readable.
+    let code = || unsafe { (libc::munmap as *const [u8; 16]).read_volatile() };
+    let check = || {
+        let (before, context) = (code(), numbering(settings));
+        assert_eq!((context.statistics().unwrap().monitor, code() != before), (monitor, patches));
+        if monitor != Monitor::Manual {
+            let buffer = Buffer::new(1);
+            assert_eq!(is_monitored(&context, &buffer), monitor != Monitor::None);
+            let is_fast = matches!(monitor, Monitor::Layered | Monitor::Hooks);
+            assert_eq!(is_hit_unchecked(&context, buffer.at(0).addr()), is_fast);
+        }
+    };
+    assert!(in_child(check), "{} with {:?}", settings.monitor, settings.use_mem_hooks);
+}
+
+#[test]
+fn with_no_settings_every_kind_of_libcs_memory_hits_with_no_system_call() {
+    isolated(|| {
+        static mut STATIC: [u8; 1 << 18] = [0; _];
+        let (older, on_stack) = (Buffer::new(1), [1_u8; 100]);
+        let context = numbering(&Settings::default());
+        let [small, large] =
+            [100, 100 << 20].map(|len| std::hint::black_box(Vec::<u8>::with_capacity(len)));
+        for address in [
+            older.at(0).addr(),
+            Way::Libc.map(1),
+            Way::Syscall.map(1),
+            small.as_ptr().addr(),
+            large.as_ptr().addr(),
+            on_stack.as_ptr().addr(),
+            (&raw const STATIC).addr() + (1 << 17),
+        ] {
+            assert!(is_hit_unchecked(&context, address));
+        }
+        assert_eq!(context.statistics().unwrap().monitor, Monitor::Layered);
+    });
+}
+
+#[test]
+fn releases_that_go_round_libc_are_still_seen() {
+    isolated(|| {
+        let releases: [fn(usize); 2] = [
+            // SAFETY: the page is the test's.
+            |address| unsafe { Way::Inline.discard(address) },
+            // SAFETY: as above.
+            |address| unsafe { (Way::Inline.unmap(address, 1), Way::Inline.map_at(address, 1)).0 },
+        ];
+        let context = numbering(&Settings::default());
+        for release in releases {
+            let address = Way::Libc.map(1);
+            assert!(is_hit_unchecked(&context, address));
+            let old = key(&context, address);
+            release(address);
+            assert_ne!(key(&context, address), old);
+        }
+        // The unmap has shown that libc's memory cannot be trusted.
+        assert!(!is_hit_unchecked(&context, Way::Libc.map(1)));
+        assert!(
+            context.statistics().unwrap().fallbacks.iter().any(|it| it.contains("goes round libc"))
+        );
+    });
+}
+
+#[test]
+fn a_file_that_was_put_over_libcs_memory_round_libc_is_not_cached() {
+    isolated(|| {
+        let context = numbering(&Settings::default());
+        let (address, flags) =
+            (Way::Libc.map(1), libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_FIXED);
+        // SAFETY: the page is ours.
+        unsafe {
+            pindown_hal::raw(libc::SYS_mmap, [address, page(), 3, flags as usize, usize::MAX])
+                .unwrap()
+        };
+        assert!(!is_cached(&context, address));
+    });
+}
+
+#[test]
+fn in_a_container_only_fastest_takes_hooks_alone() {
+    isolated(|| {
+        confine();
+        assert_gets(&Settings::default(), Monitor::None, false);
+        assert_gets(&parsed("monitor=fastest"), Monitor::Hooks, true);
+        assert_gets(&parsed("use_mem_hooks=auto"), Monitor::Hooks, true);
+        assert_gets(&parsed("monitor=fastest,use_mem_hooks=off"), Monitor::None, false);
+        let fallbacks = numbering(&Settings::default()).statistics().unwrap().fallbacks;
+        assert!(fallbacks[0].contains("monitor=fastest"));
+        assert!(
+            Context::with_device(Device::custom(Numbering::new()), &parsed("monitor=layered"))
+                .is_err()
+        );
+        pindown_tests::forbid(libc::SYS_membarrier, libc::EPERM);
+        assert_gets(&parsed("monitor=fastest"), Monitor::None, false);
+    });
+}
+
+#[test]
+fn two_copies_of_pindown_share_a_mapping_and_neither_goes_stale() {
+    isolated(|| {
+        let (context, buffer, plugin) =
+            (numbering(&Settings::default()), Buffer::new(2), Library::plugin());
+        // SAFETY: those are the functions' types.
+        let their_key: extern "C" fn(usize) -> u32 = unsafe {
+            assert!(plugin.get::<extern "C" fn(*const c_char) -> bool>(c"plugin_open")(
+                c"".as_ptr()
+            ));
+            plugin.get(c"plugin_key")
+        };
+        let [ours, theirs] = [0, 1].map(|index| buffer.at(index).addr());
+        let keys = || [key(&context, ours), their_key(theirs)];
+        let old = keys();
+        assert_eq!(keys(), old);
+        // Only one userfaultfd can watch a page.
+        assert!(their_key(ours) != their_key(ours) && keys() == old);
+        // SAFETY: the pages are ours.
+        [ours, theirs].into_iter().for_each(|address| unsafe { Way::Inline.discard(address) });
+        assert!(keys().iter().zip(old).all(|(&new, old)| new != old));
+    });
+}
+
+/// Vouches for one range, and reports its release only when it is asked to catch up.
+struct Arena {
+    range: Span,
+    context: OnceLock<Context>,
+    released: Mutex<Option<Span>>,
+    was_asked: AtomicBool,
+}
+
+impl Watcher for Arena {
+    fn watch(&self, pages: Span) -> Result<Notice, Unwatched> {
+        self.was_asked.store(true, Relaxed);
+        if self.range.covers(pages) { Ok(Notice::Lagging) } else { Err(Unwatched::NoMonitor) }
+    }
+
+    fn catch_up(&self) -> bool {
+        if let Some((span, context)) = self.released.lock().unwrap().take().zip(self.context.get())
+        {
+            context.invalidate(span.start() as _, span.len());
+        }
+        true
+    }
+}
+
+#[test]
+fn the_programs_own_watcher_comes_first_and_the_monitor_takes_the_rest() {
+    isolated(|| {
+        for (monitor, at_work) in
+            [(Monitor::Auto, Monitor::Layered), (Monitor::None, Monitor::Manual)]
+        {
+            // No monitor of pindown's would cache this.
+            let (own, other, mut settings) = (Buffer::new(1), Buffer::new(1), under(monitor));
+            own.protect(libc::PROT_NONE);
+            let range = own.span(0, 1);
+            let arena = Arc::new(Arena {
+                range,
+                context: OnceLock::new(),
+                released: Mutex::default(),
+                was_asked: false.into(),
+            });
+            settings.leave_pinned = Switch::On;
+            settings.add_watcher(arena.clone());
+            let context = arena.context.get_or_init(|| numbering(&settings));
+            assert_eq!(is_monitored(context, &other), monitor == Monitor::Auto);
+            assert!(arena.was_asked.load(Relaxed) && is_cached(context, range.start()));
+            *arena.released.lock().unwrap() = Some(range);
+            assert!(context.lookup(own.at(0), 1, Access::REMOTE_WRITE).unwrap().is_none());
+            assert_eq!(context.statistics().unwrap().monitor, at_work);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs GCC's libasan.so.8"]
+fn an_allocator_that_goes_round_libc_never_gets_an_old_key() {
+    // With no quarantine, a freed block's address is reused at once.
+    let variables =
+        [("LD_PRELOAD", "libasan.so.8"), ("ASAN_OPTIONS", "detect_leaks=0:quarantine_size_mb=0")];
+    isolated_with(&variables, || {
+        let mut older = Some(std::hint::black_box(Vec::<u8>::with_capacity(8 << 20)));
+        for (monitor, caches) in [(Monitor::Hooks, false), (Monitor::Auto, true)] {
+            let (context, mut newest) = (numbering(&under(monitor)), None);
+            assert!(context.statistics().unwrap().fallbacks[0].contains("malloc"));
+            for _ in 0..50 {
+                let block = older
+                    .take()
+                    .unwrap_or_else(|| std::hint::black_box(Vec::with_capacity(8 << 20)));
+                let address = block.as_ptr().addr();
+                assert!(Some(key(&context, address)) > newest);
+                assert_eq!(is_cached(&context, address), caches);
+                newest = Some(key(&context, address));
+            }
+        }
+    });
+}
+
+mod checked {
+    use super::*;
+
+    #[test]
+    fn the_settings_of_1_0_keep_their_meaning() {
+        isolated(|| {
+            for (text, monitor, patches) in [
+                ("", Monitor::Layered, true),
+                ("use_mem_hooks=off,use_mem_hooks=default", Monitor::Layered, true),
+                ("monitor=fastest", Monitor::Layered, true),
+                ("use_mem_hooks=off", Monitor::Userfaultfd, false),
+                ("mpool_base_use_mem_hooks=0", Monitor::Userfaultfd, false),
+                ("monitor=userfaultfd", Monitor::Userfaultfd, false),
+                ("monitor=manual", Monitor::Manual, false),
+                ("monitor=none", Monitor::None, false),
+                ("monitor=both", Monitor::Both, true),
+                ("use_mem_hooks=on", Monitor::Both, true),
+                ("use_mem_hooks=auto", Monitor::Both, true),
+                ("monitor=userfaultfd,use_mem_hooks=auto", Monitor::Both, true),
+                ("monitor=manual,use_mem_hooks=auto", Monitor::Hooks, true),
+                ("monitor=hooks,use_mem_hooks=off", Monitor::Hooks, true),
+            ] {
+                let mut copy = Settings::default();
+                parsed(text).describe().iter().for_each(|it| copy.set(it.name, &it.value).unwrap());
+                [parsed(text), copy].iter().for_each(|it| assert_gets(it, monitor, patches));
+            }
+            let mut settings = Settings::default();
+            settings.use_mem_hooks = Switch::Off;
+            assert_gets(&settings, Monitor::Userfaultfd, false);
+        });
+    }
+
+    #[test]
+    fn memory_of_unknown_origin_is_checked_and_leaves_the_rest_unchecked() {
+        isolated(|| {
+            let context = numbering(&Settings::default());
+            let [known, unknown] = [Way::Libc.map(1), Way::Inline.map(1)];
+            assert!(is_cached(&context, unknown) && !is_hit_unchecked(&context, unknown));
+            let old = key(&context, unknown);
+            // SAFETY: the page is ours.
+            unsafe { (Way::Inline.unmap(unknown, 1), Way::Inline.map_at(unknown, 1)) };
+            assert!(key(&context, unknown) != old && is_hit_unchecked(&context, known));
+        });
+    }
+
+    #[test]
+    fn after_an_unmap_round_libc_everything_is_cached_and_checked() {
+        isolated(|| {
+            let (context, buffer) = (numbering(&Settings::default()), Buffer::new(2));
+            key(&context, buffer.at(0).addr());
+            // SAFETY: the page is ours.
+            unsafe { Way::Inline.map_at(buffer.at(1).addr(), 1) };
+            assert!(is_cached(&context, buffer.at(0).addr()));
+            assert!(!is_hit_unchecked(&context, buffer.at(0).addr()));
+            assert_eq!(context.statistics().unwrap().monitor, Monitor::Both);
+        });
+    }
+}
+
+mod linux_5_10 {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs Linux 5.10: run it under tests/kernels"]
+    fn only_memory_of_known_origin_is_cached_and_mprotect_ends_its_region() {
+        isolated(|| {
+            assert_gets(&parsed("monitor=userfaultfd"), Monitor::None, false);
+            let (context, buffer) = (numbering(&Settings::default()), Buffer::new(1));
+            assert!(!is_cached(&context, Way::Inline.map(1)));
+            assert!(context.statistics().unwrap().fallbacks[0].contains("pending unmap"));
+            assert!(is_monitored(&context, &buffer));
+            let old = key(&context, buffer.at(0).addr());
+            buffer.protect(libc::PROT_READ);
+            assert_ne!(key(&context, buffer.at(0).addr()), old);
+        });
+    }
+}

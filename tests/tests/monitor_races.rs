@@ -1,0 +1,108 @@
+//! Threads that release memory while others pin. `tests/sanitizers` runs this too.
+
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use pindown::{Access, Context, Device, DeviceError, Keys, Monitor, Registrar, Span};
+use pindown_tests::{Buffer, Way, key, numbering, under, under_monitors};
+
+under_monitors!(layered Layered, userfaultfd Userfaultfd, hooks Hooks, both Both: [
+    no_key_is_older_than_its_mapping,
+    contexts_come_and_go_while_memory_is_released,
+]);
+
+/// The number of the next key.
+static NEXT: AtomicU32 = AtomicU32::new(0);
+
+struct Counting;
+
+impl Registrar for Counting {
+    type Key = Keys;
+
+    fn register(&self, _: Span, _: Access) -> Result<Keys, DeviceError> {
+        Ok(Keys::numbered(NEXT.fetch_add(1, SeqCst).into()))
+    }
+
+    unsafe fn deregister(&self, _: Keys, _: Span) -> Result<(), DeviceError> {
+        Ok(())
+    }
+}
+
+fn rounds() -> impl Iterator<Item = usize> {
+    let deadline = Instant::now() + Duration::from_millis(400);
+    (0..).take_while(move |&round| round < 200 || Instant::now() < deadline)
+}
+
+fn no_key_is_older_than_its_mapping(monitor: Monitor) {
+    let context = Context::with_device(Device::custom(Counting), &under(monitor)).unwrap();
+    let churn = |map: Way, unmap: Way| {
+        for _ in rounds() {
+            let (oldest, address) = (NEXT.load(SeqCst), map.map(4));
+            assert!((0..2).all(|_| key(&context, address) >= oldest), "{map:?}, {unmap:?}");
+            // SAFETY: the pages are this thread's own.
+            unsafe { unmap.unmap(address, 4) };
+        }
+    };
+    // The last makes `layered` check every hit from then on.
+    for (map, unmap) in [
+        (Way::Libc, Way::Libc),
+        (Way::Syscall, Way::Syscall),
+        (Way::Inline, Way::Libc),
+        (Way::Inline, Way::Inline),
+        (Way::Libc, Way::Inline),
+    ] {
+        assert_eq!(context.statistics().unwrap().monitor, monitor, "before {map:?}, {unmap:?}");
+        thread::scope(|scope| (0..3).for_each(|_| _ = scope.spawn(|| churn(map, unmap))));
+    }
+}
+
+fn contexts_come_and_go_while_memory_is_released(monitor: Monitor) {
+    let (buffer, is_over) = (Buffer::new(2), AtomicBool::new(false));
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(SeqCst) {
+                // SAFETY: nobody uses that page.
+                unsafe { Way::Libc.discard(buffer.at(1).addr()) };
+                drop(Buffer::new(1));
+            }
+        });
+        let use_one = || {
+            let (context, address) = (numbering(&under(monitor)), buffer.at(0).addr());
+            let old = key(&context, address);
+            // SAFETY: as above.
+            unsafe { Way::Libc.discard(address) };
+            key(&context, address) != old
+        };
+        let outcome = scope.spawn(move || rounds().all(|_| use_one())).join();
+        is_over.store(true, SeqCst);
+        assert!(outcome.unwrap());
+    });
+    assert_eq!(numbering(&under(monitor)).statistics().unwrap().monitor, monitor);
+}
+
+#[test]
+fn other_threads_releases_in_the_same_mapping_never_cost_a_hit_its_key_or_a_system_call() {
+    pindown_tests::isolated(|| {
+        let (context, buffer) = (numbering(&under(Monitor::Auto)), Buffer::new(8));
+        let (first, is_over) = (key(&context, buffer.at(0).addr()), AtomicBool::new(false));
+        let purge = |index, way: Way| {
+            while !is_over.load(SeqCst) {
+                // SAFETY: the page is this thread's own.
+                unsafe { (buffer.at(index).write(1), way.discard(buffer.at(index).addr())) };
+            }
+        };
+        let hit = || {
+            pindown_tests::forbid(libc::SYS_ioctl, libc::EPERM);
+            rounds().all(|_| key(&context, buffer.at(0).addr()) == first)
+        };
+        thread::scope(|scope| {
+            for (index, way) in [(1, Way::Libc), (3, Way::Syscall), (5, Way::Inline)] {
+                scope.spawn(move || purge(index, way));
+            }
+            let outcome = scope.spawn(hit).join();
+            is_over.store(true, SeqCst);
+            assert!(outcome.unwrap());
+        });
+    });
+}
