@@ -15,6 +15,8 @@ pub(crate) unsafe trait Zeroable {}
 unsafe impl Zeroable for crate::sync::AtomicU32 {}
 // SAFETY: integers, and an enum with a variant 0.
 unsafe impl Zeroable for crate::tree::Node {}
+// SAFETY: atomic integers.
+unsafe impl<const N: usize> Zeroable for crate::journal::Journal<[crate::journal::Entry; N]> {}
 
 /// Zeroed memory for the books of a cache, at any alignment.
 #[derive(Debug)]

@@ -38,14 +38,29 @@ impl FutexLock {
     }
 }
 
-/// Sleeps while `word` is `value`, but no longer than `limit`. It may return early.
+/// Sleeps while `word` is `value`, but not past `limit` on the monotonic clock. It may return early.
 #[cold]
 fn sleep(word: &AtomicU32, value: u32, limit: Option<&libc::timespec>) -> io::Result<usize> {
-    let wait = (libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG) as usize;
+    let wait = (libc::FUTEX_WAIT_BITSET | libc::FUTEX_PRIVATE_FLAG) as usize;
     let limit = limit.map_or(0, |limit| ptr::from_ref(limit).expose_provenance());
     // SAFETY: the word and the limit are alive, and are only read.
     unsafe {
-        raw(libc::SYS_futex, [word.as_ptr().expose_provenance(), wait, value as usize, limit])
+        raw(
+            libc::SYS_futex,
+            [word.as_ptr().expose_provenance(), wait, value as usize, limit, 0, usize::MAX],
+        )
+    }
+}
+
+fn in_a_quarter_second() -> libc::timespec {
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    let arguments = [libc::CLOCK_MONOTONIC as usize, (&raw mut now).expose_provenance()];
+    // SAFETY: it only fills `now`.
+    let _ = unsafe { raw(libc::SYS_clock_gettime, arguments) };
+    let nanoseconds = now.tv_nsec + 250_000_000;
+    libc::timespec {
+        tv_sec: now.tv_sec + nanoseconds / 1_000_000_000,
+        tv_nsec: nanoseconds % 1_000_000_000,
     }
 }
 
@@ -84,8 +99,8 @@ unsafe impl Lock for FutexLock {
 
 /// A lock for hooks, which may run in a signal handler or while other threads are stopped.
 ///
-/// `try_lock` waits, but fails at once if the calling thread holds the lock, and after a second if
-/// another does. From then until that one lets go, nobody waits.
+/// `try_lock` waits, but fails at once if the calling thread holds the lock, and after a quarter of a
+/// second if another does. From then until that one lets go, nobody waits.
 #[derive(Debug)]
 pub(crate) struct BoundedLock {
     /// `FREE`, or the holder's tag. Its lowest bit says that a thread may be asleep.
@@ -105,8 +120,8 @@ impl BoundedLock {
 
     #[cold]
     fn wait(&self, tag: u32) -> bool {
-        const LIMIT: libc::timespec = libc::timespec { tv_sec: 1, tv_nsec: 0 };
-        let mut claim = tag;
+        // One limit for the whole wait, since every signal starts the sleep again.
+        let (mut claim, mut limit) = (tag, None);
         for round in 0_u64.. {
             // Acquire: pairs with `unlock`.
             let Err(held) = self.word.compare_exchange(FREE, claim, Acquire, Relaxed) else {
@@ -122,9 +137,13 @@ impl BoundedLock {
             } else if self.word.compare_exchange(held, awaited, Relaxed, Relaxed).is_ok() {
                 // Having slept, it may have been woken in the place of others who still sleep.
                 claim |= Self::SLEEPER;
-                let outcome = sleep(&self.word, awaited, Some(&LIMIT));
+                let outcome =
+                    sleep(&self.word, awaited, Some(limit.get_or_insert_with(in_a_quarter_second)));
                 if outcome.is_err_and(|error| error.raw_os_error() == Some(libc::ETIMEDOUT)) {
                     self.is_stuck.store(self.word.load(Relaxed) == awaited, Relaxed);
+                    // In the place of a wake-up that this thread may have used up.
+                    wake_one(&self.word);
+                    break;
                 }
             }
         }

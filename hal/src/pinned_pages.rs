@@ -35,20 +35,20 @@ fn experiment() -> io::Result<bool> {
     let part = libc::iovec { iov_base: first.cast(), iov_len: 2 };
     let arguments = [writer.as_raw_fd() as usize, (&raw const part).expose_provenance(), 1];
     // SAFETY: it only reads the page.
-    let _ = unsafe { raw(libc::SYS_vmsplice, arguments) };
-    drop(writer);
+    let is_spliced = unsafe { raw(libc::SYS_vmsplice, arguments) }.is_ok_and(|bytes| bytes == 2);
     let mut pipe_shows = |byte| {
         let mut found = [0];
         reader.read_exact(&mut found).is_ok() && found == [byte]
     };
     store(2);
-    let is_held = pipe_shows(2);
+    let is_held = is_spliced && pipe_shows(2);
 
+    // Under `mlockall`, the fault comes inside `mprotect`.
+    let faults_before = faults();
     for rights in [libc::PROT_READ, libc::PROT_READ | libc::PROT_WRITE] {
         // SAFETY: nothing uses the page meanwhile.
         unsafe { protect(page.span(), rights)? };
     }
-    let faults_before = faults();
     store(3);
     // Where `vmsplice` is forbidden or copies, a store with no fault still shows that nothing moved.
     Ok(if is_held { !pipe_shows(3) } else { faults() != faults_before })

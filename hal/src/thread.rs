@@ -1,6 +1,4 @@
-//! A thread that can be started in a forked child.
-//!
-//! One of `std`'s cannot: it takes a lock as it starts, which a thread of the parent may have held.
+//! What `std`'s threads lack.
 #![allow(unsafe_code, reason = "calls pthreads")]
 
 use std::ffi::{CStr, c_void};
@@ -8,7 +6,9 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{io, ptr};
 
-/// Dropping it lets the thread run on.
+/// A thread that can be started in a forked child. Dropping it lets the thread run on.
+///
+/// One of `std`'s cannot: it takes a lock as it starts, which a thread of the parent may have held.
 #[derive(Debug)]
 pub(crate) struct Thread(libc::pthread_t);
 
@@ -51,5 +51,29 @@ impl Drop for Thread {
     fn drop(&mut self) {
         // SAFETY: as in `join`.
         unsafe { libc::pthread_detach(self.0) };
+    }
+}
+
+unsafe extern "C" {
+    fn pthread_setcancelstate(state: i32, old: *mut i32) -> i32;
+}
+
+/// While it lives, `pthread_cancel` of the calling thread waits. Unwinding through Rust would abort.
+pub(crate) struct Uncancellable(i32);
+
+impl Uncancellable {
+    pub(crate) fn new() -> Self {
+        const PTHREAD_CANCEL_DISABLE: i32 = 1;
+        let mut before = 0;
+        // SAFETY: it writes only `before`.
+        unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut before) };
+        Self(before)
+    }
+}
+
+impl Drop for Uncancellable {
+    fn drop(&mut self) {
+        // SAFETY: as in `new`.
+        unsafe { pthread_setcancelstate(self.0, &mut 0) };
     }
 }

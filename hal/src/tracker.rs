@@ -47,7 +47,7 @@ impl System for Targets {
     #[inline]
     fn report(&self, event: Event) {
         // A busy cache is about to read the journal anyway.
-        if !self.caches.iter().all(|cache| cache.try_apply(event)) {
+        if self.caches.iter().filter(|cache| !cache.try_apply(event)).count() != 0 {
             self.journal.record(event);
         }
     }

@@ -118,6 +118,51 @@ fn a_plugins_data_goes_with_it_whether_it_came_before_the_hooks_or_after() {
 }
 
 #[test]
+fn detaching_a_segment_leaves_its_neighbour_cached() {
+    isolated(|| {
+        let mut settings = under(Monitor::Hooks);
+        settings.cache_shared_mappings = true;
+        let (context, low) = (pindown_tests::numbering(&settings), Way::Libc.map(4));
+        let attach = |address: usize| {
+            // SAFETY: the addresses are ours.
+            unsafe {
+                let id = libc::shmget(libc::IPC_PRIVATE, 2 * page(), 0o600);
+                assert_eq!(libc::shmat(id, address as _, libc::SHM_REMAP).addr(), address);
+                libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut());
+            }
+            key(&context, address + page())
+        };
+        let keys = [low, low + 2 * page()].map(attach);
+        // SAFETY: the segment is not used again.
+        assert_eq!(unsafe { libc::shmdt(low as _) }, 0);
+        assert!(context.lookup((low + page()) as _, 1, Access::REMOTE_WRITE).unwrap().is_none());
+        assert_eq!(key(&context, low + 3 * page()), keys[1]);
+    });
+}
+
+#[test]
+fn a_thread_that_is_stopped_inside_a_hook_costs_no_key_and_not_the_heap() {
+    isolated(|| {
+        let (context, [kept, replaced]) =
+            (open(Monitor::Hooks).unwrap(), [(); 2].map(|()| Buffer::new(1)));
+        // SAFETY: no other thread moves the break.
+        let heap = unsafe { libc::sbrk(2 * page() as isize) }.addr() + page();
+        for (calls, are_origins_kept) in [(100, true), (5000, false)] {
+            let old = key(&context, replaced.at(0).addr());
+            let record = pindown_hal::Tracker::current().unwrap().record();
+            thread::scope(|scope| _ = scope.spawn(|| (0..calls).for_each(|_| replaced.replace())));
+            drop(record);
+            assert_ne!(key(&context, replaced.at(0).addr()), old);
+            assert_eq!(is_cached(&context, kept.at(0).addr()), are_origins_kept);
+            let fallbacks = context.statistics().unwrap().fallbacks;
+            assert_eq!(fallbacks.iter().any(|it| it.contains("was stopped")), !are_origins_kept);
+        }
+        // qemu-user does not name the heap in its list of mappings.
+        assert!(is_cached(&context, heap) || std::env::var_os("TEST_RUNNER").is_some());
+    });
+}
+
+#[test]
 fn a_signal_handler_may_map_and_unmap_in_the_middle_of_a_hook() {
     static HANDLED: AtomicUsize = AtomicUsize::new(0);
     static VICTIM: AtomicUsize = AtomicUsize::new(0);
@@ -198,7 +243,10 @@ fn a_patch_that_goes_round_mprotect_is_noticed_before_the_next_hit() {
         assert_ne!(buffer.pin(&context).unwrap().keys(), keys[2]);
         let statistics = context.statistics().unwrap();
         assert_eq!((statistics.monitor, statistics.cache.regions), (Monitor::None, 0));
-        assert!(!statistics.leave_pinned && statistics.fallbacks[1].contains("overwritten"));
+        assert!(
+            !statistics.leave_pinned
+                && statistics.fallbacks.iter().any(|it| it.contains("overwritten"))
+        );
         assert!(open(Monitor::Hooks).unwrap_err().to_string().contains("overwritten"));
     });
 }

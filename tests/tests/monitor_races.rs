@@ -106,3 +106,24 @@ fn other_threads_releases_in_the_same_mapping_never_cost_a_hit_its_key_or_a_syst
         });
     });
 }
+
+#[test]
+fn a_program_that_only_uses_libc_never_loses_its_unchecked_hits() {
+    pindown_tests::isolated(|| {
+        // The second watches whole mappings, with whatever is being unmapped in them.
+        let contexts = [Monitor::Auto, Monitor::Userfaultfd].map(|it| numbering(&under(it)));
+        let churn = |context: &Context| {
+            for round in rounds().chain(rounds()) {
+                let address = Way::Libc.map(4);
+                key(context, address);
+                let _ = (round % 2 == 0).then(|| context.revoke(address as _, 1));
+                // SAFETY: the pages are this thread's own.
+                unsafe { Way::Libc.unmap(address, 4) };
+            }
+        };
+        thread::scope(|scope| {
+            contexts.iter().cycle().take(4).for_each(|it| _ = scope.spawn(|| churn(it)))
+        });
+        assert_eq!(contexts[0].statistics().unwrap().monitor, Monitor::Layered);
+    });
+}

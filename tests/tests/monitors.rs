@@ -25,6 +25,7 @@ under_monitors!(layered Layered, userfaultfd Userfaultfd, hooks Hooks, both Both
     many_regions_in_one_mapping_all_stay_cached,
     a_mapping_can_grow_after_its_middle_was_pinned,
     unsafe_kinds_of_mapping_are_registered_per_use_unless_vouched_for,
+    shared_mappings_can_be_vouched_for,
     unmaps_that_nobody_reads_use_bounded_memory_and_lose_nothing,
     memory_can_be_freed_in_a_registrar_and_in_the_allocator,
     memory_can_be_freed_under_the_caches_lock,
@@ -77,13 +78,12 @@ fn a_mapping_can_grow_after_its_middle_was_pinned(monitor: Monitor) {
     assert_ne!(grown, libc::MAP_FAILED);
 }
 
+fn shared_page() -> *mut u8 {
+    ptr::from_ref(pindown_tests::shared_counter()).cast_mut().cast()
+}
+
 fn unsafe_kinds_of_mapping_are_registered_per_use_unless_vouched_for(monitor: Monitor) {
-    let mut settings = under(monitor);
-    // SAFETY: a new mapping.
-    let shared = unsafe {
-        libc::mmap(ptr::null_mut(), page(), 3, libc::MAP_SHARED | libc::MAP_ANONYMOUS, -1, 0)
-    }
-    .cast::<u8>();
+    let (settings, shared) = (under(monitor), shared_page());
     let is_cached = |context: &Context, address: *mut u8| is_cached(context, address.addr());
 
     let (context, inaccessible) = (numbering(&settings), Buffer::new(1));
@@ -93,10 +93,14 @@ fn unsafe_kinds_of_mapping_are_registered_per_use_unless_vouched_for(monitor: Mo
     assert_eq!((misses.shared_mapping, misses.inaccessible, misses.total()), (2, 2, 4));
     drop(context.pin_persistent(shared, 1, WRITE).unwrap());
     assert!(is_cached(&context, shared));
+}
 
+fn shared_mappings_can_be_vouched_for(monitor: Monitor) {
+    let (mut settings, shared, inaccessible) = (under(monitor), shared_page(), Buffer::new(1));
     settings.cache_shared_mappings = true;
     let context = numbering(&settings);
-    assert!(is_cached(&context, shared) && !is_cached(&context, inaccessible.at(0)));
+    inaccessible.protect(libc::PROT_NONE);
+    assert!(is_cached(&context, shared.addr()) && !is_cached(&context, inaccessible.at(0).addr()));
     // SAFETY: the page is ours.
     assert_eq!(unsafe { libc::madvise(shared.cast(), page(), libc::MADV_REMOVE) }, 0);
     assert!(context.lookup(shared, 1, WRITE).unwrap().is_none());
@@ -252,12 +256,9 @@ fn a_miss_does_not_read_the_list_of_mappings(monitor: Monitor) {
     };
     forbid_mapping_queries();
     let context = numbering(&under(monitor));
-    // SAFETY: a new mapping.
-    let shared = unsafe {
-        libc::mmap(ptr::null_mut(), page(), 3, libc::MAP_SHARED | libc::MAP_ANONYMOUS, -1, 0)
-    };
     let block = std::hint::black_box(vec![1_u8; 20_000]);
-    let buffers = [Way::Libc.map(3), Way::Inline.map(3), block.as_ptr().addr(), shared.addr()];
+    let buffers =
+        [Way::Libc.map(3), Way::Inline.map(3), block.as_ptr().addr(), shared_page().addr()];
     let before = bytes_read();
     let are_cached = buffers.map(|address| is_cached(&context, address));
     assert!(bytes_read() - before < 200);

@@ -123,12 +123,16 @@ fn so_it_does_without_queries(monitor: Monitor) {
 }
 
 fn the_heap_of_brk_stays_a_few_mappings(monitor: Monitor) {
-    let (context, before) = (numbering(&under(monitor)), mapping_count());
+    grow_break(&numbering(&under(monitor)));
+}
+
+fn grow_break(context: &Context) {
+    let before = mapping_count();
     for _ in 0..500 {
         // SAFETY: no other thread moves the break.
         let address = unsafe { libc::sbrk(4 * page() as isize) }.addr();
         touch(address, 4);
-        assert!(is_cached(&context, address));
+        assert!(is_cached(context, address));
     }
     assert!(mapping_count() < before + 20);
 }
@@ -137,6 +141,18 @@ fn the_heap_of_brk_stays_a_few_mappings(monitor: Monitor) {
 fn blocks_with_mappings_of_their_own_still_merge() {
     isolated_with(&[("MALLOC_MMAP_THRESHOLD_", "65536")], || {
         grow_heap(&numbering(&under(Monitor::Auto)), 200_000);
+    });
+}
+
+#[test]
+#[ignore = "needs root, or no memlock limit"]
+fn heaps_stay_a_few_mappings_under_mlockall() {
+    isolated(|| {
+        let context = numbering(&under(Monitor::Auto));
+        // SAFETY: it changes no contents.
+        assert_eq!(unsafe { libc::mlockall(libc::MCL_FUTURE) }, 0);
+        grow_break(&context);
+        thread::scope(|scope| scope.spawn(|| grow_heap(&context, 8192)).join().unwrap());
     });
 }
 
@@ -150,10 +166,14 @@ fn a_mapping_that_was_extended_or_partly_replaced_can_grow() {
             // SAFETY: the addresses are ours.
             touch(unsafe { way.map_at(address + first * page(), 1) }, 1);
         }
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED | libc::MAP_POPULATE;
         // SAFETY: as above.
-        unsafe { Way::Libc.discard(address + page()) };
-        assert!(is_watched(address + page()) && is_watched(address + 5 * page()));
-        doubled(address, 6);
+        unsafe {
+            libc::mmap((address + 6 * page()) as _, page(), 3, flags, -1, 0);
+            Way::Libc.discard(address + page());
+        }
+        assert!(is_watched(address + page()) && is_watched(address + 6 * page()));
+        doubled(address, 7);
     });
 }
 
@@ -162,9 +182,10 @@ fn the_programs_own_userfaultfd_gets_what_it_asks_for() {
     isolated(|| {
         let (context, buffer) = (numbering(&under(Monitor::Auto)), Buffer::new(3));
         let [kept, taken] = [0, 2].map(|index| buffer.at(index).addr());
+        touch(kept, 3);
         let old = [kept, taken].map(|address| key(&context, address));
-        // SAFETY: the descriptor is new, and each request is given its words. Nothing is touched
-        // that would fault.
+        // SAFETY: the descriptor is new, and each request is given its words. The pages are
+        // in memory, so no fault arrives.
         let _own = unsafe {
             let opened = [1, 0].map(|flags| libc::syscall(libc::SYS_userfaultfd, flags));
             let own = OwnedFd::from_raw_fd(opened[0].max(opened[1]) as i32);

@@ -17,11 +17,14 @@ use crate::journal::{Cursor, Entry, Event, Journal, Next};
 use crate::lock::{Mutex, MutexGuard};
 use crate::{Lock, Span, Storage};
 
+/// Enough for what other threads do while a collector has stopped the lock's holder.
+type Missed = Journal<[Entry; 4096]>;
+
 /// A [`Record`] that threads share. It only ever tries its lock, which may wait for a while.
 pub struct AddressSpace<'s, S, L: Lock> {
     /// With how much of `missed` it has taken in.
     record: Mutex<L, (Record<'s, S>, Cursor)>,
-    missed: Journal<[Entry; 32]>,
+    missed: &'s Journal,
     /// The caches'.
     journal: &'s Journal,
 }
@@ -29,7 +32,7 @@ pub struct AddressSpace<'s, S, L: Lock> {
 impl<'s, S: System, L: Lock> AddressSpace<'s, S, L> {
     /// The size of the [`Storage`] for `capacity` separate ranges of each sort.
     pub const fn storage_bytes(capacity: usize) -> usize {
-        Record::<S>::storage_bytes(capacity)
+        Record::<S>::storage_bytes(capacity).saturating_add(Storage::bytes_for::<Missed>(1))
     }
 
     /// One that knows nothing, unless `storage` is too small.
@@ -41,13 +44,13 @@ impl<'s, S: System, L: Lock> AddressSpace<'s, S, L> {
     ) -> Option<Self> {
         let record = Record::new(system, capacity, &mut storage)?;
         let record = Mutex::new((record, Cursor::default()));
-        Some(Self { record, missed: Journal::new(), journal })
+        Some(Self { record, missed: storage.take::<Missed>(1)?.first()?, journal })
     }
 
     /// The record, with every change that was complete before this call in it.
     #[inline]
     pub fn lock(&self) -> Option<impl DerefMut<Target = Record<'s, S>>> {
-        let (mut guard, missed): (_, &Journal) = (self.record.try_lock()?, &self.missed);
+        let (mut guard, missed) = (self.record.try_lock()?, self.missed);
         let ((record, cursor), goal) = (&mut *guard, missed.end());
         while missed.is_short_of(*cursor, goal) {
             match missed.next(cursor) {
@@ -82,8 +85,7 @@ impl<'s, S: System, L: Lock> AddressSpace<'s, S, L> {
             return;
         };
         // First, so that a region that comes too late for the event finds its pages unknown.
-        let missed: &Journal = &self.missed;
-        missed.record(Event::Suspected(span));
+        self.missed.record(Event::Suspected(span));
         self.journal.record(event);
     }
 }

@@ -40,13 +40,18 @@ pub struct Record<'s, S> {
     /// These two mean something only inside `known`. `other` wins.
     other: Ranges<'s>,
     inaccessible: Ranges<'s>,
+    /// The last byte of each System V segment, since detaching one names no length.
+    segment_ends: Ranges<'s>,
     watched: Ranges<'s>,
+    /// What hooks are unmapping now, and how many more such calls there was no room for.
+    in_flight: (heapless::Vec<Span, 32>, usize),
     is_bypassed: bool,
+    has_lost_all: bool,
 }
 
 impl<'s, S: System> Record<'s, S> {
     pub(super) const fn storage_bytes(capacity: usize) -> usize {
-        Ranges::storage_bytes(capacity).saturating_mul(4)
+        Ranges::storage_bytes(capacity).saturating_mul(5)
     }
 
     pub(super) fn new(system: S, capacity: usize, storage: &mut Storage<'s>) -> Option<Self> {
@@ -57,7 +62,10 @@ impl<'s, S: System> Record<'s, S> {
             other: ranges()?,
             inaccessible: ranges()?,
             watched: ranges()?,
+            segment_ends: ranges()?,
+            in_flight: Default::default(),
             is_bypassed: false,
+            has_lost_all: false,
         })
     }
 
@@ -76,6 +84,11 @@ impl<'s, S: System> Record<'s, S> {
         self.is_bypassed
     }
 
+    /// Whether every origin has been forgotten since this was last asked.
+    pub fn take_total_loss(&mut self) -> bool {
+        core::mem::take(&mut self.has_lost_all)
+    }
+
     /// The first run of watched addresses that overlaps `span`, whole.
     pub fn first_watch(&self, span: Span) -> Option<Span> {
         self.watched.first_run(span)
@@ -86,8 +99,22 @@ impl<'s, S: System> Record<'s, S> {
         self.system.report(event);
     }
 
-    /// A hook is about to unmap `span`. Ending the watch first spares it a report to wait for.
+    /// A hook is about to unmap `span`. [`unmapped`](Self::unmapped) has to follow.
     pub fn unmapping(&mut self, span: Span) {
+        self.in_flight.1 += usize::from(self.in_flight.0.push(span).is_err());
+        self.release(span);
+    }
+
+    /// That call has returned, and so any report of it has been read.
+    pub fn unmapped(&mut self, span: Span) {
+        match self.in_flight.0.iter().position(|&it| it == span) {
+            Some(index) => _ = self.in_flight.0.swap_remove(index),
+            None => self.in_flight.1 = self.in_flight.1.saturating_sub(1),
+        }
+    }
+
+    /// Ending the watch first spares the call a report to wait for.
+    fn release(&mut self, span: Span) {
         self.report(Event::Released(span));
         self.end_watches(span);
         self.forget(span);
@@ -99,11 +126,13 @@ impl<'s, S: System> Record<'s, S> {
     pub fn mapped(&mut self, span: Span, kind: Option<Kind>) {
         // The report of that release may still come, and must not look like a bypass if it was none.
         let unreported = self.watched.hull_within(span).filter(|&part| !self.known.overlaps(part));
-        self.unmapping(span);
+        self.release(span);
         if let Some(kind) = kind {
             self.adopt(span, kind);
             unreported.inspect(|&part| self.forget(part));
-            self.join_neighbours(span);
+            if kind == Kind::Ordinary {
+                self.join_neighbours(span);
+            }
         }
     }
 
@@ -111,7 +140,12 @@ impl<'s, S: System> Record<'s, S> {
     /// suspended a watch, so that no report holds up the call or other threads' hits.
     pub fn discarding(&mut self, span: Span) -> bool {
         self.report(Event::Released(span));
-        self.watched.run_around(span).inspect(|_| self.end_watches(span)).is_some()
+        self.suspend(span)
+    }
+
+    /// Ends the regions and the watch in `span` if all of it is watched, and returns whether it was.
+    pub fn suspend(&mut self, span: Span) -> bool {
+        self.watched.run_around(span).inspect(|_| self.give_up(span)).is_some()
     }
 
     /// A hook has dropped the pages of `span`, which may have been registered meanwhile.
@@ -126,7 +160,6 @@ impl<'s, S: System> Record<'s, S> {
     pub fn protected(&mut self, span: Span, is_accessible: bool) {
         if is_accessible {
             self.inaccessible.remove(span).inspect(|&lost| self.forget_origin(lost));
-            self.join_neighbours(span);
         } else {
             self.report(Event::Suspected(span));
             if !self.inaccessible.insert(span) {
@@ -143,18 +176,25 @@ impl<'s, S: System> Record<'s, S> {
         }
     }
 
-    /// A hook is about to detach the segment that starts with `first_page`. Its size is unknown.
-    pub fn detaching(&mut self, first_page: Span) {
+    /// `span` is a System V segment.
+    pub fn attached(&mut self, span: Span) {
+        self.segment_ends.insert(Span::stored(span.end() - 1, span.end()));
+    }
+
+    /// The segment that starts with `first_page`, or in doubt all that could belong to it.
+    pub fn segment_at(&self, first_page: Span) -> Span {
         let run = self.other.run_around(first_page).unwrap_or(first_page);
-        self.unmapping(first_page);
-        after(first_page, run).inspect(|&rest| self.lose_track(rest));
+        let above = Span::stored(first_page.start(), run.end());
+        self.segment_ends.first_part(above).map_or(above, |last| last.hull(first_page))
     }
 
     /// The kernel has reported that `span` was unmapped, or moved away. With `hooks_work`, memory
     /// that is still of known origin shows that something goes round them.
     pub fn unmap_reported(&mut self, span: Span, hooks_work: bool) {
         self.report(Event::Released(span));
-        if hooks_work && !self.is_bypassed && self.known.overlaps(span) {
+        // A miss may have watched what a hook was unmapping, and libc may have mapped it again.
+        let is_hooked = self.in_flight.1 != 0 || self.in_flight.0.iter().any(|it| it.covers(span));
+        if hooks_work && !is_hooked && !self.is_bypassed && self.known.overlaps(span) {
             self.is_bypassed = true;
             self.report(Event::Suspected(Span::ALL));
         }
@@ -182,7 +222,12 @@ impl<'s, S: System> Record<'s, S> {
     }
 
     /// Forgets all that is known of `span`, and ends its regions and watches.
-    pub fn lose_track(&mut self, span: Span) {
+    pub(super) fn lose_track(&mut self, span: Span) {
+        // The missed change may have been the end of one of those calls.
+        self.in_flight.0.retain(|&it| !span.covers(it));
+        if span == Span::ALL {
+            (self.in_flight.1, self.has_lost_all) = (0, true);
+        }
         self.report(Event::Suspected(span));
         self.end_watches(span);
         self.forget(span);
@@ -211,16 +256,12 @@ impl<'s, S: System> Record<'s, S> {
     pub fn forget(&mut self, span: Span) {
         self.forget_origin(span);
         self.set_kind(span, Kind::Ordinary);
-    }
-
-    /// Whether `pages` are ordinary, of known origin and watched, so that a new region there needs
-    /// no system call.
-    pub fn is_ready(&self, pages: Span) -> bool {
-        self.origin(pages) == Some(Kind::Ordinary) && self.watched.run_around(pages).is_some()
+        // No run is long enough to be split.
+        let _ = self.segment_ends.remove(span);
     }
 
     /// Watches `mapping` as far as the memory round `pages` is of known origin. That leaves out
-    /// whatever a hook is unmapping, whose report would look like a bypass.
+    /// whatever a hook is unmapping, which would otherwise wait for its report.
     pub fn watch_known(&mut self, pages: Span, mapping: Span) -> bool {
         let extent = self.known.run_around(pages).and_then(|run| run.intersection(mapping));
         extent.is_some_and(|extent| self.watch(extent))
@@ -236,17 +277,18 @@ impl<'s, S: System> Record<'s, S> {
     /// Ends the watch on `run`, which lies in `mappings`, unless a region needs some of them.
     pub fn end_idle_watch(&mut self, run: Span, mappings: &[Span]) {
         let all = mappings.iter().fold(run, |all, &mapping| all.hull(mapping));
-        if self.system.has_regions(all) {
+        // `mappings` may be out of date, so a run that has changed is left for next time.
+        if self.first_watch(run) != Some(run) || self.system.has_regions(all) {
             return;
         }
         for &mapping in mappings {
             // One that reaches further has grown with its watch, or has another watcher's, which
             // older kernels would let us end. Starting a watch tells them apart.
-            if run.covers(mapping) || self.system.start_watch(mapping) {
+            if !run.covers(mapping) && self.system.start_watch(mapping) {
                 self.system.end_watch(mapping);
             }
         }
-        self.forget_watches(all);
+        self.end_watches(all);
     }
 
     /// For when the watches in `span` have ended by other means.
@@ -264,12 +306,12 @@ impl<'s, S: System> Record<'s, S> {
         }
     }
 
-    /// Watches the ordinary memory in `span` that lies beside a watch. The kernel then merges the
+    /// Watches the private memory in `span` that lies beside a watch. The kernel then merges the
     /// two mappings as it would have without us, which it cannot once the new one has been touched.
-    fn join_neighbours(&mut self, span: Span) {
+    pub fn join_neighbours(&mut self, span: Span) {
         let mut rest = Some(span).filter(|&span| self.watched.touches(span));
         while let Some(gap) = rest.and_then(|rest| self.watched.first_gap(rest)) {
-            if self.origin(gap) == Some(Kind::Ordinary) {
+            if self.origin(gap).is_some_and(|kind| kind != Kind::Other) {
                 self.watch(gap);
             }
             rest = after(gap, span);

@@ -2,8 +2,9 @@
 //!
 //! A hit that finds it closed goes to the lock, and taking the lock opens it again.
 
+use super::books::Books;
 use super::{Cache, Error, Guard};
-use crate::journal::{Event, Next};
+use crate::journal::{Cursor, Event, Next};
 use crate::sync::{Acquire, Relaxed, Release};
 use crate::{Lock, Registrar, Span};
 
@@ -42,23 +43,30 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         }
         let head = journal.settled_head(|round| host.pause(round));
         let (goal, mut books, mut round) = (journal.end(), self.books()?, 0_u32);
-        while journal.is_short_of(books.cursor, goal) {
-            match journal.next(&mut books.cursor) {
-                Next::Event(Some(event)) => self.apply(&mut books, event),
-                Next::Event(None) => {}
-                Next::NotYet => {
-                    Guard::unlocked(&mut books, || host.pause(round));
-                    round = round.saturating_add(1);
-                }
-                Next::Overflow => {
-                    books.statistics.overflows += 1;
-                    self.apply(&mut books, Event::Suspected(Span::ALL));
-                    self.apply(&mut books, Event::Forked);
-                }
-            }
+        while !self.drain(&mut books, goal) {
+            Guard::unlocked(&mut books, || host.pause(round));
+            round = round.saturating_add(1);
         }
         // Release: pairs with `is_gate_open`.
         self.drained.store(head, Release);
         Ok(books)
+    }
+
+    /// Applies the journal up to `goal`. On `false`, it has stopped at an unfinished event.
+    pub(super) fn drain(&self, books: &mut Books<'_>, goal: Cursor) -> bool {
+        let journal = self.environment.journal;
+        while journal.is_short_of(books.cursor, goal) {
+            match journal.next(&mut books.cursor) {
+                Next::Event(Some(event)) => self.apply(books, event),
+                Next::Event(None) => {}
+                Next::NotYet => return false,
+                Next::Overflow => {
+                    books.statistics.overflows += 1;
+                    self.apply(books, Event::Suspected(Span::ALL));
+                    self.apply(books, Event::Forked);
+                }
+            }
+        }
+        true
     }
 }

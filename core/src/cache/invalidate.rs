@@ -26,7 +26,11 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// waits: on `false`, record the event in the journal.
     #[doc(hidden)]
     pub fn try_apply(&self, event: Event) -> bool {
-        self.written.books.try_lock().map(|mut books| self.apply(&mut books, event)).is_some()
+        let Some(mut books) = self.written.books.try_lock() else { return false };
+        // So that an idle cache does not overflow with what a busy one has sent to the journal.
+        self.drain(&mut books, self.environment.journal.end());
+        self.apply(&mut books, event);
+        true
     }
 
     /// Whether a region that relies on a monitor touches `span`. `None` if the cache is busy.

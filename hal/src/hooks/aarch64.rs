@@ -51,6 +51,12 @@ pub(super) fn diversion(code: &[u8], address: usize) -> Option<usize> {
     direct.or(start.iter().any(is_branch_to_register).then_some(0))
 }
 
+/// Whether the function can be followed as far as the kernel: it has no breakpoint.
+pub(super) fn is_legible(code: &[u8], address: usize) -> bool {
+    let is_breakpoint = |instruction: u32| instruction == 0xD420_0000;
+    !entrances(code, address).is_empty() && !instructions(code).into_iter().any(is_breakpoint)
+}
+
 /// Where the function at `address` enters the kernel.
 pub(super) fn entrances(code: &[u8], address: usize) -> Vec<Entrance> {
     let all = instructions(code);

@@ -131,13 +131,14 @@ pub(super) fn neighbour_ends() {
 
 /// A writer that takes too long has left the code writable for good, or was lost in a fork.
 fn claim(chain: &Chain, writer: usize) -> bool {
-    for round in 0..PATIENCE {
-        match chain.writer.compare_exchange(NOBODY, writer, AcqRel, Acquire) {
-            Err(holder) if holder == host::thread_identity() => return false,
-            Err(holder) if holder != writer => host::pause(round),
-            _ => return true,
+    let (mut expected, mut awaited, mut round) = (NOBODY, NOBODY, 0);
+    while let Err(holder) = chain.writer.compare_exchange(expected, writer, AcqRel, Acquire) {
+        if holder == host::thread_identity() || holder == writer {
+            return holder == NEIGHBOUR;
         }
+        round = if mem::replace(&mut awaited, holder) == holder { round + 1 } else { 0 };
+        expected = if round < PATIENCE { NOBODY } else { holder };
+        host::pause(round);
     }
-    chain.writer.swap(writer, AcqRel);
     true
 }

@@ -7,9 +7,10 @@ use pindown_core::Span;
 use super::arch::{self, Entrance, Site};
 use super::chain::{self, Turn};
 use super::functions::{self, Function, bytes_of};
-use super::objects::Object;
+use super::objects::{Object, with_loader_locked};
 pub(super) use super::survey::survey;
 use super::{patch, self_test};
+use crate::process::HeldForks;
 use crate::{Tracker, host};
 
 /// Where the hooks go.
@@ -25,6 +26,7 @@ impl Libc {
     pub(super) fn locate() -> Result<Self, String> {
         let library = functions::Library::open()?;
         let loader = library.address(c"__tls_get_addr").and_then(Object::holding);
+        functions::stay_loaded();
         Ok(Self {
             functions: library.hooked_functions()?,
             loader: loader.ok_or("the dynamic loader has no table of its functions")?,
@@ -51,8 +53,12 @@ impl Libc {
     pub(super) fn hook(&self, patched: impl FnOnce()) -> Result<(), String> {
         // A hook cannot find this out for itself.
         host::mprotect_moves_pinned_pages();
-        // Again if another copy of pindown was quicker.
-        while !self.try_patch()? {}
+        // Another copy of pindown may be patching too, and code that is half done makes no sense.
+        let after_the_other = |_| {
+            with_loader_locked(&HeldForks::new(), || ());
+            self.try_patch()
+        };
+        while !self.try_patch().or_else(after_the_other)? {}
         patched();
         self_test::run().map_err(|name| format!("calls of {name} do not go through libc"))
     }
@@ -71,6 +77,9 @@ impl Libc {
                 }
                 continue;
             }
+            if *is_required && !arch::is_legible(&bytes, code.start()) {
+                return Err(format!("libc's {name:?} has a breakpoint, or is of an unknown shape"));
+            }
             for (index, entrance) in arch::entrances(&bytes, code.start()).into_iter().enumerate() {
                 match entrance {
                     Entrance::Open { site: Some(site), .. } => own.push(site),
@@ -88,11 +97,15 @@ impl Libc {
             loaders = sites_for(libc::SYS_munmap, &self.loader)
                 .filter(|sites| !sites.is_empty())
                 .ok_or("the dynamic loader's munmap is of an unknown shape")?;
+            // It makes every stack executable for a library that asks for that.
+            if host::mprotect_moves_pinned_pages() {
+                let sites = sites_for(libc::SYS_mprotect, &self.loader);
+                loaders.extend(sites.ok_or("the dynamic loader's mprotect is of an unknown shape")?);
+            }
             // Without these, what it maps is merely of unknown origin.
             loaders.extend(sites_for(libc::SYS_mmap, &self.loader).unwrap_or_default());
         }
         let chain = chain::find(known_stub).ok_or("another library has hooked libc's syscall")?;
-        functions::stay_loaded();
         // SAFETY: `arch` found the sites, and each list's are in one object.
         unsafe { patch::divert(chain, &[own, loaders, neighbours]) }.map_err(|cause| {
             format!("libc's code cannot be patched, which takes mprotect and membarrier: {cause}")

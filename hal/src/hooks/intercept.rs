@@ -76,20 +76,28 @@ impl Intercepted<'_> {
             (true, true) => Kind::Ordinary,
         };
         let replaces = has(flags, libc::MAP_FIXED) && !has(flags, libc::MAP_FIXED_NOREPLACE);
-        let replaced = pages(address, len).filter(|_| replaces);
-        self.map_over(replaced, len, kind)
+        let named = pages(address, len).filter(|_| address != 0);
+        let map = || self.map_over(named.filter(|_| replaces), len, kind);
+        let is_touched = kind == Kind::Ordinary && has(flags, libc::MAP_POPULATE | libc::MAP_LOCKED);
+        match named.filter(|_| is_touched) {
+            Some(span) => unwatching(span.start().wrapping_sub(1), span, || unwatching(span.end(), span, map)),
+            None => map(),
+        }
     }
 
     fn attach(&self, id: usize, address: usize, flags: usize) -> isize {
         let len = segment_bytes(id);
         let replaced = pages(address, len).filter(|_| has(flags, libc::SHM_REMAP));
-        self.map_over(replaced, len, Kind::Other)
+        let result = self.map_over(replaced, len, Kind::Other);
+        if let Some(span) = usize::try_from(result).ok().and_then(|address| pages(address, len)) {
+            change(Suspected(span), |record| record.attached(span));
+        }
+        result
     }
 
     fn map_over(&self, replaced: Option<Span>, len: usize, kind: Kind) -> isize {
-        let old = unmapping(replaced);
         let tail = replaced.filter(|_| kind == Kind::Other).and_then(huge_tail);
-        let result = doubting(tail, || self.make());
+        let (old, result) = unmapping(replaced, || doubting(tail, || self.make()));
         match usize::try_from(result) {
             Ok(address) => mapped(pages(address, len), Some(kind)),
             Err(_) => mapped(replaced, old),
@@ -97,9 +105,9 @@ impl Intercepted<'_> {
         result
     }
 
-    /// Nothing follows a success: pages that were pinned meanwhile were of unknown origin.
+    /// No notice follows a success: pages that were pinned meanwhile were of unknown origin.
     fn unmap(&self, span: Option<Span>) -> isize {
-        let (old, result) = (unmapping(span), self.make());
+        let (old, result) = unmapping(span, || self.make());
         if result < 0 {
             mapped(span, old);
         }
@@ -109,16 +117,17 @@ impl Intercepted<'_> {
     fn remap(&self, address: usize, len: usize, new_len: usize, flags: usize, to: usize) -> isize {
         let (source, target) = (pages(address, len), pages(to, new_len));
         let target = target.filter(|_| has(flags, libc::MREMAP_FIXED));
-        // With no length, it maps shared pages once more.
-        let kind = if source.is_some() { unmapping(source) } else { Some(Kind::Other) };
-        let old = unmapping(target);
-        let may_be_huge = kind.is_none_or(|kind| kind == Kind::Other);
+        let origin = source.and_then(|source| Tracker::existing()?.record()?.origin(source));
+        let may_be_huge = origin.is_none_or(|kind| kind == Kind::Other);
         let [first, second] = [source, target].map(|it| it.filter(|_| may_be_huge).and_then(huge_tail));
-        let result = doubting(first, || doubting(second, || self.make()));
+        let call = || doubting(first, || doubting(second, || self.make()));
+        let (kind, (old, result)) = unmapping(source, || unmapping(target, call));
         if result < 0 || has(flags, libc::MREMAP_DONTUNMAP) {
             mapped(source, kind);
         }
         match usize::try_from(result) {
+            // With no length, it has mapped shared pages once more.
+            Ok(address) if source.is_none() => mapped(pages(address, new_len), Some(Kind::Other)),
             Ok(address) => mapped(pages(address, new_len), kind),
             Err(_) => mapped(target, old),
         }
@@ -131,17 +140,21 @@ impl Intercepted<'_> {
             Span::between(low?, high?)
         };
         let before = host::heap_end();
-        let (old, after) = (unmapping(between(wanted, before)), self.make());
-        mapped(between(wanted, before.min(after as usize)), old);
-        mapped(between(before, after as usize), Some(Kind::Ordinary));
-        after
+        let call = || {
+            let (old, after) = unmapping(between(wanted, before), || self.make());
+            mapped(between(wanted, before.min(after as usize)), old);
+            mapped(between(before, after as usize), Some(Kind::Ordinary));
+            after
+        };
+        // Under `mlockall` the call touches the new pages.
+        between(before, wanted).map_or_else(call, |new| unwatching(before.wrapping_sub(1), new, call))
     }
 
     fn detach(&self, address: usize) -> isize {
-        if let Some((first_page, above)) = pages(address, 1).zip(pages(address, usize::MAX)) {
-            change(Suspected(above), |record| record.detaching(first_page));
-        }
-        self.make()
+        let Some((first_page, above)) = pages(address, 1).zip(pages(address, usize::MAX)) else {
+            return self.make();
+        };
+        self.unmap(change(Suspected(above), |record| record.segment_at(first_page)))
     }
 
     fn discard(&self, span: Option<Span>) -> isize {
@@ -165,12 +178,18 @@ impl Intercepted<'_> {
         if Hooks::existing().is_some_and(|hooks| hooks.libc.is_within(span)) {
             return self.protect_libc(has(rights, libc::PROT_WRITE));
         }
+        let is_accessible = has(rights, ACCESSIBLE);
+        if has(rights, libc::PROT_WRITE) {
+            // Beforehand, since under `mlockall` the call touches the pages.
+            change(Suspected(span), |record| record.join_neighbours(span));
+        }
         let result = match host::mprotect_moves_pinned_pages() {
+            // That reaches down to the start of the stack.
+            true if has(rights, libc::PROT_GROWSDOWN) => self.suspect(Suspected(Span::ALL), Span::ALL),
             true => self.suspect(Released(span), span),
             false => self.make(),
         };
         // A failure may have changed a part, so only a loss of rights counts then.
-        let is_accessible = has(rights, ACCESSIBLE);
         if result == 0 || !is_accessible {
             change(Suspected(span), |record| record.protected(span, is_accessible));
         }
@@ -225,10 +244,26 @@ fn report(event: Event) {
     }
 }
 
-/// Returns what `span` was, for `mapped` to restore if the call fails.
-fn unmapping(span: Option<Span>) -> Option<Kind> {
-    let span = span?;
-    change(Released(span), |record| (record.origin(span), record.unmapping(span)).0)?
+/// Runs a call that unmaps `span`. It also returns what that was, to restore if the call fails.
+#[inline]
+fn unmapping<T>(span: Option<Span>, call: impl FnOnce() -> T) -> (Option<Kind>, T) {
+    let Some(span) = span else { return (None, call()) };
+    let old = change(Released(span), |record| (record.origin(span), record.unmapping(span)).0);
+    let result = call();
+    old.map(|_| change(Suspected(span), |record| record.unmapped(span)));
+    (old.flatten(), result)
+}
+
+/// Runs a call that maps and touches `new`, with the neighbouring page at `edge` unwatched. Pages
+/// that were touched apart never merge, and this way they start as one mapping with that page.
+fn unwatching(edge: usize, new: Span, call: impl FnOnce() -> isize) -> isize {
+    let Some(page) = pages(edge, 1) else { return call() };
+    let was_watched = change(Suspected(page), |record| record.suspend(page));
+    let result = call();
+    if was_watched == Some(true) {
+        change(Suspected(page), |record| (record.discarded(page, true), record.join_neighbours(new)));
+    }
+    result
 }
 
 fn mapped(span: Option<Span>, kind: Option<Kind>) {

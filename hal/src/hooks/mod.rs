@@ -86,10 +86,12 @@ impl Hooks {
                 "cannot use libc hooks: {reason}; use monitor=userfaultfd"
             ))
         };
+        // Before the lock: this takes the loader's, under which a constructor may be opening a context.
+        let libc = INSTALLED.get().is_none().then(Libc::locate);
         let (tracker, mut has_surveyed) = (Tracker::current()?, locked(&Process::shared()?.hooks));
-        if INSTALLED.get().is_none() {
+        if let Some(libc) = libc.filter(|_| INSTALLED.get().is_none()) {
             // Not `get_or_init`, whose lock a forked child could inherit while it is held.
-            let _ = INSTALLED.set(Self::new(tracker));
+            let _ = INSTALLED.set(libc.and_then(|libc| Self::new(libc, tracker)));
         }
         let hooks = match INSTALLED.get() {
             Some(Ok(hooks)) => hooks,
@@ -108,8 +110,7 @@ impl Hooks {
         Ok(hooks)
     }
 
-    fn new(tracker: &Tracker) -> Result<Self, String> {
-        let libc = Libc::locate()?;
+    fn new(libc: Libc, tracker: &Tracker) -> Result<Self, String> {
         let canary = |entry: usize| Canary {
             // SAFETY: libc's code is readable and stays mapped, and the word is only loaded.
             word: unsafe { &*ptr::with_exposed_provenance(entry & !(size_of::<usize>() - 1)) },
@@ -176,6 +177,12 @@ impl Hooks {
             }
         }
         self.loss().unwrap_or(Health::Working)
+    }
+
+    /// Takes stock of the stack and the heap again, after the record has lost every origin.
+    pub fn recover(&self, tracker: &Tracker) {
+        // Without the list, they merely stay of unknown origin.
+        let _ = install::survey(tracker, false, self.sees_malloc);
     }
 
     /// The start of `munmap`, which every hooking library overwrites. It is cheap enough for a hit.

@@ -34,6 +34,9 @@ pub(super) fn survey(tracker: &Tracker, adopts_all: bool, adopts_heap: bool) -> 
         } else {
             record.set_kind(span, kind);
         }
+        if name.starts_with(b"/SYSV") {
+            record.attached(span);
+        }
         previous_end = span.end();
     }
     Ok(())

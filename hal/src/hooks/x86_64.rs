@@ -78,6 +78,14 @@ pub(super) fn diversion(code: &[u8], address: usize) -> Option<usize> {
     None
 }
 
+/// Whether the function can be followed as far as the kernel, or a stub.
+pub(super) fn is_legible(code: &[u8], address: usize) -> bool {
+    let leaves = |it: &Instruction| {
+        it.is_jmp_near() && (it.near_branch_target() as usize).wrapping_sub(address) >= code.len()
+    };
+    decode(code, address).any(|it| it.mnemonic() == Mnemonic::Syscall || leaves(&it))
+}
+
 /// Where the function at `address` enters the kernel.
 pub(super) fn entrances(code: &[u8], address: usize) -> Vec<Entrance> {
     if !code.array_windows().any(|&pair| pair == SYSCALL) {
@@ -251,4 +259,83 @@ unsafe extern "C" fn entry() {
         register = const REGISTER as i32,
         dispatch = sym dispatch,
     )
+}
+
+#[cfg(test)]
+#[expect(clippy::unwrap_used, reason = "a test")]
+mod tests {
+    use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+    use super::super::{chain, patch};
+    use super::*;
+    use crate::system_call::{RawPages, protect};
+
+    const ADDRESS: usize = 0x1000;
+
+    /// The call's number and the site's offset, for a function with one entrance.
+    fn only_site(code: &[u8], address: usize) -> (Option<c_long>, Option<usize>) {
+        match &entrances(code, address)[..] {
+            [Entrance::Open { number, site }] => (*number, site.as_ref().map(|it| it.address - address)),
+            _ => (None, Some(usize::MAX)),
+        }
+    }
+
+    #[test]
+    fn the_site_is_the_nearest_long_instruction_that_every_path_takes() {
+        let site = |code: &[u8]| only_site(code, ADDRESS);
+        // mov ecx, 12; mov rsi, rdi; mov eax, ecx; syscall
+        assert_eq!(site(&[0xB9, 12, 0, 0, 0, 0x48, 0x89, 0xFE, 0x89, 0xC8, 0x0F, 0x05]), (Some(12), Some(0)));
+        // mov eax, 0x50F; syscall, whose constant looks like another
+        assert_eq!(site(&[0xB8, 0x0F, 0x05, 0, 0, 0x0F, 0x05]), (Some(0x50F), Some(0)));
+        // jz to the syscall; mov eax, 9; syscall
+        assert_eq!(site(&[0x74, 5, 0xB8, 9, 0, 0, 0, 0x0F, 0x05]), (Some(9), None));
+        // mov eax, 9; lea rdi, [rip]; syscall
+        assert_eq!(site(&[0xB8, 9, 0, 0, 0, 0x48, 0x8D, 0x3D, 0, 0, 0, 0, 0x0F, 0x05]), (Some(9), None));
+        // mov eax, 9; add edi, eax; syscall, which must not be repeated
+        let counts = [0xB8, 9, 0, 0, 0, 0x01, 0xC7, 0x0F, 0x05];
+        assert_eq!([site(&counts).1, only_site(&counts, ADDRESS + 63).1], [Some(0), None]);
+    }
+
+    #[test]
+    fn other_libraries_jumps_are_recognised() {
+        let far = |register: [u8; 2], jump: &[u8]| [&register, &0x1234_usize.to_le_bytes()[..], jump].concat();
+        assert_eq!(diversion(&[JUMP, 0xFB, 0, 0, 0, 0x0F, 0x05], ADDRESS), Some(ADDRESS + 0x100));
+        assert_eq!(diversion(&far([0x48, 0xB8], &[0xFF, 0xE0]), ADDRESS), Some(0x1234));
+        assert_eq!(diversion(&far([0x49, 0xBB], &[0x41, 0xFF, 0xE3]), ADDRESS), Some(0x1234));
+        assert_eq!(diversion(&[0xB8, 11, 0, 0, 0, 0x0F, 0x05, 0xC3], ADDRESS), None);
+    }
+
+    #[test]
+    fn a_breakpoint_makes_a_function_illegible() {
+        assert!(is_legible(&[0xB8, 12, 0, 0, 0, 0x0F, 0x05], ADDRESS));
+        assert!(!is_legible(&[0xCC, 12, 0, 0, 0, 0x0F, 0x05], ADDRESS));
+    }
+
+    #[test]
+    fn a_site_can_be_patched_at_every_alignment_while_a_thread_runs_it() {
+        // mov eax, getpid; or r10d, 0x40; syscall; ret
+        const CODE: [u8; 12] = [0xB8, 39, 0, 0, 0, 0x41, 0x83, 0xCA, 0x40, 0x0F, 0x05, 0xC3];
+        let pages = RawPages::map(0, 4 * 4096).unwrap();
+        let addresses = (0..64).map(|offset| pages.span().start() + 193 * offset);
+        // SAFETY: the pages are ours, and nothing runs them yet.
+        unsafe {
+            addresses.clone().for_each(|address| (address as *mut [u8; 12]).write(CODE));
+            protect(pages.span(), libc::PROT_READ | libc::PROT_EXEC).unwrap();
+        }
+        let (current, is_over) = (AtomicUsize::new(pages.span().start()), AtomicBool::new(false));
+        // SAFETY: each address holds that function.
+        let is_right = |address| unsafe { std::mem::transmute::<usize, extern "C" fn() -> u32>(address)() } == std::process::id();
+        std::thread::scope(|scope| {
+            let runner = scope.spawn(|| (0..).take_while(|_| !is_over.load(Relaxed)).all(|_| is_right(current.load(Relaxed))));
+            let are_patched = addresses.clone().all(|address| {
+                current.store(address, Relaxed);
+                let Some(Entrance::Open { site: Some(site), .. }) = entrances(&CODE, address).pop() else { return false };
+                // SAFETY: the site is in code that stays mapped while it is used.
+                unsafe { patch::divert(chain::find(None).unwrap(), &[vec![site]]) }.is_ok_and(|is_done| is_done)
+            });
+            is_over.store(true, Relaxed);
+            assert!(runner.join().unwrap() && are_patched);
+        });
+        assert!(addresses.clone().all(|it| super::super::functions::byte_at(it) == JUMP && is_right(it)));
+    }
 }

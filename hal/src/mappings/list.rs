@@ -6,18 +6,22 @@ use std::io::{self, BufRead, BufReader};
 use pindown_core::Span;
 
 use super::{HUGE_ANONYMOUS, Mapping, PATH};
+use crate::thread::Uncancellable;
 
 /// The mappings in order. Once it is open, it allocates nothing.
 pub(crate) struct List {
     reader: BufReader<File>,
     line: Vec<u8>,
+    /// Last, since closing is a cancellation point like opening and reading.
+    _uncancellable: Uncancellable,
 }
 
 impl List {
     pub(crate) fn open() -> io::Result<Self> {
+        let _uncancellable = Uncancellable::new();
         // The kernel may write each byte of a path as four.
         let line = Vec::with_capacity(4 * libc::PATH_MAX as usize + 256);
-        Ok(Self { reader: BufReader::with_capacity(2048, File::open(PATH)?), line })
+        Ok(Self { reader: BufReader::with_capacity(2048, File::open(PATH)?), line, _uncancellable })
     }
 
     /// The next mapping, and its name.

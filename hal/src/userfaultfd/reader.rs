@@ -93,6 +93,7 @@ impl Reader {
             if outcome.is_err() {
                 orders.has_failed.store(true, Release);
                 tracker.journal().record(Event::Suspected(Span::ALL));
+                tracker.watch_with(None);
             }
             match outcome {
                 Err(error) if error.raw_os_error() == Some(libc::EBADF) => open.disown(),

@@ -47,11 +47,12 @@ pub(crate) fn rows() -> Vec<Row> {
     let remaps = ["remap_bypass", "remap_cached", "remap_percent"];
     let mut rows =
         everywhere.map(|(workload, parameter)| ("pindown", workload, parameter)).to_vec();
-    for peer in ["pindown-hooks", "pindown-userfaultfd"] {
+    for peer in ["pindown-auto", "pindown-hooks", "pindown-userfaultfd"] {
         rows.extend(everywhere.map(|(workload, parameter)| (peer, workload, parameter)));
         rows.extend(unmaps.into_iter().chain(remaps).map(|workload| (peer, workload, 1000)));
     }
     rows.extend([("pindown-userfaultfd", "hit_batch", 1000), ("kernel", "null_system_call", 1)]);
+    rows.extend([("pindown-auto", "hit_batch", 1000), ("pindown-auto", "futex_percent", 1)]);
     rows.push(("two-loads", "hit_random", 100_000));
     rows
 }
@@ -138,6 +139,9 @@ pub(crate) fn run(peer: &str, workload: &str, count: usize) -> f64 {
 
     let shape =
         if matches!(workload, "hit_interior" | "metadata_large_bytes") { LARGE } else { SMALL };
+    if workload == "futex_percent" {
+        return futex_percent();
+    }
     if workload == "miss_evict" {
         return miss_evict(context, count);
     }
@@ -216,6 +220,25 @@ fn hit(context: &Context, workload: &str, count: usize) -> f64 {
         }),
         _ => panic!("unknown workload {workload}"),
     }
+}
+
+/// The time of a `futex` call that wakes nobody through libc's hooked `syscall`, as a share of the
+/// time of the bare instruction.
+fn futex_percent() -> f64 {
+    const CALLS: usize = 2000;
+    let word = 0_u32;
+    let [word, wake] = [
+        (&raw const word).expose_provenance(),
+        (libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG) as usize,
+    ];
+    // SAFETY: the call only reads the word's address.
+    let hooked = || _ = unsafe { libc::syscall(libc::SYS_futex, word, wake, 1) };
+    // SAFETY: as above.
+    let bare = || _ = unsafe { pindown_hal::raw(libc::SYS_futex, [word, wake, 1]) };
+    percentage(
+        || timed(|| (0..CALLS).for_each(|_| hooked())),
+        || timed(|| (0..CALLS).for_each(|_| bare())),
+    )
 }
 
 /// The least that a hit can do: read a page's entry, and then the line that it names.

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Once, OnceLock};
 
+use pindown_core::address_space::Kind;
 use pindown_core::cache::Unwatched;
 use pindown_core::{Span, Switch};
 use pindown_hal::{Error, Health, Hooks, Mapping, Mappings, Process, Tracker, Userfaultfd, host};
@@ -13,6 +14,13 @@ use super::choice::{Choice, obtain};
 use super::kernel::inexactness;
 use crate::settings::{Monitor, Settings};
 use crate::statistics::Fallbacks;
+
+pub(super) struct Knowledge {
+    pub(super) origin: Option<Kind>,
+    pub(super) is_watched: bool,
+    /// Of the whole process: memory of known origin has been unmapped round libc.
+    pub(super) is_bypassed: bool,
+}
 
 #[derive(Debug)]
 pub(super) struct Sources {
@@ -121,6 +129,25 @@ impl Sources {
             self.fallbacks
                 .report(format_args!("not using hooks: {reason}; the monitor is now {kind}"));
         });
+    }
+
+    /// What the record says of `pages`.
+    #[inline]
+    pub(super) fn look_up(&self, pages: Span) -> Result<Knowledge, Unwatched> {
+        loop {
+            let mut record = self.tracker.record().ok_or(Unwatched::Refused)?;
+            let Some(hooks) = self.hooks.filter(|_| record.take_total_loss()) else {
+                let (origin, is_bypassed) = (record.origin(pages), record.is_bypassed());
+                let is_watched = record.first_watch(pages).is_some_and(|run| run.covers(pages));
+                return Ok(Knowledge { origin, is_watched, is_bypassed });
+            };
+            drop(record);
+            hooks.recover(self.tracker);
+            self.fallbacks.report(
+                "no longer trusting the hooks with older mappings: a thread was stopped inside \
+                 one while others made thousands of memory calls; stop threads for less long",
+            );
+        }
     }
 
     /// Says once what it costs that memory which libc mapped was unmapped round libc.

@@ -8,7 +8,7 @@ use pindown_core::cache::{Monitor as Watcher, Notice, Unwatched};
 use pindown_hal::{Userfaultfd, host};
 
 use super::kernel::{self, inexactness};
-use super::sources::Sources;
+use super::sources::{Knowledge, Sources};
 
 /// How many pauses a pin waits for other threads' unmaps before it registers instead: about 4 ms.
 const CATCH_UP_ROUNDS: u32 = 100;
@@ -29,7 +29,7 @@ impl Watcher for HooksAlone {
     fn watch(&self, pages: Span) -> Result<Notice, Unwatched> {
         let sources = &*self.0;
         sources.has_hooks().then_some(()).ok_or(Unwatched::NoMonitor)?;
-        let origin = sources.tracker.record().and_then(|record| record.origin(pages));
+        let origin = sources.look_up(pages)?.origin;
         if origin != Some(Kind::Ordinary) {
             sources.admit(pages, |_, _| origin.is_some())?;
         }
@@ -49,16 +49,13 @@ impl Watcher for Layered {
         let userfaultfd =
             sources.userfaultfd().filter(|it| !it.has_failed() && sources.has_hooks());
         let userfaultfd = userfaultfd.ok_or(Unwatched::NoMonitor)?;
-        let record = sources.tracker.record().ok_or(Unwatched::Refused)?;
-        if record.is_bypassed() {
-            drop(record);
+        let Knowledge { origin, is_watched, is_bypassed } = sources.look_up(pages)?;
+        if is_bypassed {
             sources.note_bypass();
-            return Err(Unwatched::NoMonitor);
         }
-        if !record.is_ready(pages) {
-            record.origin(pages).ok_or(Unwatched::NoMonitor)?;
-            drop(record);
-            // Nothing has watched these pages, so a call round libc may have changed their kind.
+        let kind = origin.filter(|_| !is_bypassed).ok_or(Unwatched::NoMonitor)?;
+        if kind != Kind::Ordinary || !is_watched {
+            // This asks the kernel what they are, since a call round libc may have changed that unseen.
             kernel::watch(sources, userfaultfd, pages, true)?;
         }
         Ok(Notice::Prompt)
@@ -73,10 +70,8 @@ impl Watcher for Checked {
         let sources = &*self.0;
         let has_hooks = sources.has_hooks();
         let userfaultfd = sources.userfaultfd().ok_or(Unwatched::NoMonitor)?;
-        let record = sources.tracker.record().ok_or(Unwatched::Refused)?;
-        let (is_known, is_bypassed) =
-            (has_hooks && record.origin(pages).is_some(), record.is_bypassed());
-        drop(record);
+        let Knowledge { origin, is_bypassed, .. } = sources.look_up(pages)?;
+        let is_known = has_hooks && origin.is_some();
         // What the kernel cannot do, the hooks have to. An unsound probe is still right about the
         // first unmap, and that one ends every region.
         let is_exact = inexactness(userfaultfd).is_none()

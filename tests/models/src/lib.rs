@@ -4,6 +4,7 @@
 
 #![deny(unsafe_code)]
 
+pub mod address_space;
 pub mod cache;
 pub mod descriptors;
 pub mod heap;

@@ -29,6 +29,11 @@ fn the_cache_matches_its_model() {
 }
 
 #[test]
+fn the_record_of_origins_matches_the_kernel() {
+    for_random_scripts(2000, pindown_models::address_space::check);
+}
+
+#[test]
 fn the_bucket_allocator_matches_the_shadow_heap() {
     for_random_scripts(600, |script| heap::check(Strategy::Bucket, script));
 }

@@ -9,6 +9,8 @@
 
 extern crate std;
 
+mod monitors;
+
 use core::mem::MaybeUninit;
 use std::boxed::Box;
 use std::vec;
