@@ -118,6 +118,19 @@ impl Window {
         }
     }
 
+    /// Makes `part` shared memory before it is filled with ordinary pages, which the kernel then
+    /// never copies from under a key. It has to be hidden from children.
+    ///
+    /// # Safety
+    /// As for `fill`.
+    pub unsafe fn share(&self, part: Span) -> io::Result<()> {
+        if self.is_lost(part) {
+            return Err(io::ErrorKind::AddrInUse.into());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.replace(part, libc::MAP_SHARED) }
+    }
+
     /// Keeps `part` out of forked children, which then must not drop or clear the window.
     pub fn hide_from_children(&self, part: Span) -> io::Result<()> {
         if !self.span().covers(part) {
@@ -136,13 +149,20 @@ impl Window {
         if self.is_lost(part) {
             return;
         }
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED;
         // SAFETY: the caller's promise.
-        if unsafe { libc::mmap(pointer_to(part), part.len(), libc::PROT_NONE, flags, -1, 0) }
-            == libc::MAP_FAILED
-        {
-            locked(&self.lost).push(part);
-        }
+        let _ = unsafe { self.replace(part, libc::MAP_PRIVATE) };
+    }
+
+    /// Puts a fresh reservation of `sort` at `part`, which is lost if that fails.
+    ///
+    /// # Safety
+    /// As for `clear`.
+    unsafe fn replace(&self, part: Span, sort: i32) -> io::Result<()> {
+        let flags = sort | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED;
+        // SAFETY: the caller's promise.
+        let start =
+            unsafe { libc::mmap(pointer_to(part), part.len(), libc::PROT_NONE, flags, -1, 0) };
+        checked(start as isize).map(drop).inspect_err(|_| locked(&self.lost).push(part))
     }
 
     /// Whether a failure has taken these addresses from the window. They cannot be filled again.

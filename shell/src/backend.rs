@@ -89,3 +89,13 @@ pub(crate) fn fork_hazard(device: &Device) -> Option<String> {
         _ => Some("this kernel is older than 5.12".into()),
     }
 }
+
+/// Whether `mprotect` would move a pool's private pages, and shared ones can take their place.
+///
+/// On the kernels in question only verbs is known to take shared pages. They also have to be hidden
+/// from children, which costs nothing only where a child lacks the pools' memory anyway.
+pub(crate) fn needs_shared_pages(devices: &[Device]) -> bool {
+    devices.iter().all(|device| device.backend() == "verbs")
+        && !pindown_hal::host::copies_pinned_pages_on_fork()
+        && pindown_hal::host::mprotect_moves_pinned_pages()
+}

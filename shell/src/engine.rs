@@ -45,6 +45,8 @@ pub(crate) struct Engine {
     pub(crate) page_size: PageSize,
     /// Whether a fork can take pinned pages from this process.
     pub(crate) fears_fork: bool,
+    /// Whether pools are made of shared pages, which `mprotect` cannot move.
+    pub(crate) shares_pool_pages: bool,
     pub(crate) surroundings: Arc<Surroundings>,
     _storage: Vec<Pages>,
 }
@@ -74,6 +76,7 @@ impl Engine {
         if let Some(reason) = &fork_hazard {
             fallbacks.report(format_args!("a fork will invalidate every region: {reason}"));
         }
+        let shares_pool_pages = backend::needs_shared_pages(&devices);
         let pools = Pools::new(settings, common.max_bytes / devices.len(), &fallbacks);
         let surroundings = Arc::new(Surroundings {
             monitors,
@@ -122,6 +125,7 @@ impl Engine {
             leased: settings.check_leases.then(LeasedRanges::default),
             page_size: common.page_size,
             fears_fork: fork_hazard.is_some(),
+            shares_pool_pages,
             surroundings,
             _storage: storage,
         });

@@ -247,6 +247,8 @@ mod checked {
             let mut settings = Settings::default();
             settings.use_mem_hooks = Switch::Off;
             assert_gets(&settings, Monitor::Userfaultfd, false);
+            pindown_tests::forbid(libc::SYS_membarrier, libc::EPERM);
+            assert_gets(&Settings::default(), Monitor::Userfaultfd, false);
         });
     }
 
@@ -292,6 +294,33 @@ mod linux_5_10 {
             let old = key(&context, buffer.at(0).addr());
             buffer.protect(libc::PROT_READ);
             assert_ne!(key(&context, buffer.at(0).addr()), old);
+        });
+    }
+
+    #[test]
+    #[cfg(feature = "verbs")]
+    #[ignore = "needs Linux 5.10: run it under tests/kernels"]
+    fn a_pools_key_still_reaches_its_pages_after_mprotect() {
+        use pindown_hal::{Endpoint, Loopback};
+        isolated(|| {
+            let context = Context::open(&parsed("backend=verbs")).unwrap();
+            let block = context.pool(&Default::default()).unwrap().block(2 * page()).unwrap();
+            let first = block.address().map_addr(|address| address.next_multiple_of(page()));
+            // SAFETY: the page is inside the block, and writable when it is written.
+            unsafe {
+                for rights in [libc::PROT_READ, libc::PROT_READ | libc::PROT_WRITE] {
+                    assert_eq!(libc::mprotect(first.cast(), page(), rights), 0);
+                }
+                first.write_volatile(7);
+                let lease = context.pin(first, 1, Access::empty()).unwrap();
+                let (target, mut loopback) =
+                    (Buffer::new(1), Loopback::new(context.device()).unwrap());
+                let received = target.pin(&context).unwrap();
+                let ends = [&lease, &received]
+                    .map(|it| Endpoint { address: it.address(), keys: it.keys() });
+                loopback.copy(ends[0], ends[1], 1).unwrap();
+                assert_eq!(target.at(0).read_volatile(), 7);
+            }
         });
     }
 }

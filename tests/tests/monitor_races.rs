@@ -82,7 +82,7 @@ fn contexts_come_and_go_while_memory_is_released(monitor: Monitor) {
 }
 
 #[test]
-fn other_threads_releases_in_the_same_mapping_never_cost_a_hit_its_key_or_a_system_call() {
+fn by_default_other_threads_releases_never_cost_a_hit_its_key_or_a_system_call() {
     pindown_tests::isolated(|| {
         let (context, buffer) = (numbering(&under(Monitor::Auto)), Buffer::new(8));
         let (first, is_over) = (key(&context, buffer.at(0).addr()), AtomicBool::new(false));
@@ -108,7 +108,7 @@ fn other_threads_releases_in_the_same_mapping_never_cost_a_hit_its_key_or_a_syst
 }
 
 #[test]
-fn a_program_that_only_uses_libc_never_loses_its_unchecked_hits() {
+fn by_default_a_program_that_only_uses_libc_never_loses_its_unchecked_hits() {
     pindown_tests::isolated(|| {
         // The second watches whole mappings, with whatever is being unmapped in them.
         let contexts = [Monitor::Auto, Monitor::Userfaultfd].map(|it| numbering(&under(it)));

@@ -24,6 +24,10 @@ pub(super) struct Libc {
 
 impl Libc {
     pub(super) fn locate() -> Result<Self, String> {
+        // A thread's last memory calls come after that sanitizer has ended its record of the thread.
+        if cfg!(thread_sanitizer) {
+            return Err("they would crash in a build for ThreadSanitizer".into());
+        }
         let library = functions::Library::open()?;
         let loader = library.address(c"__tls_get_addr").and_then(Object::holding);
         functions::stay_loaded();

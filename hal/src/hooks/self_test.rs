@@ -19,7 +19,7 @@ const NOWHERE: usize = usize::MAX << 16;
 #[inline]
 pub(super) fn observe(number: c_long, call: &Call) {
     // The address tells the test's calls from those of other threads.
-    if AWAITED.load(Relaxed) == number && call.arguments[..2].contains(&NOWHERE) {
+    if AWAITED.load(Relaxed) == number && call.arguments.contains(&NOWHERE) {
         AWAITED.store(NOTHING, Relaxed);
     }
 }
@@ -29,11 +29,11 @@ pub(super) fn observe(number: c_long, call: &Call) {
 /// The error is the function that failed.
 pub(super) fn run() -> Result<(), &'static str> {
     let nowhere = ptr::without_provenance_mut(NOWHERE);
-    // SAFETY: see `NOWHERE`.
+    // SAFETY: see `NOWHERE`. `mmap` has no length, and its offset is left alone by sanitizers.
     let calls: [(_, _, &dyn Fn()); 7] = unsafe {
         [
             ("munmap", libc::SYS_munmap, &|| _ = libc::munmap(nowhere, 1)),
-            ("mmap", libc::SYS_mmap, &|| _ = libc::mmap(nowhere, 0, 0, libc::MAP_PRIVATE, -1, 0)),
+            ("mmap", libc::SYS_mmap, &|| _ = libc::mmap(ptr::null_mut(), 0, 0, libc::MAP_PRIVATE, -1, NOWHERE as _)),
             ("mremap", libc::SYS_mremap, &|| _ = libc::mremap(nowhere, 1, 0, 0)),
             ("madvise", libc::SYS_madvise, &|| _ = libc::madvise(nowhere, 0, libc::MADV_NORMAL)),
             ("mprotect", libc::SYS_mprotect, &|| _ = libc::mprotect(nowhere, 0, libc::PROT_READ)),

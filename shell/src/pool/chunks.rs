@@ -246,10 +246,15 @@ impl Chunks {
             };
             no_room(format_args!("cannot get {} bytes of {pages}: {cause}; {remedy}", span.len()))
         };
+        let is_shared = engine.shares_pool_pages && pages == PageKind::Ordinary;
+        if is_shared {
+            // SAFETY: this thread has claimed the span.
+            unsafe { self.window.share(span) }.map_err(failed)?;
+        }
         // SAFETY: this thread has claimed the span, which is whole pages of that kind.
         let is_on_node =
             unsafe { self.window.fill(span, pages, self.kind.numa_node) }.map_err(failed)?;
-        if engine.fears_fork {
+        if engine.fears_fork || is_shared {
             self.window.hide_from_children(span).map_err(failed)?;
         }
         if let Some(node) = self.kind.numa_node.filter(|_| !is_on_node) {
