@@ -123,7 +123,21 @@ fn so_it_does_without_queries(monitor: Monitor) {
 }
 
 fn the_heap_of_brk_stays_a_few_mappings(monitor: Monitor) {
-    grow_break(&numbering(&under(monitor)));
+    let (context, before) = (numbering(&under(monitor)), mapping_count());
+    grow_break(&context);
+    // The same with a buffer on the very last page, which with hooks stays cached too.
+    let grow = |_| {
+        // SAFETY: no other thread moves the break.
+        let last = unsafe { libc::sbrk(4 * page() as isize) }.addr() + 4 * page() - 1;
+        touch(last - 3 * page(), 4);
+        (last, key(&context, last))
+    };
+    let keys: Vec<_> = (0..500).map(grow).collect();
+    assert!(mapping_count() < before + 40);
+    assert!(
+        monitor == Monitor::Userfaultfd
+            || keys.into_iter().all(|(at, old)| key(&context, at) == old)
+    );
 }
 
 fn grow_break(context: &Context) {

@@ -147,7 +147,8 @@ impl Intercepted<'_> {
             after
         };
         // Under `mlockall` the call touches the new pages.
-        between(before, wanted).map_or_else(call, |new| unwatching(before.wrapping_sub(1), new, call))
+        let top = before.wrapping_sub(host::page_size().bytes());
+        between(before, wanted).filter(|_| is_locked(top)).map_or_else(call, |new| unwatching(top, new, call))
     }
 
     fn detach(&self, address: usize) -> isize {
@@ -277,6 +278,12 @@ fn doubting(span: Option<Span>, call: impl FnOnce() -> isize) -> isize {
     let result = call();
     doubt();
     result
+}
+
+fn is_locked(page: usize) -> bool {
+    // SAFETY: on Linux, `MS_INVALIDATE` does nothing but refuse locked memory.
+    let outcome = unsafe { raw(libc::SYS_msync, [page, 1, libc::MS_INVALIDATE as usize]) };
+    outcome.is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY))
 }
 
 fn has(flags: usize, flag: i32) -> bool {

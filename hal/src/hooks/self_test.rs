@@ -29,12 +29,12 @@ pub(super) fn observe(number: c_long, call: &Call) {
 /// The error is the function that failed.
 pub(super) fn run() -> Result<(), &'static str> {
     let nowhere = ptr::without_provenance_mut(NOWHERE);
-    // SAFETY: see `NOWHERE`. `mmap` has no length, and its offset is left alone by sanitizers.
+    // SAFETY: see `NOWHERE`. With a length, or as `mmap`'s address, a sanitizer would act on it.
     let calls: [(_, _, &dyn Fn()); 7] = unsafe {
         [
-            ("munmap", libc::SYS_munmap, &|| _ = libc::munmap(nowhere, 1)),
+            ("munmap", libc::SYS_munmap, &|| _ = libc::munmap(nowhere, 0)),
             ("mmap", libc::SYS_mmap, &|| _ = libc::mmap(ptr::null_mut(), 0, 0, libc::MAP_PRIVATE, -1, NOWHERE as _)),
-            ("mremap", libc::SYS_mremap, &|| _ = libc::mremap(nowhere, 1, 0, 0)),
+            ("mremap", libc::SYS_mremap, &|| _ = libc::mremap(nowhere, 0, 0, 0)),
             ("madvise", libc::SYS_madvise, &|| _ = libc::madvise(nowhere, 0, libc::MADV_NORMAL)),
             ("mprotect", libc::SYS_mprotect, &|| _ = libc::mprotect(nowhere, 0, libc::PROT_READ)),
             ("shmat", libc::SYS_shmat, &|| _ = libc::shmat(-1, nowhere, 0)),

@@ -3,6 +3,8 @@
 //! A watched mapping does not merge with an unwatched one, and `mremap` takes only a range within
 //! one mapping. So a watch covers a whole mapping, and whatever is likely to join it later.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use pindown_core::Span;
 use pindown_core::address_space::System;
 use pindown_core::cache::Unwatched;
@@ -15,6 +17,13 @@ use super::sources::Sources;
 const LARGEST_RESERVATION: usize = 64 << 20;
 /// Ending a watch walks its page tables. `revoke` does that for this much, or 16 times its range.
 const CHEAP_TO_END: usize = 16 << 20;
+
+/// Watching the last page of the heap of `brk` splits the heap when it next grows. After this many
+/// times, a buffer there is registered for each use until the heap has grown past it.
+const MOST_HEAP_SPLITS: usize = 16;
+/// For the whole process: how often, and the last such end. Relaxed: they guard no memory.
+static HEAP_SPLITS: AtomicUsize = AtomicUsize::new(0);
+static SPLIT_AT: AtomicUsize = AtomicUsize::new(0);
 
 /// Why this kernel's userfaultfd would leave stale keys by itself, if it would.
 pub(super) fn inexactness(userfaultfd: &Userfaultfd) -> Option<&'static str> {
@@ -65,16 +74,30 @@ fn watch_with_room_to_grow(sources: &Sources, pages: Span, mut mapping: Span) ->
         let is_small = |span: &Span| span.len() <= LARGEST_RESERVATION;
         reservations = [mapping.start().saturating_sub(1), mapping.end()]
             .map(|address| sources.mappings.reservation_at(address).filter(is_small));
-        // With its last page left out, the heap grows by extending that page's mapping.
-        if mapping.end() == host::heap_end() && pages.end() < mapping.end() {
-            let end = mapping.end() - host::page_size().bytes();
-            mapping = Span::between(mapping.start(), end).unwrap_or(mapping);
-        }
+        let Some(trimmed) = sparing_heap_end(pages, mapping) else { return false };
+        mapping = trimmed;
     }
     let Some(mut record) = sources.tracker.record() else { return false };
     record.watch(mapping) && {
         reservations.into_iter().flatten().for_each(|reservation| _ = record.watch(reservation));
         true
+    }
+}
+
+/// What to watch of `mapping`. With its last page left out, the heap of `brk` grows by extending
+/// that page's mapping.
+fn sparing_heap_end(pages: Span, mapping: Span) -> Option<Span> {
+    let end = mapping.end();
+    if end != host::heap_end() {
+        Some(mapping)
+    } else if pages.end() < end {
+        Span::between(mapping.start(), end - host::page_size().bytes())
+    } else if SPLIT_AT.load(Relaxed) == end || HEAP_SPLITS.fetch_add(1, Relaxed) < MOST_HEAP_SPLITS
+    {
+        SPLIT_AT.store(end, Relaxed);
+        Some(mapping)
+    } else {
+        None
     }
 }
 
