@@ -152,6 +152,22 @@ fn grow_break(context: &Context) {
 }
 
 #[test]
+fn a_buffer_that_is_mapped_pinned_and_unmapped_in_a_loop_is_watched_from_the_start() {
+    isolated(|| {
+        let context = numbering(&under(Monitor::Auto));
+        for (was_expected, is_pinned) in
+            [(false, true), (true, true), (true, false), (false, false)]
+        {
+            let address = alone(4);
+            assert_eq!(is_watched(address), was_expected);
+            assert!(!is_pinned || is_cached(&context, address));
+            // SAFETY: the pages are ours.
+            unsafe { Way::Libc.unmap(address, 4) };
+        }
+    });
+}
+
+#[test]
 fn blocks_with_mappings_of_their_own_still_merge() {
     isolated_with(&[("MALLOC_MMAP_THRESHOLD_", "65536")], || {
         grow_heap(&numbering(&under(Monitor::Auto)), 200_000);

@@ -24,21 +24,25 @@ impl<'s> Ranges<'s> {
     }
 
     /// The first run that overlaps `span`, whole.
+    #[inline]
     pub(super) fn first_run(&self, span: Span) -> Option<Span> {
         self.tree.overlapping(span).next().map(|(_, run)| run)
     }
 
     /// The run that holds all of `span`.
+    #[inline]
     pub(super) fn run_around(&self, span: Span) -> Option<Span> {
         self.first_run(span).filter(|run| run.covers(span))
     }
 
     /// The first part of `span` that is in the set.
+    #[inline]
     pub(super) fn first_part(&self, span: Span) -> Option<Span> {
         self.first_run(span)?.intersection(span)
     }
 
     /// The smallest span that holds every part of `span` that is in the set.
+    #[inline]
     pub(super) fn hull_within(&self, span: Span) -> Option<Span> {
         self.tree.overlapping(span).map(|(_, run)| run).reduce(Span::hull)?.intersection(span)
     }
@@ -55,11 +59,13 @@ impl<'s> Ranges<'s> {
         Span::between(start, span.end())
     }
 
+    #[inline]
     pub(super) fn overlaps(&self, span: Span) -> bool {
         self.first_run(span).is_some()
     }
 
     /// Whether it overlaps `span` or is next to it.
+    #[inline]
     pub(super) fn touches(&self, span: Span) -> bool {
         self.overlaps(widened(span))
     }
@@ -80,7 +86,12 @@ impl<'s> Ranges<'s> {
 
     /// Takes `span` out. With no room to split a run, its upper part goes too, and is returned.
     #[must_use]
+    #[inline]
     pub(super) fn remove(&mut self, span: Span) -> Option<Span> {
+        if self.overlaps(span) { self.cut(span) } else { None }
+    }
+
+    fn cut(&mut self, span: Span) -> Option<Span> {
         while let Some(run) = self.take_run(span) {
             Span::between(run.start(), span.start()).map(|below| self.add_run(below));
             if run.end() >= span.end() {

@@ -45,6 +45,10 @@ pub struct Record<'s, S> {
     watched: Ranges<'s>,
     /// What hooks are unmapping now, and how many more such calls there was no room for.
     in_flight: (heapless::Vec<Span, 32>, usize),
+    /// Where the latest miss was.
+    last_miss: usize,
+    /// The length of the watched mapping that it was in, if that has just been unmapped.
+    expected: Option<usize>,
     is_bypassed: bool,
     has_lost_all: bool,
 }
@@ -64,6 +68,8 @@ impl<'s, S: System> Record<'s, S> {
             watched: ranges()?,
             segment_ends: ranges()?,
             in_flight: Default::default(),
+            last_miss: 0,
+            expected: None,
             is_bypassed: false,
             has_lost_all: false,
         })
@@ -77,6 +83,11 @@ impl<'s, S: System> Record<'s, S> {
             () if self.inaccessible.overlaps(span) => Kind::Inaccessible,
             () => Kind::Ordinary,
         })
+    }
+
+    /// Notes that `pages` are being registered.
+    pub fn note_miss(&mut self, pages: Span) {
+        self.last_miss = pages.start();
     }
 
     /// Whether memory of known origin has ever been unmapped round the hooks.
@@ -102,7 +113,14 @@ impl<'s, S: System> Record<'s, S> {
     /// A hook is about to unmap `span`. [`unmapped`](Self::unmapped) has to follow.
     pub fn unmapping(&mut self, span: Span) {
         self.in_flight.1 += usize::from(self.in_flight.0.push(span).is_err());
-        self.release(span);
+        self.report(Event::Released(span));
+        if (span.start()..span.end()).contains(&self.last_miss) {
+            self.expected = self.watched.run_around(span).map(|_| span.len());
+            self.last_miss = 0;
+        }
+        // Ending the watch first spares the call a report to wait for.
+        self.end_watches(span);
+        self.forget(span);
     }
 
     /// That call has returned, and so any report of it has been read.
@@ -113,26 +131,24 @@ impl<'s, S: System> Record<'s, S> {
         }
     }
 
-    /// Ending the watch first spares the call a report to wait for.
-    fn release(&mut self, span: Span) {
-        self.report(Event::Released(span));
-        self.end_watches(span);
-        self.forget(span);
-    }
-
     /// A hook has mapped `span`, or has failed to unmap it.
     ///
     /// Whatever is cached there is older, and was released round the hooks.
     pub fn mapped(&mut self, span: Span, kind: Option<Kind>) {
+        let watched = self.watched.hull_within(span);
         // The report of that release may still come, and must not look like a bypass if it was none.
-        let unreported = self.watched.hull_within(span).filter(|&part| !self.known.overlaps(part));
-        self.release(span);
-        if let Some(kind) = kind {
-            self.adopt(span, kind);
-            unreported.inspect(|&part| self.forget(part));
-            if kind == Kind::Ordinary {
-                self.join_neighbours(span);
-            }
+        let unreported = watched.filter(|&part| !self.known.overlaps(part));
+        self.report(Event::Released(span));
+        watched.inspect(|&part| self.end_watches(part));
+        let Some(kind) = kind else { return self.forget(span) };
+        self.adopt(span, kind);
+        unreported.inspect(|&part| self.forget(part));
+        if kind == Kind::Ordinary && self.expected.take_if(|len| *len == span.len()).is_some() {
+            // A buffer that is allocated, pinned and freed in a loop. Watched from the start, it
+            // cannot change its kind unseen, so the miss need not ask the kernel.
+            self.watch(span);
+        } else if kind == Kind::Ordinary {
+            self.join_neighbours(span);
         }
     }
 
@@ -250,14 +266,14 @@ impl<'s, S: System> Record<'s, S> {
             };
         }
         lost.into_iter().flatten().for_each(|lost| self.forget_origin(lost));
+        // No run is long enough to be split.
+        let _ = self.segment_ends.remove(span);
     }
 
     /// Counts `span` as being of unknown origin from now on.
     pub fn forget(&mut self, span: Span) {
         self.forget_origin(span);
         self.set_kind(span, Kind::Ordinary);
-        // No run is long enough to be split.
-        let _ = self.segment_ends.remove(span);
     }
 
     /// Watches `mapping` as far as the memory round `pages` is of known origin. That leaves out

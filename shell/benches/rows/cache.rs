@@ -103,7 +103,7 @@ fn unmap_large(address: usize, bypasses_libc: bool) {
     // SAFETY: the workload mapped this range, and nothing points into it.
     let code = unsafe {
         match bypasses_libc {
-            true => libc::syscall(libc::SYS_munmap, address, LARGE.0) as i32,
+            true => pindown_hal::raw(libc::SYS_munmap, [address, LARGE.0]).unwrap() as i32,
             false => libc::munmap(address as _, LARGE.0),
         }
     };
@@ -223,7 +223,7 @@ fn hit(context: &Context, workload: &str, count: usize) -> f64 {
 }
 
 /// The time of a `futex` call that wakes nobody through libc's hooked `syscall`, as a share of the
-/// time of the bare instruction.
+/// time through a function that is not hooked.
 fn futex_percent() -> f64 {
     const CALLS: usize = 2000;
     let word = 0_u32;
@@ -233,8 +233,12 @@ fn futex_percent() -> f64 {
     ];
     // SAFETY: the call only reads the word's address.
     let hooked = || _ = unsafe { libc::syscall(libc::SYS_futex, word, wake, 1) };
-    // SAFETY: as above.
-    let bare = || _ = unsafe { pindown_hal::raw(libc::SYS_futex, [word, wake, 1]) };
+    #[inline(never)]
+    fn unhooked(word: usize, wake: usize) {
+        // SAFETY: as above.
+        let _ = unsafe { pindown_hal::raw(libc::SYS_futex, [word, wake, 1]) };
+    }
+    let bare = || black_box(unhooked as fn(_, _))(word, wake);
     percentage(
         || timed(|| (0..CALLS).for_each(|_| hooked())),
         || timed(|| (0..CALLS).for_each(|_| bare())),
@@ -294,9 +298,12 @@ fn remap_bypass() -> Sample {
     let cycle = |_| {
         // SAFETY: as in `map_at`.
         let mapped = unsafe {
-            libc::syscall(libc::SYS_mmap, SCRATCH, LARGE.0, READ_WRITE, MAP_FLAGS, -1_i64, 0_i64)
+            pindown_hal::raw(
+                libc::SYS_mmap,
+                [SCRATCH, LARGE.0, READ_WRITE as _, MAP_FLAGS as _, usize::MAX],
+            )
         };
-        assert_eq!(mapped as usize, SCRATCH);
+        assert_eq!(mapped.unwrap(), SCRATCH);
         unmap_large(SCRATCH, true);
     };
     timed(|| (0..UNMAPS).for_each(cycle))

@@ -131,12 +131,13 @@ impl Sources {
         });
     }
 
-    /// What the record says of `pages`.
+    /// What the record says of `pages`, which have missed.
     #[inline]
     pub(super) fn look_up(&self, pages: Span) -> Result<Knowledge, Unwatched> {
         loop {
             let mut record = self.tracker.record().ok_or(Unwatched::Refused)?;
             let Some(hooks) = self.hooks.filter(|_| record.take_total_loss()) else {
+                record.note_miss(pages);
                 let (origin, is_bypassed) = (record.origin(pages), record.is_bypassed());
                 let is_watched = record.first_watch(pages).is_some_and(|run| run.covers(pages));
                 return Ok(Knowledge { origin, is_watched, is_bypassed });

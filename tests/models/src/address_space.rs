@@ -157,6 +157,7 @@ pub fn check(bytes: &[u8]) {
             }
             7.. if is_mapped && held.is_none() => {
                 let mut record = space.lock().unwrap();
+                record.note_miss(span);
                 if is_watched(&record, span) || record.watch_known(span, span) || record.watch(span)
                 {
                     drop(cache.pin(Reader::SHARED, span.start(), span.len(), Access::empty()));
