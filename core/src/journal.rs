@@ -164,6 +164,7 @@ impl Journal {
     }
 
     /// A cursor after everything so far.
+    #[inline]
     pub(crate) fn end(&self) -> Cursor {
         // Acquire, and before the tickets: each loss that is counted lies behind the cursor.
         let losses = self.losses.load(Acquire);
@@ -171,9 +172,12 @@ impl Journal {
     }
 
     /// Whether `cursor` has yet to reach `goal`, which was the end at some time.
+    #[inline]
     pub(crate) fn is_short_of(&self, cursor: Cursor, goal: Cursor) -> bool {
         // A cursor that seems to be ahead of the journal is behind by over half of all tickets.
-        is_before(cursor.ticket, goal.ticket) || is_before(self.end().ticket, cursor.ticket)
+        cursor.ticket != goal.ticket
+            && (is_before(cursor.ticket, goal.ticket)
+                || is_before(self.end().ticket, cursor.ticket))
     }
 
     /// Reads the event at `cursor`, which is behind the end.

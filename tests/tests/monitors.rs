@@ -213,8 +213,8 @@ fn memory_can_be_freed_under_the_caches_lock(monitor: Monitor) {
     // SAFETY: the cache outlives it.
     let _subscription = unsafe { Tracker::current().unwrap().subscribe(&cache) };
     let (watched, other) = (HOST.0.get_or_init(|| Buffer::new(1)), Buffer::new(1));
-    // SAFETY: no other thread has that number.
     let key = |buffer: &Buffer| {
+        // SAFETY: no other thread has that number.
         cache.pin(unsafe { Reader::new(0) }, buffer.at(0).addr(), 1, WRITE).unwrap().key()
     };
     for _ in 0..100 {

@@ -83,8 +83,8 @@ fn a_watch_that_grew_with_its_mapping_ends_whole(monitor: Monitor) {
 
 fn a_mapping_that_had_a_guard_page_can_grow(monitor: Monitor) {
     let (context, address) = (numbering(&under(monitor)), alone(5));
-    // SAFETY: the page is ours.
     let set_guard = |rights| {
+        // SAFETY: the page is ours.
         assert_eq!(unsafe { libc::mprotect((address + 4 * page()) as _, page(), rights) }, 0)
     };
     set_guard(libc::PROT_NONE);

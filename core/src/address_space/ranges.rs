@@ -26,7 +26,7 @@ impl<'s> Ranges<'s> {
     /// The first run that overlaps `span`, whole.
     #[inline]
     pub(super) fn first_run(&self, span: Span) -> Option<Span> {
-        self.tree.overlapping(span).next().map(|(_, run)| run)
+        self.tree.overlapping(span).first().map(|(_, run)| run)
     }
 
     /// The run that holds all of `span`.
@@ -91,7 +91,9 @@ impl<'s> Ranges<'s> {
         if self.overlaps(span) { self.cut(span) } else { None }
     }
 
-    fn cut(&mut self, span: Span) -> Option<Span> {
+    /// `remove`, for a span that is known to overlap.
+    #[must_use]
+    pub(super) fn cut(&mut self, span: Span) -> Option<Span> {
         while let Some(run) = self.take_run(span) {
             Span::between(run.start(), span.start()).map(|below| self.add_run(below));
             if run.end() >= span.end() {
@@ -102,7 +104,7 @@ impl<'s> Ranges<'s> {
     }
 
     fn take_run(&mut self, span: Span) -> Option<Span> {
-        let (id, _) = self.tree.overlapping(span).next()?;
+        let (id, _) = self.tree.overlapping(span).first()?;
         *self.ids.get_mut(self.spare)? = id;
         self.spare += 1;
         self.tree.remove(id)

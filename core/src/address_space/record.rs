@@ -32,6 +32,17 @@ pub enum Kind {
     Other,
 }
 
+impl Kind {
+    /// That of a mapping, given whether it is private, anonymous and in pages of the usual size.
+    pub fn of(is_plain: bool, is_accessible: bool) -> Self {
+        match (is_plain, is_accessible) {
+            (false, _) => Self::Other,
+            (true, false) => Self::Inaccessible,
+            (true, true) => Self::Ordinary,
+        }
+    }
+}
+
 /// The origins and the watches of one address space. When it is full, it forgets.
 pub struct Record<'s, S> {
     /// What it acts on.
@@ -111,7 +122,8 @@ impl<'s, S: System> Record<'s, S> {
     }
 
     /// A hook is about to unmap `span`. [`unmapped`](Self::unmapped) has to follow.
-    pub fn unmapping(&mut self, span: Span) {
+    /// It returns what the memory was, to restore if the call fails.
+    pub fn unmapping(&mut self, span: Span) -> Option<Kind> {
         self.in_flight.1 += usize::from(self.in_flight.0.push(span).is_err());
         self.report(Event::Released(span));
         if (span.start()..span.end()).contains(&self.last_miss) {
@@ -120,7 +132,13 @@ impl<'s, S: System> Record<'s, S> {
         }
         // Ending the watch first spares the call a report to wait for.
         self.end_watches(span);
-        self.forget(span);
+        let origin = self.origin(span);
+        match origin {
+            // It is in no other set. What is lost for want of room is merely unknown too.
+            Some(Kind::Ordinary) => _ = self.known.cut(span),
+            _ => self.forget(span),
+        }
+        origin
     }
 
     /// That call has returned, and so any report of it has been read.
@@ -315,10 +333,13 @@ impl<'s, S: System> Record<'s, S> {
         }
     }
 
+    #[inline]
     fn end_watches(&mut self, span: Span) {
-        while let Some(part) = self.watched.first_part(span) {
-            self.system.end_watch(part);
+        let mut rest = Some(span);
+        while let Some(part) = rest.and_then(|rest| self.watched.first_part(rest)) {
             self.forget_watches(part);
+            self.system.end_watch(part);
+            rest = after(part, span);
         }
     }
 

@@ -53,6 +53,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     /// Applies the journal up to `goal`. On `false`, it has stopped at an unfinished event.
+    #[inline]
     pub(super) fn drain(&self, books: &mut Books<'_>, goal: Cursor) -> bool {
         let journal = self.environment.journal;
         while journal.is_short_of(books.cursor, goal) {

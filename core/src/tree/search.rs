@@ -25,6 +25,14 @@ impl<'t> Matches<'t> {
         matches
     }
 
+    /// The first entry, without looking for the second.
+    #[inline]
+    pub(crate) fn first(self) -> Option<(u32, Span)> {
+        self.nodes
+            .get(self.next as usize)
+            .map(|node| (self.next, Span::stored(node.start, node.end)))
+    }
+
     #[inline]
     fn reaches(&self, id: u32) -> bool {
         self.nodes.get(id as usize).is_some_and(|node| node.reach >= self.min_end)

@@ -2,33 +2,19 @@
 //! threads run it.
 
 use std::arch::naked_asm;
-use std::ffi::c_long;
 use std::ptr;
 
 use pindown_core::Span;
 
 use super::chain::dispatch;
 use super::intercept::CALLS;
+use super::site::{Entrance, Site};
 use crate::userfaultfd::REGISTER;
 
 pub(super) const REACH: usize = 1 << 27;
 pub(super) const STUB_BYTES: usize = 64;
 
 const SVC: u32 = 0xD400_0001;
-
-/// A place where a function enters the kernel.
-pub(super) enum Entrance {
-    /// With the call's number if it is a constant, and the way to hook it, which there always is.
-    Open { number: Option<c_long>, site: Option<Site> },
-    Hooked { stub: usize },
-}
-
-/// One `svc`.
-#[derive(Debug)]
-pub(super) struct Site {
-    pub(super) address: usize,
-    pub(super) bytes: Vec<u8>,
-}
 
 fn instructions(code: &[u8]) -> Vec<u32> {
     code.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect()
@@ -68,7 +54,8 @@ pub(super) fn entrances(code: &[u8], address: usize) -> Vec<Entrance> {
         }
         // `mov x8` or `mov w8`, with a constant.
         let loads_number = |&&it: &&u32| it & 0x7FE0_001F == 0x5280_0008;
-        let load = all[..index].iter().rev().take(12).take_while(|&&it| it != SVC).find(loads_number);
+        let load =
+            all[..index].iter().rev().take(12).take_while(|&&it| it != SVC).find(loads_number);
         let site = Site { address: at, bytes: SVC.to_le_bytes().to_vec() };
         Some(Entrance::Open { number: load.map(|it| (it >> 5 & 0xFFFF).into()), site: Some(site) })
     };

@@ -32,7 +32,8 @@ pub(super) struct Chain {
     writer: AtomicUsize,
 }
 
-static OWN: Chain = Chain { first: AtomicPtr::new(ptr::null_mut()), writer: AtomicUsize::new(NOBODY) };
+static OWN: Chain =
+    Chain { first: AtomicPtr::new(ptr::null_mut()), writer: AtomicUsize::new(NOBODY) };
 static JOINED: AtomicPtr<Chain> = AtomicPtr::new(ptr::null_mut());
 /// The `Link` of the copy before this one. Null stands for the kernel.
 static NEXT: AtomicPtr<()> = AtomicPtr::new(ptr::null_mut());
@@ -54,7 +55,8 @@ pub(super) fn find(stub: Option<usize>) -> Option<&'static Chain> {
     let header = (stub % 4096 >= HEADER_BYTES).then(|| stub - HEADER_BYTES)?;
     let word = |offset| std::array::from_fn(|index| byte_at(header + offset + index));
     // SAFETY: as in `joined`, since the magic says what follows.
-    (word(0) == MAGIC).then(|| unsafe { &*ptr::with_exposed_provenance(usize::from_ne_bytes(word(8))) })
+    (word(0) == MAGIC)
+        .then(|| unsafe { &*ptr::with_exposed_provenance(usize::from_ne_bytes(word(8))) })
 }
 
 impl Chain {

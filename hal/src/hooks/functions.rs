@@ -7,7 +7,15 @@ use pindown_core::Span;
 
 /// Every glibc has these. `munmap` comes first, for the sake of the canary.
 const ALWAYS: [&CStr; 9] = [
-    c"munmap", c"mmap", c"mremap", c"madvise", c"brk", c"shmdt", c"shmat", c"mprotect", c"syscall",
+    c"munmap",
+    c"mmap",
+    c"mremap",
+    c"madvise",
+    c"brk",
+    c"shmdt",
+    c"shmat",
+    c"mprotect",
+    c"syscall",
 ];
 /// Older ones lack some of these.
 const IF_PRESENT: [&CStr; 4] =

@@ -4,10 +4,11 @@ use std::ffi::c_long;
 
 use pindown_core::Span;
 
-use super::arch::{self, Entrance, Site};
+use super::arch;
 use super::chain::{self, Turn};
 use super::functions::{self, Function, bytes_of};
 use super::objects::{Object, with_loader_locked};
+use super::site::{Entrance, Site};
 pub(super) use super::survey::survey;
 use super::{patch, self_test};
 use crate::process::HeldForks;
@@ -72,7 +73,7 @@ impl Libc {
         let (mut own, mut neighbours, mut known_stub) = (Vec::new(), Vec::new(), None);
         for Function { name, code, is_required } in &self.functions {
             let bytes = bytes_of(*code);
-            // Another library's hook ends up in `syscall`. UCX before 1.14 has its own instruction
+            // Another library's hook ends up in `syscall`. UCX 1.12 and 1.13 have their own instruction
             // for `brk`, which no test could show, since any call of it races with `malloc`.
             if let Some(target) = arch::diversion(&bytes, code.start()) {
                 if let Some(object) = Object::holding(target).filter(|_| *name == c"brk") {
@@ -90,7 +91,9 @@ impl Libc {
                     Entrance::Open { .. } if *is_required => {
                         return Err(format!("libc's {name:?} is of an unknown shape"));
                     }
-                    Entrance::Hooked { stub } if *name == c"syscall" && index == 0 => known_stub = Some(stub),
+                    Entrance::Hooked { stub } if *name == c"syscall" && index == 0 => {
+                        known_stub = Some(stub)
+                    }
                     _ => {}
                 }
             }
@@ -104,7 +107,8 @@ impl Libc {
             // It makes every stack executable for a library that asks for that.
             if host::mprotect_moves_pinned_pages() {
                 let sites = sites_for(libc::SYS_mprotect, &self.loader);
-                loaders.extend(sites.ok_or("the dynamic loader's mprotect is of an unknown shape")?);
+                loaders
+                    .extend(sites.ok_or("the dynamic loader's mprotect is of an unknown shape")?);
             }
             // Without these, what it maps is merely of unknown origin.
             loaders.extend(sites_for(libc::SYS_mmap, &self.loader).unwrap_or_default());
@@ -124,7 +128,8 @@ impl Libc {
 
 /// The sites in `object` that make `system_call`, unless one of them cannot be hooked.
 fn sites_for(system_call: c_long, object: &Object) -> Option<Vec<Site>> {
-    let entrances = object.functions().flat_map(|code| arch::entrances(&bytes_of(code), code.start()));
+    let entrances =
+        object.functions().flat_map(|code| arch::entrances(&bytes_of(code), code.start()));
     entrances
         .filter_map(|entrance| match entrance {
             Entrance::Open { number, site } if number == Some(system_call) => Some(site),

@@ -42,7 +42,8 @@ struct Intercepted<'c>(&'c Call);
 /// libc was about to make `call`.
 pub(super) unsafe extern "C" fn intercept(call: &Call) -> isize {
     // The kernel ignores the upper half.
-    let (number, [first, second, third, fourth, fifth, _]) = ((call.number as i32).into(), call.arguments);
+    let (number, [first, second, third, fourth, fifth, _]) =
+        ((call.number as i32).into(), call.arguments);
     self_test::observe(number, call);
     let (call, named) = (Intercepted(call), pages(first, second));
     match number {
@@ -55,7 +56,9 @@ pub(super) unsafe extern "C" fn intercept(call: &Call) -> isize {
         libc::SYS_shmat => call.attach(first, second, third),
         libc::SYS_shmdt => call.detach(first),
         // Its ranges are in memory that may not be readable.
-        libc::SYS_process_madvise if drops_pages(fourth) => call.suspect(Suspected(Span::ALL), Span::ALL),
+        libc::SYS_process_madvise if drops_pages(fourth) => {
+            call.suspect(Suspected(Span::ALL), Span::ALL)
+        }
         libc::SYS_remap_file_pages => call.discard(named),
         libc::SYS_ioctl => call.start_foreign_watch(third),
         _ => call.make(),
@@ -70,17 +73,17 @@ impl Intercepted<'_> {
 
     fn map(&self, address: usize, len: usize, rights: usize, flags: usize) -> isize {
         let sort = flags as i32 & (libc::MAP_TYPE | libc::MAP_ANONYMOUS | libc::MAP_HUGETLB);
-        let kind = match (sort == libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, has(rights, ACCESSIBLE)) {
-            (false, _) => Kind::Other,
-            (true, false) => Kind::Inaccessible,
-            (true, true) => Kind::Ordinary,
-        };
+        let kind =
+            Kind::of(sort == libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, has(rights, ACCESSIBLE));
         let replaces = has(flags, libc::MAP_FIXED) && !has(flags, libc::MAP_FIXED_NOREPLACE);
         let named = pages(address, len).filter(|_| address != 0);
         let map = || self.map_over(named.filter(|_| replaces), len, kind);
-        let is_touched = kind == Kind::Ordinary && has(flags, libc::MAP_POPULATE | libc::MAP_LOCKED);
+        let is_touched =
+            kind == Kind::Ordinary && has(flags, libc::MAP_POPULATE | libc::MAP_LOCKED);
         match named.filter(|_| is_touched) {
-            Some(span) => unwatching(span.start().wrapping_sub(1), span, || unwatching(span.end(), span, map)),
+            Some(span) => {
+                unwatching(span.start().wrapping_sub(1), span, || unwatching(span.end(), span, map))
+            }
             None => map(),
         }
     }
@@ -119,7 +122,8 @@ impl Intercepted<'_> {
         let target = target.filter(|_| has(flags, libc::MREMAP_FIXED));
         let origin = source.and_then(|source| Tracker::existing()?.record()?.origin(source));
         let may_be_huge = origin.is_none_or(|kind| kind == Kind::Other);
-        let [first, second] = [source, target].map(|it| it.filter(|_| may_be_huge).and_then(huge_tail));
+        let [first, second] =
+            [source, target].map(|it| it.filter(|_| may_be_huge).and_then(huge_tail));
         let call = || doubting(first, || doubting(second, || self.make()));
         let (kind, (old, result)) = unmapping(source, || unmapping(target, call));
         if result < 0 || has(flags, libc::MREMAP_DONTUNMAP) {
@@ -136,7 +140,8 @@ impl Intercepted<'_> {
 
     fn move_break(&self, wanted: usize) -> isize {
         let between = |low: usize, high: usize| {
-            let [low, high] = [low, high].map(|it| it.checked_next_multiple_of(host::page_size().bytes()));
+            let [low, high] =
+                [low, high].map(|it| it.checked_next_multiple_of(host::page_size().bytes()));
             Span::between(low?, high?)
         };
         let before = host::heap_end();
@@ -148,7 +153,9 @@ impl Intercepted<'_> {
         };
         // Under `mlockall` the call touches the new pages.
         let top = before.wrapping_sub(host::page_size().bytes());
-        between(before, wanted).filter(|_| is_locked(top)).map_or_else(call, |new| unwatching(top, new, call))
+        between(before, wanted)
+            .filter(|_| is_locked(top))
+            .map_or_else(call, |new| unwatching(top, new, call))
     }
 
     fn detach(&self, address: usize) -> isize {
@@ -186,7 +193,9 @@ impl Intercepted<'_> {
         }
         let result = match host::mprotect_moves_pinned_pages() {
             // That reaches down to the start of the stack.
-            true if has(rights, libc::PROT_GROWSDOWN) => self.suspect(Suspected(Span::ALL), Span::ALL),
+            true if has(rights, libc::PROT_GROWSDOWN) => {
+                self.suspect(Suspected(Span::ALL), Span::ALL)
+            }
             true => self.suspect(Released(span), span),
             false => self.make(),
         };
@@ -217,7 +226,8 @@ impl Intercepted<'_> {
             return result;
         }
         // SAFETY: the kernel has just read those words.
-        let [start, len, _, mark] = unsafe { ptr::with_exposed_provenance::<[u64; 4]>(request).read_unaligned() };
+        let [start, len, _, mark] =
+            unsafe { ptr::with_exposed_provenance::<[u64; 4]>(request).read_unaligned() };
         let record = Tracker::existing().and_then(Tracker::record);
         let Some((span, mut record)) = Span::new(start as usize, len as usize).zip(record) else {
             return result;
@@ -249,7 +259,7 @@ fn report(event: Event) {
 #[inline]
 fn unmapping<T>(span: Option<Span>, call: impl FnOnce() -> T) -> (Option<Kind>, T) {
     let Some(span) = span else { return (None, call()) };
-    let old = change(Released(span), |record| (record.origin(span), record.unmapping(span)).0);
+    let old = change(Released(span), |record| record.unmapping(span));
     let result = call();
     old.map(|_| change(Suspected(span), |record| record.unmapped(span)));
     (old.flatten(), result)
@@ -262,7 +272,9 @@ fn unwatching(edge: usize, new: Span, call: impl FnOnce() -> isize) -> isize {
     let was_watched = change(Suspected(page), |record| record.suspend(page));
     let result = call();
     if was_watched == Some(true) {
-        change(Suspected(page), |record| (record.discarded(page, true), record.join_neighbours(new)));
+        change(Suspected(page), |record| {
+            (record.discarded(page, true), record.join_neighbours(new))
+        });
     }
     result
 }
@@ -293,7 +305,8 @@ fn has(flags: usize, flag: i32) -> bool {
 /// The whole pages from the one at `address`, as far as there are addresses.
 fn pages(address: usize, len: usize) -> Option<Span> {
     let mask = !(host::page_size().bytes() - 1);
-    Span::between(address & mask, address.saturating_add(len).saturating_add(!mask) & mask).filter(|_| len != 0)
+    Span::between(address & mask, address.saturating_add(len).saturating_add(!mask) & mask)
+        .filter(|_| len != 0)
 }
 
 /// The kernel rounds a length up to whole huge pages, which cannot be larger than the start is aligned.

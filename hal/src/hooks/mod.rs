@@ -11,25 +11,28 @@
 //! ```
 #![allow(unsafe_code, reason = "patches machine code")]
 
-std::cfg_select! {
-    all(target_env = "gnu", any(target_arch = "x86_64", target_arch = "aarch64")) => {
-        #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
-        #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
-        mod arch;
-        mod chain;
-        mod functions;
-        mod install;
-        mod intercept;
-        mod objects;
-        mod patch;
-        mod self_test;
-        mod survey;
-    }
-    _ => {
-        #[path = "unsupported.rs"]
-        mod install;
-    }
-}
+#[cfg(has_hooks)]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+mod arch;
+#[cfg(has_hooks)]
+mod chain;
+#[cfg(has_hooks)]
+mod functions;
+#[cfg_attr(not(has_hooks), path = "unsupported.rs")]
+mod install;
+#[cfg(has_hooks)]
+mod intercept;
+#[cfg(has_hooks)]
+mod objects;
+#[cfg(has_hooks)]
+mod patch;
+#[cfg(has_hooks)]
+mod self_test;
+#[cfg(has_hooks)]
+mod site;
+#[cfg(has_hooks)]
+mod survey;
 
 use std::ptr;
 use std::sync::OnceLock;

@@ -46,10 +46,13 @@ impl Object {
 
     /// Each function, with whatever pads it up to the next.
     pub(super) fn functions(&self) -> impl Iterator<Item = Span> {
-        let starts =
-            || self.table.iter().map(|&[offset, _]| self.header.wrapping_add_signed(offset as isize));
+        let starts = || {
+            self.table.iter().map(|&[offset, _]| self.header.wrapping_add_signed(offset as isize))
+        };
         let ends = starts().skip(1).chain([self.code.end()]);
-        starts().zip(ends).filter_map(|(start, end)| Span::between(start, end)?.intersection(self.code))
+        starts()
+            .zip(ends)
+            .filter_map(|(start, end)| Span::between(start, end)?.intersection(self.code))
     }
 }
 

@@ -4,11 +4,12 @@ use std::{io, mem, ptr};
 
 use pindown_core::Span;
 
-use super::arch::{self, Site};
+use super::arch;
 use super::chain::{Chain, HEADER_BYTES};
 use super::functions::byte_at;
 use super::intercept::intercept;
 use super::objects::with_loader_locked;
+use super::site::Site;
 use crate::host;
 use crate::process::HeldForks;
 use crate::signals::with_signals_blocked;
@@ -38,7 +39,8 @@ pub(super) unsafe fn divert(chain: &'static Chain, lists: &[Vec<Site>]) -> io::R
     // A child must inherit all of this or none. The forking thread may hold the allocator's lock
     // while it waits, so nothing is allocated or freed until forks go on.
     let apply = || {
-        let is_unchanged = |site: &Site| (site.address..).zip(&site.bytes).all(|(at, &it)| byte_at(at) == it);
+        let is_unchanged =
+            |site: &Site| (site.address..).zip(&site.bytes).all(|(at, &it)| byte_at(at) == it);
         if !lists.iter().flatten().all(is_unchanged) {
             return Ok(false);
         }

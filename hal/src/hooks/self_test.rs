@@ -33,7 +33,9 @@ pub(super) fn run() -> Result<(), &'static str> {
     let calls: [(_, _, &dyn Fn()); 7] = unsafe {
         [
             ("munmap", libc::SYS_munmap, &|| _ = libc::munmap(nowhere, 0)),
-            ("mmap", libc::SYS_mmap, &|| _ = libc::mmap(ptr::null_mut(), 0, 0, libc::MAP_PRIVATE, -1, NOWHERE as _)),
+            ("mmap", libc::SYS_mmap, &|| {
+                _ = libc::mmap(ptr::null_mut(), 0, 0, libc::MAP_PRIVATE, -1, NOWHERE as _)
+            }),
             ("mremap", libc::SYS_mremap, &|| _ = libc::mremap(nowhere, 0, 0, 0)),
             ("madvise", libc::SYS_madvise, &|| _ = libc::madvise(nowhere, 0, libc::MADV_NORMAL)),
             ("mprotect", libc::SYS_mprotect, &|| _ = libc::mprotect(nowhere, 0, libc::PROT_READ)),

@@ -20,11 +20,7 @@ pub(super) fn survey(tracker: &Tracker, adopts_all: bool, adopts_heap: bool) -> 
     let mut record = tracker.await_record();
     while let Some((mapping, name)) = list.next()? {
         let span = mapping.span;
-        let kind = match (mapping.is_private && name != HUGE_ANONYMOUS, mapping.is_accessible) {
-            (false, _) => Kind::Other,
-            (true, false) => Kind::Inaccessible,
-            (true, true) => Kind::Ordinary,
-        };
+        let kind = Kind::of(mapping.is_private && name != HUGE_ANONYMOUS, mapping.is_accessible);
         Span::between(previous_end, span.start()).inspect(|&hole| record.forget(hole));
         if name == b"[stack]" {
             let lowest = span.end().saturating_sub(stack_limit).max(previous_end);

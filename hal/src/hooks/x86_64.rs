@@ -9,6 +9,7 @@ use pindown_core::Span;
 
 use super::chain::dispatch;
 use super::intercept::CALLS;
+use super::site::{Entrance, Site};
 use crate::userfaultfd::REGISTER;
 
 pub(super) const REACH: usize = 1 << 31;
@@ -20,21 +21,6 @@ const SYSCALL: [u8; 2] = [0x0F, 0x05];
 const JUMP: u8 = 0xE9;
 const JUMP_BYTES: usize = 5;
 const SHORT_JUMP: u8 = 0xEB;
-
-/// A place where a function enters the kernel.
-pub(super) enum Entrance {
-    /// With the call's number if it is a constant, and the way to hook it if there is one.
-    Open { number: Option<c_long>, site: Option<Site> },
-    Hooked { stub: usize },
-}
-
-/// Straight code that ends with `syscall`. Nothing jumps into it, and its first instruction has
-/// room for a jump.
-#[derive(Debug)]
-pub(super) struct Site {
-    pub(super) address: usize,
-    pub(super) bytes: Vec<u8>,
-}
 
 impl Site {
     fn syscall(&self) -> usize {
@@ -96,7 +82,8 @@ pub(super) fn entrances(code: &[u8], address: usize) -> Vec<Entrance> {
     let entrance = |index: usize| {
         let is_straight = |it: &&Instruction| it.flow_control() == FlowControl::Next;
         let first = index - all[..index].iter().rev().take_while(is_straight).count();
-        let jump = all[..first].last().filter(|it| it.flow_control() == FlowControl::UnconditionalBranch);
+        let jump =
+            all[..first].last().filter(|it| it.flow_control() == FlowControl::UnconditionalBranch);
         let stub = jump.map(|jump| jump.near_branch_target() as usize);
         if let Some(stub) = stub.filter(|stub| stub.wrapping_sub(address) >= code.len())
             && !all[first..=index].iter().any(is_target)
@@ -119,7 +106,10 @@ pub(super) fn entrances(code: &[u8], address: usize) -> Vec<Entrance> {
         });
         Entrance::Open { number: constant_in_eax(&all[first..index]), site }
     };
-    (0..all.len()).filter(|&index| all[index].mnemonic() == Mnemonic::Syscall).map(entrance).collect()
+    (0..all.len())
+        .filter(|&index| all[index].mnemonic() == Mnemonic::Syscall)
+        .map(entrance)
+        .collect()
 }
 
 fn register(instruction: &Instruction, operand: u32) -> Register {
@@ -132,7 +122,9 @@ fn constant_in_eax(run: &[Instruction]) -> Option<c_long> {
         if register(instruction, 0) == wanted {
             match (instruction.mnemonic(), instruction.op1_kind()) {
                 (Mnemonic::Mov, OpKind::Register) => wanted = register(instruction, 1),
-                (Mnemonic::Mov, _) => return instruction.try_immediate(1).ok().map(|it| it as c_long),
+                (Mnemonic::Mov, _) => {
+                    return instruction.try_immediate(1).ok().map(|it| it as c_long);
+                }
                 _ => break,
             }
         }
@@ -154,7 +146,8 @@ fn can_repeat(run: &[Instruction]) -> bool {
         let is_overwritten = |later: &Instruction| [source, target].contains(&register(later, 0));
         is_simple && target != Register::None && !run[index + 1..].iter().any(is_overwritten)
     };
-    run.first().is_some_and(|it| it.code() == iced_x86::Code::Mov_r32_imm32 && it.len() == JUMP_BYTES)
+    run.first()
+        .is_some_and(|it| it.code() == iced_x86::Code::Mov_r32_imm32 && it.len() == JUMP_BYTES)
         && run.iter().enumerate().all(is_harmless)
 }
 
@@ -191,8 +184,12 @@ pub(super) unsafe fn write_jump(site: &Site, stub: usize, synchronise: fn() -> b
         // SAFETY: the caller's promise. Every instruction is whole or unreachable after each store.
         unsafe {
             match *bytes {
-                [byte] => asm!("mov byte ptr [{}], {}", in(reg) address, in(reg_byte) byte, options(nostack)),
-                [low, high] => asm!("mov word ptr [{}], {:x}", in(reg) address, in(reg) u16::from_le_bytes([low, high]), options(nostack)),
+                [byte] => {
+                    asm!("mov byte ptr [{}], {}", in(reg) address, in(reg_byte) byte, options(nostack))
+                }
+                [low, high] => {
+                    asm!("mov word ptr [{}], {:x}", in(reg) address, in(reg) u16::from_le_bytes([low, high]), options(nostack))
+                }
                 _ => {}
             }
         }
@@ -275,7 +272,9 @@ mod tests {
     /// The call's number and the site's offset, for a function with one entrance.
     fn only_site(code: &[u8], address: usize) -> (Option<c_long>, Option<usize>) {
         match &entrances(code, address)[..] {
-            [Entrance::Open { number, site }] => (*number, site.as_ref().map(|it| it.address - address)),
+            [Entrance::Open { number, site }] => {
+                (*number, site.as_ref().map(|it| it.address - address))
+            }
             _ => (None, Some(usize::MAX)),
         }
     }
@@ -284,13 +283,19 @@ mod tests {
     fn the_site_is_the_nearest_long_instruction_that_every_path_takes() {
         let site = |code: &[u8]| only_site(code, ADDRESS);
         // mov ecx, 12; mov rsi, rdi; mov eax, ecx; syscall
-        assert_eq!(site(&[0xB9, 12, 0, 0, 0, 0x48, 0x89, 0xFE, 0x89, 0xC8, 0x0F, 0x05]), (Some(12), Some(0)));
+        assert_eq!(
+            site(&[0xB9, 12, 0, 0, 0, 0x48, 0x89, 0xFE, 0x89, 0xC8, 0x0F, 0x05]),
+            (Some(12), Some(0))
+        );
         // mov eax, 0x50F; syscall, whose constant looks like another
         assert_eq!(site(&[0xB8, 0x0F, 0x05, 0, 0, 0x0F, 0x05]), (Some(0x50F), Some(0)));
         // jz to the syscall; mov eax, 9; syscall
         assert_eq!(site(&[0x74, 5, 0xB8, 9, 0, 0, 0, 0x0F, 0x05]), (Some(9), None));
         // mov eax, 9; lea rdi, [rip]; syscall
-        assert_eq!(site(&[0xB8, 9, 0, 0, 0, 0x48, 0x8D, 0x3D, 0, 0, 0, 0, 0x0F, 0x05]), (Some(9), None));
+        assert_eq!(
+            site(&[0xB8, 9, 0, 0, 0, 0x48, 0x8D, 0x3D, 0, 0, 0, 0, 0x0F, 0x05]),
+            (Some(9), None)
+        );
         // mov eax, 9; add edi, eax; syscall, which must not be repeated
         let counts = [0xB8, 9, 0, 0, 0, 0x01, 0xC7, 0x0F, 0x05];
         assert_eq!([site(&counts).1, only_site(&counts, ADDRESS + 63).1], [Some(0), None]);
@@ -298,7 +303,9 @@ mod tests {
 
     #[test]
     fn other_libraries_jumps_are_recognised() {
-        let far = |register: [u8; 2], jump: &[u8]| [&register, &0x1234_usize.to_le_bytes()[..], jump].concat();
+        let far = |register: [u8; 2], jump: &[u8]| {
+            [&register, &0x1234_usize.to_le_bytes()[..], jump].concat()
+        };
         assert_eq!(diversion(&[JUMP, 0xFB, 0, 0, 0, 0x0F, 0x05], ADDRESS), Some(ADDRESS + 0x100));
         assert_eq!(diversion(&far([0x48, 0xB8], &[0xFF, 0xE0]), ADDRESS), Some(0x1234));
         assert_eq!(diversion(&far([0x49, 0xBB], &[0x41, 0xFF, 0xE3]), ADDRESS), Some(0x1234));
@@ -326,16 +333,28 @@ mod tests {
         // SAFETY: each address holds that function.
         let is_right = |address| unsafe { std::mem::transmute::<usize, extern "C" fn() -> u32>(address)() } == std::process::id();
         std::thread::scope(|scope| {
-            let runner = scope.spawn(|| (0..).take_while(|_| !is_over.load(Relaxed)).all(|_| is_right(current.load(Relaxed))));
+            let runner = scope.spawn(|| {
+                (0..)
+                    .take_while(|_| !is_over.load(Relaxed))
+                    .all(|_| is_right(current.load(Relaxed)))
+            });
             let are_patched = addresses.clone().all(|address| {
                 current.store(address, Relaxed);
-                let Some(Entrance::Open { site: Some(site), .. }) = entrances(&CODE, address).pop() else { return false };
+                let Some(Entrance::Open { site: Some(site), .. }) = entrances(&CODE, address).pop()
+                else {
+                    return false;
+                };
                 // SAFETY: the site is in code that stays mapped while it is used.
-                unsafe { patch::divert(chain::find(None).unwrap(), &[vec![site]]) }.is_ok_and(|is_done| is_done)
+                unsafe { patch::divert(chain::find(None).unwrap(), &[vec![site]]) }
+                    .is_ok_and(|is_done| is_done)
             });
             is_over.store(true, Relaxed);
             assert!(runner.join().unwrap() && are_patched);
         });
-        assert!(addresses.clone().all(|it| super::super::functions::byte_at(it) == JUMP && is_right(it)));
+        assert!(
+            addresses
+                .clone()
+                .all(|it| super::super::functions::byte_at(it) == JUMP && is_right(it))
+        );
     }
 }

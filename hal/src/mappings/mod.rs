@@ -84,7 +84,8 @@ impl Mappings {
     pub fn extents(&self, span: Span) -> io::Result<Vec<Span>> {
         let mut extents = Vec::new();
         self.walk(span, false, &mut |mapping| {
-            ControlFlow::<(), _>::Continue(extents.push(mapping.span))
+            extents.push(mapping.span);
+            ControlFlow::<()>::Continue(())
         })?;
         Ok(extents)
     }

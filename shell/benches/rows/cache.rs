@@ -93,6 +93,16 @@ fn use_buffer(context: &Context, address: usize, len: usize) {
     black_box(lease.keys().lkey);
 }
 
+/// What libc's `syscall` would be without the hook in it. Returning from a function costs the same.
+///
+/// # Safety
+/// Whatever the call itself requires.
+#[inline(never)]
+unsafe fn unhooked(number: libc::c_long, arguments: [usize; 5]) -> usize {
+    // SAFETY: the caller's promise.
+    unsafe { pindown_hal::raw(number, arguments) }.unwrap()
+}
+
 fn map_at(address: usize, len: usize) {
     // SAFETY: without `MAP_FIXED`, nothing is replaced.
     let mapped = unsafe { libc::mmap(address as _, len, READ_WRITE, MAP_FLAGS, -1, 0) };
@@ -103,7 +113,7 @@ fn unmap_large(address: usize, bypasses_libc: bool) {
     // SAFETY: the workload mapped this range, and nothing points into it.
     let code = unsafe {
         match bypasses_libc {
-            true => pindown_hal::raw(libc::SYS_munmap, [address, LARGE.0]).unwrap() as i32,
+            true => unhooked(libc::SYS_munmap, [address, LARGE.0, 0, 0, 0]) as i32,
             false => libc::munmap(address as _, LARGE.0),
         }
     };
@@ -233,12 +243,8 @@ fn futex_percent() -> f64 {
     ];
     // SAFETY: the call only reads the word's address.
     let hooked = || _ = unsafe { libc::syscall(libc::SYS_futex, word, wake, 1) };
-    #[inline(never)]
-    fn unhooked(word: usize, wake: usize) {
-        // SAFETY: as above.
-        let _ = unsafe { pindown_hal::raw(libc::SYS_futex, [word, wake, 1]) };
-    }
-    let bare = || black_box(unhooked as fn(_, _))(word, wake);
+    // SAFETY: as above.
+    let bare = || _ = unsafe { unhooked(libc::SYS_futex, [word, wake, 1, 0, 0]) };
     percentage(
         || timed(|| (0..CALLS).for_each(|_| hooked())),
         || timed(|| (0..CALLS).for_each(|_| bare())),
@@ -298,12 +304,12 @@ fn remap_bypass() -> Sample {
     let cycle = |_| {
         // SAFETY: as in `map_at`.
         let mapped = unsafe {
-            pindown_hal::raw(
+            unhooked(
                 libc::SYS_mmap,
                 [SCRATCH, LARGE.0, READ_WRITE as _, MAP_FLAGS as _, usize::MAX],
             )
         };
-        assert_eq!(mapped.unwrap(), SCRATCH);
+        assert_eq!(mapped, SCRATCH);
         unmap_large(SCRATCH, true);
     };
     timed(|| (0..UNMAPS).for_each(cycle))

@@ -109,7 +109,7 @@ pub fn check(bytes: &[u8]) {
         let mut is_reported = false;
         match script.below(9) {
             step @ 0..=2 => {
-                hook(Event::Released, &|record| record.unmapping(span));
+                hook(Event::Released, &|record| _ = record.unmapping(span));
                 is_reported = machine.replace(span, (step != 0).then_some((kind, true)));
                 assert!(!is_reported || !is_complete, "the hook has left a watch");
                 hook(Event::Suspected, &|record| record.unmapped(span));
