@@ -261,9 +261,10 @@ unsafe extern "C" fn entry() {
 #[cfg(test)]
 #[expect(clippy::unwrap_used, reason = "a test")]
 mod tests {
-    use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+    use std::sync::Mutex;
+    use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+    use std::thread::JoinHandle;
 
-    use super::super::{chain, patch};
     use super::*;
     use crate::system_call::{RawPages, protect};
 
@@ -319,42 +320,45 @@ mod tests {
     }
 
     #[test]
-    fn a_site_can_be_patched_at_every_alignment_while_a_thread_runs_it() {
+    fn a_thread_that_arrives_after_any_step_of_a_patch_makes_the_right_call() {
         // mov eax, getpid; or r10d, 0x40; syscall; ret
         const CODE: [u8; 12] = [0xB8, 39, 0, 0, 0, 0x41, 0x83, 0xCA, 0x40, 0x0F, 0x05, 0xC3];
-        let pages = RawPages::map(0, 4 * 4096).unwrap();
-        let addresses = (0..64).map(|offset| pages.span().start() + 193 * offset);
-        // SAFETY: the pages are ours, and nothing runs them yet.
-        unsafe {
-            addresses.clone().for_each(|address| (address as *mut [u8; 12]).write(CODE));
-            protect(pages.span(), libc::PROT_READ | libc::PROT_EXEC).unwrap();
+        static FUNCTION: AtomicUsize = AtomicUsize::new(0);
+        static CALLERS: Mutex<Vec<JoinHandle<u32>>> = Mutex::new(Vec::new());
+        fn send_a_thread() -> bool {
+            // SAFETY: the address holds that function.
+            let function: extern "C" fn() -> u32 =
+                unsafe { std::mem::transmute(FUNCTION.load(SeqCst)) };
+            let (arriving, arrival) = std::sync::mpsc::channel();
+            CALLERS
+                .lock()
+                .unwrap()
+                .push(std::thread::spawn(move || (arriving.send(()), function()).1));
+            arrival.recv().unwrap();
+            std::thread::sleep(std::time::Duration::from_millis(5));
+            true
         }
-        let (current, is_over) = (AtomicUsize::new(pages.span().start()), AtomicBool::new(false));
-        // SAFETY: each address holds that function.
-        let is_right = |address| unsafe { std::mem::transmute::<usize, extern "C" fn() -> u32>(address)() } == std::process::id();
-        std::thread::scope(|scope| {
-            let runner = scope.spawn(|| {
-                (0..)
-                    .take_while(|_| !is_over.load(Relaxed))
-                    .all(|_| is_right(current.load(Relaxed)))
-            });
-            let are_patched = addresses.clone().all(|address| {
-                current.store(address, Relaxed);
-                let Some(Entrance::Open { site: Some(site), .. }) = entrances(&CODE, address).pop()
-                else {
-                    return false;
-                };
-                // SAFETY: the site is in code that stays mapped while it is used.
-                unsafe { patch::divert(chain::find(None).unwrap(), &[vec![site]]) }
-                    .is_ok_and(|is_done| is_done)
-            });
-            is_over.store(true, Relaxed);
-            assert!(runner.join().unwrap() && are_patched);
-        });
-        assert!(
-            addresses
-                .clone()
-                .all(|it| super::super::functions::byte_at(it) == JUMP && is_right(it))
-        );
+        for offset in [0, 59, 62, 63] {
+            let pages = RawPages::map(0, 4096).unwrap();
+            let [address, stub_address] = [offset, 1024].map(|it| pages.span().start() + it);
+            let Some(Entrance::Open { site: Some(site), .. }) = entrances(&CODE, address).pop()
+            else {
+                unreachable!("it has a site at {offset}")
+            };
+            FUNCTION.store(address, SeqCst);
+            // SAFETY: the pages are ours, and outlive the threads that run them.
+            unsafe {
+                protect(pages.span(), libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC)
+                    .unwrap();
+                for (at, code) in [(address, &CODE[..]), (stub_address, &stub(&site, stub_address))]
+                {
+                    std::ptr::copy(code.as_ptr(), at as *mut u8, code.len());
+                }
+                write_jump(&site, stub_address, send_a_thread);
+            }
+            let callers = std::mem::take(&mut *CALLERS.lock().unwrap());
+            let results: Vec<_> = callers.into_iter().map(|it| it.join().unwrap()).collect();
+            assert_eq!(results, [std::process::id(); 4]);
+        }
     }
 }
