@@ -5,7 +5,9 @@ mod descriptor;
 mod reader;
 mod self_test;
 
-pub(crate) use descriptor::{Descriptor, FROM_PINDOWN, REGISTER};
+pub(crate) use descriptor::Descriptor;
+#[cfg(has_hooks)]
+pub(crate) use descriptor::{FROM_PINDOWN, REGISTER};
 pub(crate) use reader::close_in_child;
 
 use std::io;
