@@ -1,6 +1,6 @@
 //! Shared libraries that a test loads.
 
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::os::unix::ffi::OsStringExt;
 use std::{env, mem, ptr};
 
@@ -19,6 +19,17 @@ impl Library {
         let path =
             env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples/libplugin.so");
         Self::open(&CString::new(path.into_os_string().into_vec()).unwrap(), libc::RTLD_LOCAL)
+    }
+
+    /// Loads the plugin, has it open a context with `settings`, and adds its `plugin_key`.
+    pub fn plugin_with(settings: &CStr) -> (Self, extern "C" fn(usize) -> u32) {
+        let plugin = Self::plugin();
+        // SAFETY: those are the functions' types.
+        unsafe {
+            let open = plugin.get::<extern "C" fn(*const c_char) -> bool>(c"plugin_open");
+            assert!(open(settings.as_ptr()));
+            (plugin, plugin.get(c"plugin_key"))
+        }
     }
 
     fn open(name: &CStr, scope: i32) -> Self {

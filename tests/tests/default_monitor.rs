@@ -2,7 +2,6 @@
 //!
 //! The tests in `checked` need a kernel whose userfaultfd is exact by itself.
 
-use std::ffi::c_char;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -122,15 +121,8 @@ fn in_a_container_only_fastest_takes_hooks_alone() {
 #[test]
 fn two_copies_of_pindown_share_a_mapping_and_neither_goes_stale() {
     isolated(|| {
-        let (context, buffer, plugin) =
-            (numbering(&Settings::default()), Buffer::new(2), Library::plugin());
-        // SAFETY: those are the functions' types.
-        let their_key: extern "C" fn(usize) -> u32 = unsafe {
-            assert!(plugin.get::<extern "C" fn(*const c_char) -> bool>(c"plugin_open")(
-                c"".as_ptr()
-            ));
-            plugin.get(c"plugin_key")
-        };
+        let (context, buffer) = (numbering(&Settings::default()), Buffer::new(2));
+        let (_, their_key) = Library::plugin_with(c"");
         let [ours, theirs] = [0, 1].map(|index| buffer.at(index).addr());
         let keys = || [key(&context, ours), their_key(theirs)];
         let old = keys();

@@ -1,6 +1,6 @@
 //! The libc hooks alone. `tests/glibcs` runs this on each C library, and `tests/cross` on aarch64.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::CStr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
@@ -254,14 +254,10 @@ fn a_patch_that_goes_round_mprotect_is_noticed_before_the_next_hit() {
 /// Has another copy of pindown open a context with `settings`, and unloads it, which its hooks
 /// have to prevent. Returns its `plugin_key`.
 fn another_copy(settings: &CStr) -> extern "C" fn(usize) -> u32 {
-    let plugin = Library::plugin();
-    // SAFETY: those are the functions' types.
-    unsafe {
-        assert!(plugin.get::<extern "C" fn(*const c_char) -> bool>(c"plugin_open")(
-            settings.as_ptr()
-        ));
-        (plugin.get(c"plugin_key"), plugin.close()).0
-    }
+    let (plugin, their_key) = Library::plugin_with(settings);
+    // SAFETY: its hooks keep it loaded.
+    unsafe { plugin.close() };
+    their_key
 }
 
 fn both_copies_hit_and_hear(context: &Context, their_key: extern "C" fn(usize) -> u32) {

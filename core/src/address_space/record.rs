@@ -111,6 +111,11 @@ impl<'s, S: System> Record<'s, S> {
         core::mem::take(&mut self.has_lost_all)
     }
 
+    /// Whether all of `span` is watched.
+    pub fn is_watched(&self, span: Span) -> bool {
+        self.watched.run_around(span).is_some()
+    }
+
     /// The first run of watched addresses that overlaps `span`, whole.
     pub fn first_watch(&self, span: Span) -> Option<Span> {
         self.watched.first_run(span)

@@ -66,11 +66,11 @@ fn claim(sources: &Sources, userfaultfd: &Userfaultfd, pages: Span) -> bool {
 }
 
 fn watch_with_room_to_grow(sources: &Sources, pages: Span, mut mapping: Span) -> bool {
-    let Some(run) = sources.tracker.record().map(|it| it.first_watch(mapping)) else {
+    let Some(is_watched) = sources.tracker.record().map(|it| it.is_watched(mapping)) else {
         return false;
     };
     let mut reservations = [None; 2];
-    if !run.is_some_and(|run| run.covers(mapping)) {
+    if !is_watched {
         let is_small = |span: &Span| span.len() <= LARGEST_RESERVATION;
         reservations = [mapping.start().saturating_sub(1), mapping.end()]
             .map(|address| sources.mappings.reservation_at(address).filter(is_small));

@@ -139,7 +139,7 @@ impl Sources {
             let Some(hooks) = self.hooks.filter(|_| record.take_total_loss()) else {
                 record.note_miss(pages);
                 let (origin, is_bypassed) = (record.origin(pages), record.is_bypassed());
-                let is_watched = record.first_watch(pages).is_some_and(|run| run.covers(pages));
+                let is_watched = record.is_watched(pages);
                 return Ok(Knowledge { origin, is_watched, is_bypassed });
             };
             drop(record);

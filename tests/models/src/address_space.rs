@@ -71,10 +71,6 @@ impl System for Machine<'_, '_> {
     }
 }
 
-fn is_watched(record: &Record<'_, Machine<'_, '_>>, span: Span) -> bool {
-    record.first_watch(span).is_some_and(|run| run.covers(span))
-}
-
 fn page(index: usize) -> Span {
     Span::new((1 + index) * PAGE, PAGE).unwrap()
 }
@@ -158,8 +154,7 @@ pub fn check(bytes: &[u8]) {
             7.. if is_mapped && held.is_none() => {
                 let mut record = space.lock().unwrap();
                 record.note_miss(span);
-                if is_watched(&record, span) || record.watch_known(span, span) || record.watch(span)
-                {
+                if record.is_watched(span) || record.watch_known(span, span) || record.watch(span) {
                     drop(cache.pin(Reader::SHARED, span.start(), span.len(), Access::empty()));
                     machine.edit(span, |page| page.is_pinned = true);
                 }
@@ -177,7 +172,7 @@ pub fn check(bytes: &[u8]) {
             let is_cached =
                 cache.lookup(Reader::SHARED, span.start(), 1, Access::empty()).unwrap().is_some();
             assert!(!is_cached || page.is_pinned && page.is_watched, "{span}");
-            assert!(!is_watched(&record, span) || page.is_watched, "{span}");
+            assert!(!record.is_watched(span) || page.is_watched, "{span}");
             let seen = page.mapping.filter(|&(_, is_seen)| is_seen).map(|(kind, _)| kind);
             let origin = record.origin(span);
             assert!(

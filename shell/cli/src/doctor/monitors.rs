@@ -1,6 +1,6 @@
 //! Which monitors work here. One is called sound only after it has passed the cases of `verify`.
 
-use pindown::{Backend, Context, Error, Monitor, Settings, Statistics};
+use pindown::{Backend, Context, Error, Monitor, Settings, Statistics, Switch};
 use pindown_hal::Mappings;
 
 use super::{Finding, Status};
@@ -16,9 +16,10 @@ pub(super) fn all(settings: &Settings) -> Vec<Finding> {
     ];
     monitors.extend((selected == Monitor::Both).then_some((selected, "a hit costs a system call")));
     let mut findings = vec![selection(settings, at_work)];
+    let backend = backend(settings);
     for (monitor, cost) in monitors {
         let status = if monitor == selected { Status::Problem } else { Status::Note };
-        findings.push(trial(settings, monitor, cost, status));
+        findings.push(trial(settings, &backend, monitor, cost, status));
     }
     if Mappings::open().is_ok_and(|mappings| mappings.is_slow()) {
         let finding = Finding::ok("mappings", "some misses read the list of all mappings");
@@ -61,7 +62,21 @@ fn selection(settings: &Settings, at_work: Result<Statistics, Error>) -> Finding
     finding.unless(false, Status::Problem, fix)
 }
 
-fn trial(settings: &Settings, monitor: Monitor, cost: &str, status: Status) -> Finding {
+/// The back end that the settings get, whether or not their monitor works.
+fn backend(settings: &Settings) -> Result<&'static str, String> {
+    let mut plain = settings.clone();
+    (plain.monitor, plain.use_mem_hooks) = (Monitor::None, Switch::Off);
+    (plain.leave_pinned, plain.leave_pinned_pipeline) = (Switch::Off, Switch::Off);
+    Context::open(&plain).map(|it| it.device().backend()).map_err(|error| error.to_string())
+}
+
+fn trial(
+    settings: &Settings,
+    backend: &Result<&str, String>,
+    monitor: Monitor,
+    cost: &str,
+    status: Status,
+) -> Finding {
     let topic = format!("monitor {monitor}");
     match under(monitor) {
         Err(error) => return Finding::failed(topic, status, error),
@@ -71,13 +86,7 @@ fn trial(settings: &Settings, monitor: Monitor, cost: &str, status: Status) -> F
         }
         Ok(_) => {}
     }
-    let mut plain = settings.clone();
-    (plain.monitor, plain.use_mem_hooks) = (Monitor::None, pindown::Switch::Off);
-    plain.leave_pinned = pindown::Switch::Off;
-    plain.leave_pinned_pipeline = pindown::Switch::Off;
-    let backend = Context::open(&plain).map(|context| context.device().backend());
-    let stale = backend.map_err(|error| error.to_string());
-    match stale.and_then(|backend| verify::stale_cases(settings, backend, monitor)) {
+    match backend.clone().and_then(|backend| verify::stale_cases(settings, backend, monitor)) {
         Ok(cases) if cases.is_empty() => Finding::ok(topic, format_args!("works; {cost}")),
         Ok(cases) => {
             Finding::ok(topic, format_args!("leaves a stale key after: {}", cases.join(", ")))

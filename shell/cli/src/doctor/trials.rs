@@ -35,7 +35,7 @@ pub(super) fn all(settings: &Settings) -> Vec<Finding> {
     findings
 }
 
-pub(super) fn of_trial(topic: String, is_needed: bool, outcome: Result<&str, Error>) -> Finding {
+fn of_trial(topic: String, is_needed: bool, outcome: Result<&str, Error>) -> Finding {
     let status = if is_needed { Status::Problem } else { Status::Note };
     outcome.map_or_else(
         |error| Finding::failed(&topic, status, error),
