@@ -1,5 +1,7 @@
 //! How a monitor tells any number of caches that pages were released, without waiting for them.
 
+use bytemuck::Zeroable;
+
 use crate::Span;
 use crate::sync::{AcqRel, Acquire, AtomicUsize, Relaxed, Release, fence};
 
@@ -18,7 +20,7 @@ pub enum Event {
 }
 
 /// Room for one [`Event`].
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Zeroable)]
 pub struct Entry {
     /// `2t + 1` while ticket `t` is being written, and `2t + 2` once it has been.
     stamp: AtomicUsize,
@@ -41,8 +43,12 @@ pub struct Entry {
 /// let journal: &Journal = &RING;
 /// journal.record(Event::Released(Span::new(0x4000, 4096).unwrap()));
 /// ```
-#[derive(Debug)]
-pub struct Journal<E: ?Sized = [Entry]> {
+#[derive(Debug, Zeroable)]
+#[zeroable(bound = "")]
+pub struct Journal<E = [Entry]>
+where
+    E: ?Sized,
+{
     /// It moves whenever a cache has to look: after an event is written, and before a fetch.
     head: AtomicUsize,
     /// The next ticket.

@@ -19,46 +19,59 @@
 //! # Ok::<(), pindown_core::cache::Error>(())
 //! ```
 //!
-//! What this reference shows is stable. Items that it hides serve pindown's other crates, and may
-//! change in any release.
+//! Everything here is stable, except the module that the `unstable` feature adds.
 //!
 //! [`Cache`]: cache::Cache
 
 #![no_std]
+#![cfg_attr(not(feature = "unstable"), allow(unreachable_pub, reason = "`unstable` exports them"))]
 #![deny(unsafe_code)]
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
-mod access;
-#[doc(hidden)]
-pub mod address_space;
-mod arena;
-pub mod cache;
-pub mod conformance;
-pub mod heap;
-pub mod journal;
-mod lock;
-pub mod rails;
-mod registrar;
-pub mod shared;
-pub mod sim;
-mod size;
-mod source;
-mod span;
-mod storage;
-mod switch;
-pub mod symmetric;
-mod sync;
-pub mod tree;
-mod wire;
+// A module uses only those below it. docs/architecture.md has the order, and a test enforces it.
+mod testing;
 
-pub use access::Access;
-pub use arena::Arena;
-pub use lock::{Lock, SpinLock};
-pub use registrar::{DeviceError, DeviceLimits, Registrar};
-#[doc(hidden)]
-pub use size::parse_size;
-pub use source::{OutOfMemory, Source};
-pub use span::{PageSize, Span};
+pub mod symmetric;
+
+pub mod rails;
+pub mod shared;
+
+#[cfg(feature = "unstable")]
+mod address_space;
+pub mod cache;
+pub mod heap;
+
+pub mod journal;
+mod readers;
+
+mod storage;
+pub mod tree;
+
+mod base;
+mod sync;
+
+pub use base::access::Access;
+pub use base::arena::Arena;
+pub use base::lock::{Lock, SpinLock};
+pub use base::registrar::{DeviceError, DeviceLimits, Registrar};
+pub use base::source::{OutOfMemory, Source};
+pub use base::span::{PageSize, Span};
+pub use base::switch::Switch;
+pub use base::wire::DescriptorError;
 pub use storage::Storage;
-pub use switch::Switch;
-pub use wire::DescriptorError;
+pub use testing::{conformance, sim};
+
+/// The parts that pindown's hosted crates are built from. They may change in any release.
+#[cfg(feature = "unstable")]
+pub mod unstable {
+    pub use crate::address_space::{AddressSpace, Kind, Record, System};
+    pub use crate::base::error::Explain;
+    pub use crate::base::gaps::{first_fit, gaps};
+    pub use crate::base::size::{parse_shmem_size, parse_size};
+    pub use crate::heap::concurrent::{Concurrent, Resized};
+    pub use crate::heap::relocate::relocate;
+    pub use crate::shared::inspect::bytes_in_use;
+    pub use crate::symmetric::frame::FrameHeader;
+    pub use crate::symmetric::placement::candidates;
+    pub use crate::symmetric::segment_exchange::{ExchangeError, SegmentExchange};
+}

@@ -5,20 +5,9 @@ use core::marker::PhantomData;
 use core::mem::MaybeUninit;
 use core::ptr::NonNull;
 
-/// A type that is valid as all zeros, and needs no drop.
-///
-/// # Safety
-/// Every field is an integer, an atomic, a `MaybeUninit` or an enum with a variant 0.
-pub(crate) unsafe trait Zeroable {}
+use bytemuck::Zeroable;
 
-// SAFETY: an atomic integer.
-unsafe impl Zeroable for crate::sync::AtomicU32 {}
-// SAFETY: integers, and an enum with a variant 0.
-unsafe impl Zeroable for crate::tree::Node {}
-// SAFETY: atomic integers.
-unsafe impl<const N: usize> Zeroable for crate::journal::Journal<[crate::journal::Entry; N]> {}
-
-/// Zeroed memory for the books of a cache, at any alignment.
+/// Zeroed memory for the metadata of a cache, at any alignment.
 #[derive(Debug)]
 pub struct Storage<'s> {
     next: NonNull<u8>,

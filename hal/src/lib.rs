@@ -1,8 +1,7 @@
-//! Linux bindings of the traits in `pindown-core`. They make system calls and take no decisions.
+//! Linux bindings of the traits in `pindown-core`.
 //!
-//! This crate has no API of its own. Programs use the `pindown` crate, which chooses among the
-//! bindings and re-exports the types that this reference shows. Everything else may change in any
-//! release.
+//! Programs use the `pindown` crate, which chooses among these bindings. The types that it
+//! re-exports are stable, and everything else here may change in any release.
 
 #![deny(unsafe_code)]
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
@@ -10,57 +9,40 @@
 #[cfg(not(target_os = "linux"))]
 compile_error!("pindown-hal needs Linux; on other systems, use pindown-core");
 
-mod device;
-mod error;
-mod fixed_buffers;
-mod hooks;
-#[doc(hidden)]
-pub mod host;
-mod lock;
-mod loopback;
-mod mappings;
-mod memory;
-mod mlock;
-mod pinned_pages;
-#[cfg(feature = "pmix")]
-mod pmix;
-mod process;
+// A module uses only those below it. docs/architecture.md has the order, and a test enforces it.
+mod probe;
+
+mod registrar;
+
+mod monitor;
+
+mod launch;
 mod segment;
-mod signals;
-mod slots;
-mod system_call;
-mod thread;
-mod tracker;
-mod userfaultfd;
-#[cfg(feature = "verbs")]
-mod verbs;
-mod window;
 
-pub use device::{Device, Keys};
-pub use error::{Error, ErrorKind};
-pub use fixed_buffers::FixedBuffers;
-pub use mlock::Mlock;
+mod system;
+
+pub use launch::environment as launcher;
 #[cfg(feature = "pmix")]
-pub use pmix::Pmix;
-pub use segment::SegmentStatus;
+pub use launch::pmix::Pmix;
+pub use monitor::hooks::{Health, Hooks, keep_freed_memory};
+pub use monitor::mappings::{Mapping, Mappings};
+pub use monitor::tracker::{Subscription, Tracker};
+pub use monitor::userfaultfd::Userfaultfd;
+pub use probe::Endpoint;
+pub use probe::loopback::Loopback;
 #[cfg(feature = "verbs")]
-pub use verbs::{ForkSafety, Verbs};
-pub use window::PageKind;
-
+pub use probe::queue_pair::QueuePair;
+pub use registrar::fixed_buffers::FixedBuffers;
+pub use registrar::mlock::Mlock;
 #[cfg(feature = "verbs")]
-#[doc(hidden)]
-pub use verbs::{Port, QueuePair};
-#[doc(hidden)]
-pub use {
-    hooks::{Health, Hooks, keep_freed_memory},
-    lock::{FutexLock, locked},
-    loopback::{Endpoint, Loopback},
-    mappings::{Mapping, Mappings},
-    memory::{Anonymous, Pages},
-    process::Process,
-    segment::{Blueprint, FileSystem, Location, Segment},
-    system_call::raw,
-    tracker::{Subscription, Tracker},
-    userfaultfd::Userfaultfd,
-    window::Window,
-};
+pub use registrar::verbs::{ForkSafety, Port, Verbs};
+pub use registrar::{Device, Keys};
+pub use segment::{FileSystem, Location, Segment, SegmentOptions, SegmentStatus};
+pub use system::error::{Error, ErrorKind};
+pub use system::host;
+pub use system::lock::{FutexLock, locked};
+pub use system::memory::{Anonymous, Pages};
+pub use system::process::Process;
+pub use system::raw::raw;
+pub use system::storage::{InChild, WithStorage, ZeroedPages};
+pub use system::window::{PageKind, Window};

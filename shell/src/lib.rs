@@ -20,39 +20,40 @@
 //! | A large message over several devices | [`Context::route`] |
 //! | Memory that a node's processes share | [`SharedPool`] |
 //! | One heap in every process of a job | [`SymmetricHeap`] |
+//! | A binding to another language | [`embed`] |
 //!
 //! The cache's calls fail with a [`CacheError`], which allocates nothing and has the figures as
 //! fields. Everything else fails with an [`Error`], into which `?` converts the other errors.
-//!
-//! What this reference shows is stable. Items that it hides serve the C library, and may change in
-//! any release.
 
 #![deny(unsafe_code)]
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 #[cfg(doctest)]
 mod attempts;
-mod backend;
-mod context;
-mod engine;
-#[doc(hidden)]
-pub mod for_c;
-mod launcher;
-mod lease;
-mod limits;
-mod monitor;
-mod pool;
-mod rails;
-mod readers;
-mod registration;
-mod services;
-mod settings;
-mod shared;
-mod statistics;
+
+// A module uses only those below it. docs/architecture.md has the order, and a test enforces it.
+pub mod embed;
+
 mod symmetric;
 
-pub use context::Context;
-pub use lease::{Lease, OwnedLease};
+mod shared;
+
+mod context;
+
+mod pool;
+mod transfer;
+
+mod caches;
+
+mod monitor;
+mod readers;
+
+mod settings;
+
+mod diagnostics;
+
+pub use caches::{Lease, OwnedLease};
+pub use context::{Context, Rail, Statistics};
 pub use pindown_core::DescriptorError;
 pub use pindown_core::cache::{
     Error as CacheError, Limit, Misses, Monitor as Watcher, Notice, Request,
@@ -73,10 +74,9 @@ pub use pindown_hal::{
 #[cfg(feature = "verbs")]
 pub use pindown_hal::{ForkSafety, Verbs};
 pub use pool::{Allocation, Block, Buffer, Hints, Pool, PoolAllocator, PoolStatistics};
-pub use rails::{Choice, Piece, Pipeline, Plan, Rail, Route};
 pub use settings::{
     Backend, BlindSpot, Monitor, Origin, Setting, Settings, ShmBackend, SymmetricBackend,
 };
 pub use shared::SharedPool;
-pub use statistics::Statistics;
 pub use symmetric::{NodeExchange, SymmetricHeap};
+pub use transfer::{Choice, Piece, Pipeline, Plan, Route};

@@ -69,7 +69,8 @@ fn own_entry() -> (&'static AtomicUsize, usize) {
     (&DIRECTORY[hash as usize], identity.wrapping_mul(MAX_READERS / 8))
 }
 
-/// The same or no reader, for a shared library, where reading a thread-local is a call.
+/// The calling thread's reader or none, for a shared library, where reading a thread-local is a
+/// call.
 #[inline(always)]
 pub(crate) fn current_in_library() -> Reader {
     let (entry, base) = own_entry();
@@ -77,7 +78,7 @@ pub(crate) fn current_in_library() -> Reader {
     unsafe { Reader::new(entry.load(Relaxed).wrapping_sub(base)) }
 }
 
-/// The same as `current`, after giving the thread a number if it is due one.
+/// The calling thread's reader, after giving the thread a number if it is due one.
 #[inline]
 pub(crate) fn assigned() -> Reader {
     if number() == UNASSIGNED {
@@ -86,7 +87,7 @@ pub(crate) fn assigned() -> Reader {
     current()
 }
 
-/// The same, and has `keeper` told when the thread exits.
+/// Assigns the calling thread its reader, and has `keeper` told when the thread exits.
 pub(crate) fn assigned_for<K: KeepsBlocks + 'static>(keeper: &Arc<K>) -> Reader {
     let reader = assigned();
     let _ = AT_EXIT.try_with(|at_exit| {

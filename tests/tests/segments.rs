@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use pindown::{Backing, ErrorKind, SegmentStatus, Settings, SharedPool, ShmBackend, Switch};
 use pindown_core::conformance;
-use pindown_hal::{Blueprint, Location, Segment, host};
+use pindown_hal::{Location, Segment, SegmentOptions, host};
 use pindown_tests::{
     Child, entries, in_child, isolated, isolated_with, own_job, shared_counter, until,
 };
@@ -46,8 +46,8 @@ fn file_of(pool: &SharedPool) -> PathBuf {
 }
 
 fn raw(location: &Location) -> Segment {
-    let blueprint = Blueprint { len: MIB, is_huge: false, is_exclusive: false };
-    Segment::open(location, blueprint, None, Duration::from_secs(9), |_| Ok(()))
+    let options = SegmentOptions { len: MIB, is_huge: false, is_exclusive: false };
+    Segment::open(location, options, None, Duration::from_secs(9), |_| Ok(()))
         .inspect(Segment::accept)
         .unwrap()
 }
@@ -104,11 +104,11 @@ fn of_many_processes_that_race_exactly_one_initialises() {
         on_each_backend(|settings, backing| {
             let (made, joined) = (shared_counter(), shared_counter());
             let race = || {
-                let blueprint = Blueprint { len: MIB, is_huge: false, is_exclusive: false };
+                let options = SegmentOptions { len: MIB, is_huge: false, is_exclusive: false };
                 let count = |_: &Segment| Ok(_ = made.fetch_add(1, SeqCst));
                 let segment = Segment::open(
                     &location(settings, backing),
-                    blueprint,
+                    options,
                     None,
                     settings.timeout,
                     count,

@@ -7,7 +7,7 @@ use pindown::{
     ErrorKind, Exchange, Monitor, NodeExchange, Settings, Span, Switch, SymmetricBackend,
     SymmetricHeap, Target,
 };
-use pindown_core::symmetric::candidates;
+use pindown_core::unstable::candidates;
 use pindown_hal::{Location, Pages};
 use pindown_tests::{Child, forbid, isolated, isolated_with, numbering, own_job, shared_counter};
 

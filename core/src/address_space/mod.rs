@@ -13,8 +13,8 @@ pub use record::{Kind, Record, System};
 
 use core::ops::DerefMut;
 
+use crate::base::lock::{Mutex, MutexGuard};
 use crate::journal::{Cursor, Entry, Event, Journal, Next};
-use crate::lock::{Mutex, MutexGuard};
 use crate::{Lock, Span, Storage};
 
 /// Enough for what other threads do while a collector has stopped the lock's holder.
@@ -35,7 +35,7 @@ impl<'s, S: System, L: Lock> AddressSpace<'s, S, L> {
         Record::<S>::storage_bytes(capacity).saturating_add(Storage::bytes_for::<Missed>(1))
     }
 
-    /// One that knows nothing, unless `storage` is too small.
+    /// A record that knows nothing, unless `storage` is too small.
     pub fn new(
         system: S,
         journal: &'s Journal,

@@ -33,7 +33,8 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// That of a mapping, given whether it is private, anonymous and in pages of the usual size.
+    /// The kind of a mapping, given whether it is private, anonymous and in pages of the usual
+    /// size.
     pub fn of(is_plain: bool, is_accessible: bool) -> Self {
         match (is_plain, is_accessible) {
             (false, _) => Self::Other,
@@ -146,7 +147,7 @@ impl<'s, S: System> Record<'s, S> {
         origin
     }
 
-    /// That call has returned, and so any report of it has been read.
+    /// Notes that an unmap has returned, and so any report of it has been read.
     pub fn unmapped(&mut self, span: Span) {
         match self.in_flight.0.iter().position(|&it| it == span) {
             Some(index) => _ = self.in_flight.0.swap_remove(index),
@@ -215,7 +216,7 @@ impl<'s, S: System> Record<'s, S> {
         }
     }
 
-    /// `span` is a System V segment.
+    /// Notes that `span` is a System V segment.
     pub fn attached(&mut self, span: Span) {
         self.segment_ends.insert(Span::stored(span.end() - 1, span.end()));
     }
@@ -330,7 +331,7 @@ impl<'s, S: System> Record<'s, S> {
         self.end_watches(all);
     }
 
-    /// For when the watches in `span` have ended by other means.
+    /// Forgets the watches in `span`, which have ended by other means.
     pub fn forget_watches(&mut self, span: Span) {
         if let Some(lost) = self.watched.remove(span) {
             self.report(Event::Suspected(lost));

@@ -1,10 +1,10 @@
 //! The choices that shape one cache.
 
 use super::Error;
-use super::books::Books;
 use super::index::Index;
-use super::reader::Slots;
+use super::metadata::CacheMetadata;
 use super::region::Region;
+use super::slots::Slots;
 use crate::{PageSize, Storage};
 
 /// Limits and policy of a [`Cache`](super::Cache).
@@ -55,10 +55,11 @@ impl Config {
         Storage::bytes_for::<Slots>(self.max_readers)
             .saturating_add(Storage::bytes_for::<Region<K>>(self.entries()))
             .saturating_add(Index::storage_bytes(self))
-            .saturating_add(Books::storage_bytes(self.entries()))
+            .saturating_add(CacheMetadata::storage_bytes(self.entries()))
     }
 
-    /// One that means "none", the regions, and a few for misses that are still making room.
+    /// How many records there are: one that means "none", the regions, and a few for misses that
+    /// are still making room.
     pub(super) const fn entries(&self) -> usize {
         self.max_regions.saturating_add(1 + 8)
     }

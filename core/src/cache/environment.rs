@@ -4,9 +4,9 @@
 use core::fmt;
 use core::sync::atomic::AtomicUsize;
 
-use super::{Budget, Limit};
+use super::{Budget, Host};
+use crate::Span;
 use crate::journal::{Entry, Journal};
-use crate::{DeviceError, Span};
 
 /// What a cache may borrow from its embedder. Start from [`Environment::BARE`].
 #[derive(Clone, Copy)]
@@ -59,15 +59,18 @@ pub trait Monitor: Sync {
         true
     }
 
-    /// A word that changes when the monitor may have stopped working. Every hit reads it.
-    #[doc(hidden)]
+    /// A word that changes when the monitor may have stopped working, such as the code that it has
+    /// patched.
+    ///
+    /// Every hit reads it.
     fn canary(&self) -> &AtomicUsize {
         static CONSTANT: AtomicUsize = AtomicUsize::new(0);
         &CONSTANT
     }
 
-    /// Records whatever a change of the canary means. No key goes out until it returns.
-    #[doc(hidden)]
+    /// Records in the journal whatever a change of the [`canary`](Self::canary) means.
+    ///
+    /// No key goes out until it returns.
     fn review(&self) {}
 }
 
@@ -93,43 +96,4 @@ pub enum Unwatched {
     Inaccessible,
     /// The monitor cannot watch them.
     Refused,
-}
-
-/// Services of an operating system. The defaults suit bare metal.
-///
-/// # Safety
-/// `barrier` does what it says whenever it returns `true`.
-pub unsafe trait Host: Sync {
-    /// Makes every other thread pass a full memory fence, which spares each hit its own.
-    ///
-    /// The cache calls it once when it is made, and on `false` never again. If it fails later,
-    /// regions that were hit stay registered until it succeeds.
-    #[doc(alias = "membarrier")]
-    fn barrier(&self) -> bool {
-        false
-    }
-
-    /// Lets other threads run. `round` counts the calls of one wait, from 0.
-    fn pause(&self, round: u32) {
-        let _ = round;
-        core::hint::spin_loop();
-    }
-
-    /// Whether this is a forked child, whose copy of the cache must do nothing. The host also
-    /// has to move the journal's head in the child, which stops the lock-free hits.
-    fn is_inherited(&self) -> bool {
-        false
-    }
-
-    /// Unpins something else for a cache that has met `limit` and has nothing left to evict.
-    /// Returns whether it did.
-    fn relieve(&self, limit: Limit) -> bool {
-        let _ = limit;
-        false
-    }
-
-    /// Hears of each failed deregistration, also of those that no call can return.
-    fn deregistration_failed(&self, pages: Span, cause: DeviceError) {
-        let _ = (pages, cause);
-    }
 }

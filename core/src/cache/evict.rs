@@ -1,10 +1,10 @@
 //! Making room: the limits, and the clock that picks what to evict.
 
-use super::books::{Books, List, Phase};
 use super::merge::Plan;
+use super::metadata::{CacheMetadata, List, Phase};
 use super::miss::{Keep, Miss, refused};
 use super::region::{CLOSED, ONE_LEASE, PARKED, UNTOUCHED};
-use super::retire::PATIENCE;
+use super::retire::MAX_PAUSES;
 use super::{Cache, Error, Guard, Limit};
 use crate::{DeviceError, Lock, Registrar, Span};
 
@@ -12,23 +12,23 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// Deregisters one region that nobody uses, and returns whether there was one. It is how a
     /// [`Host`](super::Host) relieves one cache at the expense of another.
     pub fn evict(&self) -> Result<bool, Error> {
-        Ok(self.evict_one(&mut self.current_books()?))
+        Ok(self.evict_one(&mut self.current_metadata()?))
     }
 
-    pub(super) fn has_room(&self, books: &Books<'_>, pages: Span) -> bool {
-        books.charged < self.config.max_regions && pages.len() <= self.budget().available()
+    pub(super) fn has_room(&self, metadata: &CacheMetadata<'_>, pages: Span) -> bool {
+        metadata.charged < self.config.max_regions && pages.len() <= self.budget().available()
     }
 
     /// Gets an id for `plan` and charges it against the limits, evicting as needed.
     #[inline(always)]
     pub(super) fn reserve(
         &self,
-        books: &mut Guard<'_, 's, L>,
+        metadata: &mut Guard<'_, 's, L>,
         miss: Miss,
         plan: Plan,
     ) -> Result<u32, Error> {
         let phase = match miss.keep {
-            Keep::Never => Phase::Spoiled,
+            Keep::Never => Phase::SingleUse,
             Keep::IfWatched { .. } => Phase::Pending,
             Keep::Forever => Phase::PendingVouched,
             Keep::ForOwner => Phase::PendingOwned,
@@ -38,42 +38,42 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let mut absorbed_from = plan.pages.start();
         let error = loop {
             if id.is_none() {
-                id = books.reserve(plan.pages, phase);
+                id = metadata.reserve(plan.pages, phase);
                 id.inspect(|&id| self.region(id).reserve(plan.pages));
             }
             let limit = match id {
-                Some(id) if books.charged < self.config.max_regions => {
+                Some(id) if metadata.charged < self.config.max_regions => {
                     if self.budget().try_charge(plan.pages.len()) {
-                        books.charged += 1;
+                        metadata.charged += 1;
                         return Ok(id);
                     }
                     Limit::Bytes(self.budget().limit())
                 }
                 // Only a pending region keeps a merge valid while the lock is let go.
-                None if is_merged => break self.exhausted(books, plan, Limit::Device),
+                None if is_merged => break self.exhausted(metadata, plan, Limit::Device),
                 _ => Limit::Regions(self.config.max_regions),
             };
 
             if !core::mem::replace(&mut is_checked, true) {
-                match Guard::unlocked(books, || self.registrar.check(miss.pages)) {
+                match Guard::unlocked(metadata, || self.registrar.check(miss.pages)) {
                     Ok(()) => continue,
                     Err(cause) => break refused(miss.pages, cause),
                 }
             }
             if miss.keep == (Keep::IfWatched { has_neighbours: true })
-                && self.evict_absorbed(books, plan, &mut absorbed_from)
+                && self.evict_absorbed(metadata, plan, &mut absorbed_from)
             {
                 continue;
             }
-            if !self.make_room(books, limit, &mut round) {
-                break self.exhausted(books, plan, limit);
+            if !self.make_room(metadata, limit, &mut round) {
+                break self.exhausted(metadata, plan, limit);
             }
         };
-        id.inspect(|&id| books.set_phase(id, Phase::Free));
+        id.inspect(|&id| metadata.set_phase(id, Phase::Free));
         Err(error)
     }
 
-    /// The limits are an estimate, and the registrar has the last word. `freed` is what the books
+    /// The limits are an estimate, and the registrar has the last word. `freed` is what the metadata
     /// said last.
     #[inline(always)]
     pub(super) fn register_or_evict(&self, plan: Plan, mut freed: usize) -> Result<R::Key, Error> {
@@ -84,88 +84,94 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                 result => return result.map_err(|cause| refused(plan.pages, cause)),
             }
             self.registrar.check(plan.pages).map_err(|cause| refused(plan.pages, cause))?;
-            let mut books = self.current_books()?;
+            let mut metadata = self.current_metadata()?;
             // Another thread may have made room since the registrar was asked.
-            if books.freed == freed && !self.make_room(&mut books, Limit::Device, &mut round) {
-                return Err(self.exhausted(&books, plan, Limit::Device));
+            if metadata.freed == freed && !self.make_room(&mut metadata, Limit::Device, &mut round)
+            {
+                return Err(self.exhausted(&metadata, plan, Limit::Device));
             }
             // Doubling bounds the failed calls when one large region must displace many small.
-            (1..batch).take_while(|_| self.evict_one(&mut books)).count();
-            (batch, freed) = (batch.saturating_mul(2), books.freed);
+            (1..batch).take_while(|_| self.evict_one(&mut metadata)).count();
+            (batch, freed) = (batch.saturating_mul(2), metadata.freed);
         }
     }
 
     /// Returns whether it is worth trying again.
-    fn make_room(&self, books: &mut Guard<'_, 's, L>, limit: Limit, round: &mut u32) -> bool {
-        if self.evict_one(books) {
+    fn make_room(&self, metadata: &mut Guard<'_, 's, L>, limit: Limit, round: &mut u32) -> bool {
+        if self.evict_one(metadata) {
             return true;
         }
         let host = self.environment.host;
-        if books.leaving != 0 && *round < PATIENCE {
-            Guard::unlocked(books, || host.pause(*round));
+        if metadata.leaving != 0 && *round < MAX_PAUSES {
+            Guard::unlocked(metadata, || host.pause(*round));
             *round += 1;
             return true;
         }
         // Room may also have come about while the lock was let go.
-        let freed = books.freed;
-        Guard::unlocked(books, || host.relieve(limit)) || books.freed != freed
+        let freed = metadata.freed;
+        Guard::unlocked(metadata, || host.relieve(limit)) || metadata.freed != freed
     }
 
-    fn exhausted(&self, books: &Books<'_>, plan: Plan, limit: Limit) -> Error {
+    fn exhausted(&self, metadata: &CacheMetadata<'_>, plan: Plan, limit: Limit) -> Error {
         let bytes = plan.pages.len();
         let own = if limit == Limit::Device { bytes } else { 0 };
         let pinned_bytes = self.budget().used().saturating_sub(own);
-        Error::Exhausted { bytes, limit, regions: books.statistics.regions, pinned_bytes }
+        Error::Exhausted { bytes, limit, regions: metadata.statistics.regions, pinned_bytes }
     }
 
-    fn evict_one(&self, books: &mut Guard<'_, 's, L>) -> bool {
-        if books.len(List::Garbage) != 0 && self.collect_garbage(books).0 != 0 {
+    fn evict_one(&self, metadata: &mut Guard<'_, 's, L>) -> bool {
+        if metadata.len(List::Garbage) != 0 && self.collect_garbage(metadata).0 != 0 {
             return true;
         }
-        let Some(id) = self.turn_clock(books) else { return false };
-        books.statistics.evictions += 1;
+        let Some(id) = self.turn_clock(metadata) else { return false };
+        metadata.statistics.evictions += 1;
         // A failure is counted and sent to the host, and the caller tries the next region.
-        let _ = self.deregister(books, id);
+        let _ = self.deregister(metadata, id);
         true
     }
 
     /// Gives up a region that `plan` would replace anyway.
-    fn evict_absorbed(&self, books: &mut Guard<'_, 's, L>, plan: Plan, from: &mut usize) -> bool {
-        let is_idle = |id| !self.is_leased(books, id);
-        let Some((id, span)) = self.next_absorbed(books, plan, *from, is_idle) else {
+    fn evict_absorbed(
+        &self,
+        metadata: &mut Guard<'_, 's, L>,
+        plan: Plan,
+        from: &mut usize,
+    ) -> bool {
+        let is_idle = |id| !self.is_leased(metadata, id);
+        let Some((id, span)) = self.next_absorbed(metadata, plan, *from, is_idle) else {
             return false;
         };
         *from = span.start();
-        books.statistics.merges += 1;
-        self.doom(books, id);
+        metadata.statistics.merges += 1;
+        self.retire(metadata, id);
         true
     }
 
     /// Closes and returns the region that has gone unused for longest, or nearly so.
-    fn turn_clock(&self, books: &mut Books<'_>) -> Option<u32> {
-        let len = books.len(List::Clock);
+    fn turn_clock(&self, metadata: &mut CacheMetadata<'_>) -> Option<u32> {
+        let len = metadata.len(List::Clock);
         // On the second turn a hit no longer saves a region, or busy ones would never yield.
         for step in 0..2 * len {
-            let id = books.first(List::Clock)?;
+            let id = metadata.first(List::Clock)?;
             let region = self.region(id);
             let state = region.state();
             if state >= ONE_LEASE {
                 if region.raise(PARKED) >= ONE_LEASE {
-                    books.set_phase(id, Phase::Parked);
+                    metadata.set_phase(id, Phase::Parked);
                     continue;
                 }
                 region.lower(PARKED);
             }
             if state & UNTOUCHED == 0 && step < len {
-                self.raise(books, id, UNTOUCHED);
+                self.raise(metadata, id, UNTOUCHED);
             } else {
-                self.raise(books, id, UNTOUCHED | CLOSED);
-                if self.is_idle(books, id) {
+                self.raise(metadata, id, UNTOUCHED | CLOSED);
+                if self.is_idle(metadata, id) {
                     return Some(id);
                 }
                 region.lower(CLOSED);
             }
-            books.set_phase(id, Phase::Cached);
+            metadata.set_phase(id, Phase::Cached);
         }
         None
     }

@@ -2,7 +2,7 @@
 //!
 //! A hit that finds it closed goes to the lock, and taking the lock opens it again.
 
-use super::books::Books;
+use super::metadata::CacheMetadata;
 use super::{Cache, Error, Guard};
 use crate::journal::{Cursor, Event, Next};
 use crate::sync::{Acquire, Relaxed, Release};
@@ -24,8 +24,8 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
     /// Takes the lock, with every event that was recorded before the call applied.
     #[inline(always)]
-    pub(super) fn current_books(&self) -> Result<Guard<'_, 's, L>, Error> {
-        if self.is_gate_open() { self.books() } else { self.open_gate() }
+    pub(super) fn current_metadata(&self) -> Result<Guard<'_, 's, L>, Error> {
+        if self.is_gate_open() { self.metadata() } else { self.open_gate() }
     }
 
     #[inline(never)]
@@ -42,29 +42,29 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             self.reviewed.store(seen, Release);
         }
         let head = journal.settled_head(|round| host.pause(round));
-        let (goal, mut books, mut round) = (journal.end(), self.books()?, 0_u32);
-        while !self.drain(&mut books, goal) {
-            Guard::unlocked(&mut books, || host.pause(round));
+        let (goal, mut metadata, mut round) = (journal.end(), self.metadata()?, 0_u32);
+        while !self.drain(&mut metadata, goal) {
+            Guard::unlocked(&mut metadata, || host.pause(round));
             round = round.saturating_add(1);
         }
         // Release: pairs with `is_gate_open`.
         self.drained.store(head, Release);
-        Ok(books)
+        Ok(metadata)
     }
 
     /// Applies the journal up to `goal`. On `false`, it has stopped at an unfinished event.
     #[inline]
-    pub(super) fn drain(&self, books: &mut Books<'_>, goal: Cursor) -> bool {
+    pub(super) fn drain(&self, metadata: &mut CacheMetadata<'_>, goal: Cursor) -> bool {
         let journal = self.environment.journal;
-        while journal.is_short_of(books.cursor, goal) {
-            match journal.next(&mut books.cursor) {
-                Next::Event(Some(event)) => self.apply(books, event),
+        while journal.is_short_of(metadata.cursor, goal) {
+            match journal.next(&mut metadata.cursor) {
+                Next::Event(Some(event)) => self.apply(metadata, event),
                 Next::Event(None) => {}
                 Next::NotYet => return false,
                 Next::Overflow => {
-                    books.statistics.overflows += 1;
-                    self.apply(books, Event::Suspected(Span::ALL));
-                    self.apply(books, Event::Forked);
+                    metadata.statistics.overflows += 1;
+                    self.apply(metadata, Event::Suspected(Span::ALL));
+                    self.apply(metadata, Event::Forked);
                 }
             }
         }

@@ -1,192 +1,154 @@
-//! Finding and leasing a region without the lock.
+//! The two halves of a pin and of a release, for an embedder that has work to do between them.
 //!
-//! A hit marks the region in its slot and then reads the region's state. Whoever removes a region
-//! closes it and then reads the slots. With a fence between the two steps on both sides, one of
-//! them sees the other. The host's barrier supplies the hit's fence from the removing side.
-#![allow(unsafe_code, reason = "confirms leases, and skips a bounds check")]
+//! [`Cache::pin`] is [`pin_fast`] and then, if that fails, [`pin_slow`]. The fast half is a few
+//! dozen instructions that are inlined and make no call. pindown's Rust and C interfaces are both
+//! built on these two, and give a thread its [`Reader`] only on the slow path.
+//!
+//! A language without destructors turns a lease [`into_raw`] numbers, and ends it in the same two
+//! halves.
+//!
+//! ```
+//! use pindown_core::cache::hit::{self, Release};
+//! use pindown_core::cache::{Cache, Config, Environment, Reader, Request};
+//! use pindown_core::{Access, PageSize, Storage, sim};
+//!
+//! let device = sim::Device::<64, 8>::new(0x10_0000, PageSize::KIB_4);
+//! let mut bytes = [core::mem::MaybeUninit::uninit(); 8192];
+//! let config = Config::new(PageSize::KIB_4, 8, 1 << 20);
+//! let cache: Cache<_> = Cache::new(&device, config, Environment::BARE, Storage::new(&mut bytes))?;
+//! // SAFETY: no other thread uses this number.
+//! let reader = unsafe { Reader::new(0) };
+//! let request = Request::new(0x10_0000, 4096, Access::REMOTE_READ);
+//! let pin = || {
+//!     hit::pin_fast(&cache, reader, request)
+//!         .or_else(|retry| hit::pin_slow(&cache, reader, request, retry))
+//! };
+//!
+//! drop(pin()?);
+//! let raw = hit::into_raw(pin()?).expect("a numbered reader's hit has a slot");
+//! assert!(hit::has_slot_leases(&cache));
+//! // SAFETY: the lease is this cache's, and no other thread has a copy.
+//! if unsafe { hit::release_fast::<sim::Key>(raw) } == Release::Unfinished {
+//!     hit::release_slow(&cache, raw);
+//! }
+//! assert!(!hit::has_slot_leases(&cache));
+//! # Ok::<(), pindown_core::cache::Error>(())
+//! ```
+#![allow(unsafe_code, reason = "ends a lease that has no owner in Rust")]
 
-use super::lease::Hold;
-use super::lookup::{CaughtUp, Request};
-use super::raw::Refusal;
-use super::reader::Slot;
-use super::region::{CLOSED, FENCED, LAGGING, ONE_LEASE, Region, UNTOUCHED, objections_to};
-use super::{Cache, Lease, Reader};
-use crate::sync::{Relaxed, SeqCst, compiler_fence, fence};
-use crate::{Access, Lock, Registrar, Span};
+use core::ptr;
 
-impl<R: Registrar, L: Lock> Cache<'_, R, L> {
-    /// The few instructions that [`pin`](Self::pin) starts with, for an embedder that has work of
-    /// its own to do before the rest. `None` does not mean that the buffer is not cached.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn try_hit(
-        &self,
-        reader: Reader,
-        address: usize,
-        len: usize,
-        access: Access,
-    ) -> Option<Lease<'_, R::Key>> {
-        self.hit(reader, Request::new(address, len, access), LAGGING)
+use super::lease::{free_slot, release_fenced};
+use super::region::{LAGGING, Region};
+use super::slots::{Slot, Slots};
+use super::{Cache, Error, Lease, Reader, Request};
+use crate::{Lock, Registrar};
+
+/// What a failed [`pin_fast`] has left to undo. It is one word, which C can pass in a register.
+///
+/// Pass it to [`pin_slow`] on the same cache. Otherwise its reader loses a slot for good, and a
+/// region stays leased.
+#[must_use]
+#[derive(Debug)]
+#[repr(transparent)]
+pub struct Retry<'c>(pub(super) Option<&'c Slot>);
+
+impl Retry<'_> {
+    /// The one to pass if the fast half was not tried.
+    pub const NONE: Self = Self(None);
+}
+
+/// Leases a cached region with no lock and no call. A failure does not mean that none is cached.
+#[inline(always)]
+pub fn pin_fast<'c, R: Registrar, L: Lock>(
+    cache: &'c Cache<'_, R, L>,
+    reader: Reader,
+    request: Request,
+) -> Result<Lease<'c, R::Key>, Retry<'c>> {
+    cache.hit_or_retry(reader, request, LAGGING)
+}
+
+/// Finishes a pin whose fast half has failed, registering a region if need be.
+///
+/// `reader` need not be the one that the fast half had.
+#[inline(always)]
+pub fn pin_slow<'c, R: Registrar, L: Lock>(
+    cache: &'c Cache<'_, R, L>,
+    reader: Reader,
+    request: Request,
+    retry: Retry<'_>,
+) -> Result<Lease<'c, R::Key>, Error> {
+    cache.clear(retry);
+    match cache.longer_hit(reader, request) {
+        Some(lease) => Ok(lease),
+        None => cache.serve(reader, request, &mut None),
     }
+}
 
-    /// The same for a hit that has to set the clock bit, fence, or look for a slot.
-    #[doc(hidden)]
-    #[inline]
-    pub fn try_longer_hit(
-        &self,
-        reader: Reader,
-        address: usize,
-        len: usize,
-        access: Access,
-    ) -> Option<Lease<'_, R::Key>> {
-        self.readers.get(reader.0).filter(|slots| slots.is_open() && self.is_gate_open())?;
-        let (id, objections) = (self.index.for_address(address), objections_to(access) | LAGGING);
-        let buffer = Span::new(address, len)?;
-        self.state_if_serving(id, buffer, objections)?;
-        self.lease_hinted(reader, id, buffer, objections)
-    }
+/// A lease as three words, which can be copied and stored. Only pindown interprets them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RawLease(pub [u64; 3]);
 
-    /// The same for a region that lags, which first has the monitor catch up if nobody has.
-    #[inline(always)]
-    pub(super) fn lagging_hit(
-        &self,
-        reader: Reader,
-        request: Request,
-        caught_up: &mut CaughtUp,
-    ) -> Option<Lease<'_, R::Key>> {
-        if caught_up.is_none() {
-            let region = self.region(self.index.for_address(request.address));
-            let only_lags =
-                region.state() & (objections_to(request.access) | CLOSED | LAGGING) == LAGGING;
-            // An inherited cache's gate never opens, and it must leave the parent's monitor alone.
-            if only_lags && region.covers(request.address, request.len) && self.is_gate_open() {
-                *caught_up = Some(self.environment.monitor.catch_up());
-            }
-        }
-        if *caught_up == Some(true) { self.hit(reader, request, 0) } else { None }
-    }
+/// Turns a lease into numbers, or gives it back if it is counted in its region and has no slot.
+///
+/// A lease from [`pin_fast`] always has a slot.
+#[inline(always)]
+pub fn into_raw<K: Copy>(lease: Lease<'_, K>) -> Result<RawLease, Lease<'_, K>> {
+    let (Some(slot), region) = (lease.hold.slot, lease.hold.region) else { return Err(lease) };
+    core::mem::forget(lease);
+    Ok(RawLease([
+        ptr::from_ref(slot).expose_provenance() as u64,
+        ptr::from_ref(region).expose_provenance() as u64,
+        slot.generation().into(),
+    ]))
+}
 
-    #[inline(always)]
-    fn hit(
-        &self,
-        reader: Reader,
-        request: Request,
-        objections: usize,
-    ) -> Option<Lease<'_, R::Key>> {
-        self.hit_or_refusal(reader, request, objections).map_err(|refusal| self.clear(refusal)).ok()
-    }
+/// How far [`release_fast`] got.
+#[must_use]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Release {
+    /// The lease has ended.
+    Done,
+    /// [`release_slow`] has to follow.
+    Unfinished,
+    /// The lease had been released already.
+    NotHeld,
+}
 
-    #[inline(always)]
-    pub(super) fn hit_or_refusal(
-        &self,
-        reader: Reader,
-        request: Request,
-        objections: usize,
-    ) -> Result<Lease<'_, R::Key>, Refusal<'_>> {
-        let Request { address, len, access } = request;
-        let slots =
-            self.readers.get(reader.0).filter(|_| self.is_gate_open()).ok_or(Refusal::CLEAN)?;
-        let hits = slots.hits();
-        let slot = slots.next_if_free(hits).ok_or(Refusal::CLEAN)?;
-        let region = self.mark(slot, self.index.for_address(address));
-        let objections = objections | objections_to(access) | CLOSED | UNTOUCHED | FENCED;
-        if region.state() & objections != 0 || !region.covers(address, len) {
-            return Err(Refusal(Some(slot)));
-        }
-        slots.count_hit(hits);
-        // SAFETY: the state was read after the mark, and was open.
-        Ok(unsafe { self.hold(region, Some(slot)).confirm() })
+/// Releases a raw lease with no lock and no call.
+///
+/// # Safety
+/// `lease` came from [`into_raw`] with the same `K`, its cache is alive, and no other
+/// thread releases a copy at the same time.
+#[inline(always)]
+pub unsafe fn release_fast<K: Copy>(RawLease([slot, region, generation]): RawLease) -> Release {
+    // SAFETY: the cache is alive, and both lie in its storage.
+    let (slot, region): (&Slot, &Region<K>) = unsafe {
+        (
+            &*ptr::with_exposed_provenance(slot as usize),
+            &*ptr::with_exposed_provenance(region as usize),
+        )
+    };
+    match slot.end_generation(generation as u32) {
+        true if free_slot(slot, region) => Release::Unfinished,
+        true => Release::Done,
+        false => Release::NotHeld,
     }
+}
 
-    /// Takes back the mark that a refused hit may have left.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn clear(&self, refusal: Refusal<'_>) {
-        refusal.0.inspect(|slot| self.unmark(slot));
-    }
+/// Finishes a release, which may deregister the region. It ignores another cache's lease.
+pub fn release_slow<R: Registrar, L: Lock>(
+    cache: &Cache<'_, R, L>,
+    RawLease([_, region, _]): RawLease,
+) {
+    let offset = (region as usize).wrapping_sub(cache.regions.as_ptr().addr());
+    let region = cache.regions.get(offset / size_of::<Region<R::Key>>());
+    region.inspect(|region| release_fenced(region, cache));
+}
 
-    /// Out of line, so that the hit can keep its hold in registers.
-    #[cold]
-    #[inline(never)]
-    fn unmark(&self, slot: &Slot) {
-        drop(self.regions.get(slot.id() as usize).map(|region| self.hold(region, Some(slot))));
-    }
-
-    #[inline(always)]
-    pub(super) fn hold<'c>(
-        &'c self,
-        region: &'c Region<R::Key>,
-        slot: Option<&'c Slot>,
-    ) -> Hold<'c, R::Key> {
-        Hold { region, slot, lessor: self }
-    }
-
-    #[inline(always)]
-    fn mark(&self, slot: &Slot, id: u32) -> &Region<R::Key> {
-        slot.mark(id);
-        // Keeps the mark before the load of the state; see the top of this file.
-        compiler_fence(SeqCst);
-        // SAFETY: ids come from the index, which holds only 0 and ids that the books gave out.
-        unsafe { self.regions.get_unchecked(id as usize) }
-    }
-
-    /// A region that seems to serve the request, and its state. Nothing holds it yet.
-    #[inline(always)]
-    pub(super) fn hinted(&self, pages: Span, access: Access) -> Option<(u32, usize)> {
-        let serves = |id| Some((id, self.state_if_serving(id, pages, objections_to(access))?));
-        serves(self.index.for_address(pages.start()))
-            .or_else(|| serves(self.index.for_request(pages, access)))
-    }
-
-    /// The state of `id`, if it is open, covers `span` and raises none of `objections`.
-    #[inline(always)]
-    fn state_if_serving(&self, id: u32, span: Span, objections: usize) -> Option<usize> {
-        let region = self.region(id);
-        let state = region.state();
-        (state & (objections | CLOSED) == 0 && region.covers(span.start(), span.len()))
-            .then_some(state)
-    }
-
-    /// The hit in full: it sets the clock bit, fences, and counts the lease if no slot is free.
-    #[inline]
-    pub(super) fn lease_hinted(
-        &self,
-        reader: Reader,
-        id: u32,
-        pages: Span,
-        objections: usize,
-    ) -> Option<Lease<'_, R::Key>> {
-        let slots = self.readers.get(reader.0).filter(|slots| slots.is_open());
-        let hold = match slots.and_then(|slots| slots.any_free()) {
-            Some(slot) => {
-                let hold = self.hold(self.mark(slot, id), Some(slot));
-                if !self.has_barrier {
-                    // The hit's own fence; see the top of this file.
-                    fence(SeqCst);
-                }
-                let ready = hold.region.state() & (objections | CLOSED | UNTOUCHED) == 0;
-                (ready || hold.region.touch(objections | CLOSED, 0)).then_some(hold)?
-            }
-            None => self.count_lease(self.region(id), objections | CLOSED)?,
-        };
-        if !hold.region.covers(pages.start(), pages.len()) {
-            return None;
-        }
-        match slots {
-            Some(slots) => slots.count_hit(slots.hits()),
-            // Relaxed: only a count.
-            None => _ = self.written.shared_hits.fetch_add(1, Relaxed),
-        }
-        // SAFETY: the region was open after the mark, or at the moment of counting.
-        Some(unsafe { hold.confirm() })
-    }
-
-    #[inline]
-    pub(super) fn count_lease<'c>(
-        &'c self,
-        region: &'c Region<R::Key>,
-        objections: usize,
-    ) -> Option<Hold<'c, R::Key>> {
-        region.touch(objections, ONE_LEASE).then(|| self.hold(region, None))
-    }
+/// Whether some lease has a slot, as every raw one has. Ask before dropping the cache.
+pub fn has_slot_leases<R: Registrar, L: Lock>(cache: &Cache<'_, R, L>) -> bool {
+    cache
+        .metadata()
+        .is_ok_and(|metadata| cache.readers[..metadata.readers].iter().any(Slots::holds_any))
 }

@@ -34,7 +34,7 @@ impl<'s> Index<'s> {
         Storage::bytes_for::<AtomicU32>(config.index_pages).saturating_add(by_request)
     }
 
-    /// `config` has been validated.
+    /// An empty index, for a `config` that has been validated.
     pub(super) fn new(config: &Config, storage: &mut Storage<'s>) -> Option<Self> {
         Some(Self {
             by_page: storage.take(config.index_pages)?,

@@ -4,15 +4,15 @@
 use core::fmt;
 
 use super::Error;
-use super::reader::Slot;
-use super::region::{DOOMED, FENCED, ONE_LEASE, PARKED, Region};
+use super::region::{FENCED, ONE_LEASE, PARKED, RETIRED, Region};
+use super::slots::Slot;
 use crate::sync::{SeqCst, compiler_fence, fence};
 use crate::{Access, Span};
 
 /// The cache, as far as a lease needs it.
-pub(super) trait Lessor<K>: Sync {
-    /// If `region` has no lease left, deregisters it if it is doomed, or unparks it.
-    fn reap(&self, region: &Region<K>);
+pub(super) trait LeaseSource<K>: Sync {
+    /// If `region` has no lease left, deregisters it if it is retired, or unparks it.
+    fn after_release(&self, region: &Region<K>);
 }
 
 /// Keeps a region registered until it is dropped, on any thread.
@@ -62,7 +62,7 @@ impl<K: Copy + fmt::Debug> fmt::Debug for Lease<'_, K> {
 pub(super) struct Hold<'c, K: Copy> {
     pub(super) region: &'c Region<K>,
     pub(super) slot: Option<&'c Slot>,
-    pub(super) lessor: &'c dyn Lessor<K>,
+    pub(super) cache: &'c dyn LeaseSource<K>,
 }
 
 impl<'c, K: Copy> Hold<'c, K> {
@@ -77,9 +77,9 @@ impl<'c, K: Copy> Hold<'c, K> {
 impl<K: Copy> Drop for Hold<'_, K> {
     #[inline(always)]
     fn drop(&mut self) {
-        let Some(slot) = self.slot else { return release_counted(self.region, self.lessor) };
+        let Some(slot) = self.slot else { return release_counted(self.region, self.cache) };
         if free_slot(slot, self.region) {
-            release_fenced(self.region, self.lessor);
+            release_fenced(self.region, self.cache);
         }
     }
 }
@@ -88,26 +88,26 @@ impl<K: Copy> Drop for Hold<'_, K> {
 #[inline(always)]
 pub(super) fn free_slot<K: Copy>(slot: &Slot, region: &Region<K>) -> bool {
     slot.free();
-    // Whoever dooms the region then runs the host's barrier and scans the slots. So either it
-    // sees this slot free, or this load sees the doom.
+    // Whoever retires the region then runs the host's barrier and scans the slots. So either it
+    // sees this slot free, or this load sees that it is retired.
     compiler_fence(SeqCst);
-    region.state() & (DOOMED | FENCED) != 0
+    region.state() & (RETIRED | FENCED) != 0
 }
 
 #[inline(never)]
-fn release_counted<K: Copy>(region: &Region<K>, lessor: &dyn Lessor<K>) {
+fn release_counted<K: Copy>(region: &Region<K>, cache: &dyn LeaseSource<K>) {
     let state = region.uncount();
-    if state & (DOOMED | PARKED) != 0 && state < ONE_LEASE {
-        lessor.reap(region);
+    if state & (RETIRED | PARKED) != 0 && state < ONE_LEASE {
+        cache.after_release(region);
     }
 }
 
 #[cold]
 #[inline(never)]
-pub(super) fn release_fenced<K: Copy>(region: &Region<K>, lessor: &dyn Lessor<K>) {
+pub(super) fn release_fenced<K: Copy>(region: &Region<K>, cache: &dyn LeaseSource<K>) {
     // Stands in for the host's barrier where there is none.
     fence(SeqCst);
-    if region.state() & DOOMED != 0 {
-        lessor.reap(region);
+    if region.state() & RETIRED != 0 {
+        cache.after_release(region);
     }
 }

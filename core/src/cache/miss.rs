@@ -1,9 +1,9 @@
 //! Registering a new region.
 #![allow(unsafe_code, reason = "publishes the key")]
 
-use super::books::{Books, List, Phase};
 use super::merge::Plan;
-use super::region::{CLOSED, DOOMED, EXPOSED, FENCED, LAGGING, objections_of};
+use super::metadata::{CacheMetadata, List, Phase};
+use super::region::{CLOSED, EXPOSED, FENCED, LAGGING, RETIRED, rights_flags};
 use super::statistics::Reason;
 use super::{Cache, Error, Guard, Lease, Limit, Notice, Unwatched};
 use crate::{Access, DeviceError, Lock, Registrar, Span};
@@ -47,7 +47,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     #[inline(always)]
     pub(super) fn register<'c>(
         &'c self,
-        mut books: Guard<'c, 's, L>,
+        mut metadata: Guard<'c, 's, L>,
         miss: Miss,
     ) -> Result<Lease<'c, R::Key>, Error> {
         let bytes = miss.pages.len();
@@ -60,45 +60,46 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         if bytes > self.budget().limit() {
             return Err(Error::TooLarge { bytes, limit: Limit::Bytes(self.budget().limit()) });
         }
-        if books.len(List::Garbage) != 0 {
+        if metadata.len(List::Garbage) != 0 {
             // A failure is counted and sent to the host. It is not this pin's.
-            let _ = self.collect_garbage(&mut books);
+            let _ = self.collect_garbage(&mut metadata);
         }
 
         if miss.keep == (Keep::IfWatched { has_neighbours: true }) {
-            return self.register_merged(books, miss);
+            return self.register_merged(metadata, miss);
         }
-        self.attempt(books, miss, miss.plain())
+        self.attempt(metadata, miss, miss.plain())
     }
 
     #[inline(never)]
     fn register_merged<'c>(
         &'c self,
-        mut books: Guard<'c, 's, L>,
+        mut metadata: Guard<'c, 's, L>,
         miss: Miss,
     ) -> Result<Lease<'c, R::Key>, Error> {
-        let mut plan = self.merged(&books, miss.plain());
+        let mut plan = self.merged(&metadata, miss.plain());
         loop {
-            match self.attempt(books, miss, plan) {
+            match self.attempt(metadata, miss, plan) {
                 Err(_) if plan != miss.plain() => {
-                    (books, plan) = (self.current_books()?, miss.plain())
+                    (metadata, plan) = (self.current_metadata()?, miss.plain())
                 }
                 result => return result,
             }
         }
     }
 
-    /// Inlined, so that the common miss sheds all that has to do with merging.
+    /// Registers `plan` and publishes its region. It is inlined, so that the common miss sheds all
+    /// that has to do with merging.
     #[inline(always)]
     fn attempt<'c>(
         &'c self,
-        mut books: Guard<'c, 's, L>,
+        mut metadata: Guard<'c, 's, L>,
         mut miss: Miss,
         plan: Plan,
     ) -> Result<Lease<'c, R::Key>, Error> {
-        let id = self.reserve(&mut books, miss, plan)?;
-        let freed = books.freed;
-        drop(books);
+        let id = self.reserve(&mut metadata, miss, plan)?;
+        let freed = metadata.freed;
+        drop(metadata);
 
         let is_merged = plan != miss.plain();
         let watched = match miss.keep {
@@ -119,17 +120,18 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             _ => self.register_or_evict(plan, freed),
         };
 
-        let mut books = self.books()?;
-        let key = registered.inspect_err(|_| self.free(&mut books, id))?;
+        let mut metadata = self.metadata()?;
+        let key = registered.inspect_err(|_| self.free(&mut metadata, id))?;
         if let Err(why) = watched {
             (miss.keep, miss.reason) = (Keep::Never, reason_for(why));
         }
-        let is_open = self.commit(&mut books, id, key, miss, plan, watched == Ok(Notice::Lagging));
-        if books.len(List::Garbage) != 0 {
+        let is_open =
+            self.commit(&mut metadata, id, key, miss, plan, watched == Ok(Notice::Lagging));
+        if metadata.len(List::Garbage) != 0 {
             // As in `register`.
-            let _ = self.collect_garbage(&mut books);
+            let _ = self.collect_garbage(&mut metadata);
         }
-        drop(books);
+        drop(metadata);
         if is_open {
             self.index.add_region(id, plan.pages);
         }
@@ -144,7 +146,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     #[inline(always)]
     fn commit(
         &self,
-        books: &mut Books<'_>,
+        metadata: &mut CacheMetadata<'_>,
         id: u32,
         key: R::Key,
         miss: Miss,
@@ -152,7 +154,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         is_lagging: bool,
     ) -> bool {
         let phase = match miss.keep {
-            _ if books.phase(id) == Phase::Spoiled => Phase::Held,
+            _ if metadata.phase(id) == Phase::SingleUse => Phase::Held,
             Keep::Never => Phase::Held,
             Keep::IfWatched { .. } if miss.stays => Phase::Cached,
             Keep::IfWatched { .. } => Phase::Transient,
@@ -161,25 +163,25 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         };
         if phase == Phase::Cached && miss.keep == (Keep::IfWatched { has_neighbours: true }) {
             let mut from = plan.pages.start();
-            while let Some((absorbed, span)) = self.next_absorbed(books, plan, from, |_| true) {
+            while let Some((absorbed, span)) = self.next_absorbed(metadata, plan, from, |_| true) {
                 from = span.start();
-                books.statistics.merges += 1;
-                self.doom(books, absorbed);
+                metadata.statistics.merges += 1;
+                self.retire(metadata, absorbed);
             }
         }
-        books.set_phase(id, phase);
+        metadata.set_phase(id, phase);
 
         let is_open = matches!(phase, Phase::Cached | Phase::Persistent | Phase::Owned);
         // Its owner chose the rights of owned memory, so it also serves those who need none.
         let waived = if phase == Phase::Owned { EXPOSED } else { 0 };
-        let state = objections_of(plan.access, self.config.widen_rights) & !waived
-            | if is_open { 0 } else { CLOSED | DOOMED }
+        let state = rights_flags(plan.access, self.config.widen_rights) & !waived
+            | if is_open { 0 } else { CLOSED | RETIRED }
             | if is_lagging { LAGGING } else { 0 }
             | if self.has_barrier { 0 } else { FENCED };
         // SAFETY: this thread reserved the region, and publishes it only here.
         unsafe { self.region(id).publish(key, state) };
 
-        let statistics = &mut books.statistics;
+        let statistics = &mut metadata.statistics;
         *(miss.reason)(&mut statistics.misses) += 1;
         statistics.regions += 1;
         statistics.bytes += plan.pages.len();

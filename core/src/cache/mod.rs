@@ -1,58 +1,57 @@
 //! The registration cache: the key for any buffer, with a hit that takes no lock.
 //!
 //! ```text
-//! pin ─ index ─▶ region ─ mark a slot, validate ─▶ lease         hit.rs, no lock
+//! pin ─ index ─▶ region ─ mark a slot, validate ─▶ lease         lock_free.rs
 //!         │ no
 //!         ▼
-//!       tree ─ covering region ─▶ lease                          lookup.rs
+//!       tree ─ covering region ─▶ lease                          search.rs
 //!         │ no
 //!         ▼
 //!       merge ─▶ make room ─▶ watch ─▶ register ─▶ lease         miss.rs
 //! ```
 //!
-//! The tree and the lists in `books.rs` are the truth, under one lock. The index holds only hints.
+//! The tree and the lists in `metadata.rs` are the truth, under one lock. The index holds only hints.
 
-mod books;
 mod budget;
 mod config;
 mod environment;
 mod error;
 mod evict;
-mod for_rails;
 mod gate;
-mod hit;
+pub mod hit;
 mod index;
 mod invalidate;
 mod lease;
+mod lock_free;
 mod lookup;
 mod merge;
+mod metadata;
 mod miss;
-mod raw;
-mod reader;
 mod region;
 mod retire;
+mod search;
+mod slots;
 mod statistics;
 
+pub use crate::base::error::Limit;
+pub use crate::readers::{Host, Reader};
 pub use budget::Budget;
 pub use config::Config;
-pub use environment::{Environment, Host, Monitor, Notice, Unwatched};
-pub use error::{Error, Limit};
+pub use environment::{Environment, Monitor, Notice, Unwatched};
+pub use error::Error;
 pub use lease::Lease;
 pub use lookup::Request;
-#[doc(hidden)]
-pub use raw::{RawLease, Refusal, Release};
-pub use reader::Reader;
 pub use statistics::{Misses, Statistics};
 
 use core::fmt;
 
-use crate::lock::{Mutex, MutexGuard};
+use crate::base::lock::{Mutex, MutexGuard};
 use crate::sync::{AtomicUsize, Relaxed};
-use crate::{Lock, Registrar, SpinLock, Storage};
-use books::Books;
+use crate::{Lock, PageSize, Registrar, SpinLock, Storage};
 use index::Index;
-use reader::Slots;
+use metadata::CacheMetadata;
 use region::Region;
+use slots::Slots;
 
 /// Keeps registrations for reuse, within limits, until their pages are released.
 ///
@@ -78,13 +77,13 @@ pub struct Cache<'s, R: Registrar, L: Lock = SpinLock> {
 
 #[repr(align(128))]
 struct Written<'s, L: Lock> {
-    books: Mutex<L, Books<'s>>,
+    metadata: Mutex<L, CacheMetadata<'s>>,
     own_budget: Budget,
     /// Lock-free hits by readers that have no slots.
     shared_hits: AtomicUsize,
 }
 
-type Guard<'c, 's, L> = MutexGuard<'c, L, Books<'s>>;
+type Guard<'c, 's, L> = MutexGuard<'c, L, CacheMetadata<'s>>;
 
 impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// An empty cache. `storage` needs [`Config::storage_bytes`].
@@ -102,8 +101,9 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let regions: &[Region<R::Key>] = storage.take(entries).ok_or(short)?;
         let index = Index::new(&config, &mut storage).ok_or(short)?;
         let head = environment.journal.settled_head(|round| environment.host.pause(round));
-        let books = Books::new(entries, environment.journal.end(), &mut storage).ok_or(short)?;
-        regions[books::NONE as usize].vacate();
+        let metadata =
+            CacheMetadata::new(entries, environment.journal.end(), &mut storage).ok_or(short)?;
+        regions[metadata::NONE as usize].vacate();
 
         let limits = registrar.limits();
         config.max_regions = config.max_regions.min(limits.max_regions);
@@ -120,7 +120,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             has_barrier: environment.host.barrier(),
             registrar,
             written: Written {
-                books: Mutex::new(books),
+                metadata: Mutex::new(metadata),
                 own_budget: Budget::new(config.max_bytes),
                 shared_hits: AtomicUsize::new(0),
             },
@@ -134,9 +134,10 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
     /// The counters, with every release that was reported so far taken into account.
     pub fn statistics(&self) -> Result<Statistics, Error> {
-        let books = self.current_books()?;
-        let mut statistics = books.statistics;
-        let by_readers: u64 = self.readers[..books.readers].iter().map(|it| it.hits() as u64).sum();
+        let metadata = self.current_metadata()?;
+        let mut statistics = metadata.statistics;
+        let by_readers: u64 =
+            self.readers[..metadata.readers].iter().map(|it| it.hits() as u64).sum();
         // Relaxed: only a count.
         statistics.hits += by_readers + self.written.shared_hits.load(Relaxed) as u64;
         statistics.max_regions = self.config.max_regions;
@@ -145,14 +146,26 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     /// Takes the lock, except in a forked child, where a thread that is gone may hold it.
-    fn books(&self) -> Result<Guard<'_, 's, L>, Error> {
+    fn metadata(&self) -> Result<Guard<'_, 's, L>, Error> {
         if self.environment.host.is_inherited() {
             return Err(Error::Inherited);
         }
-        Ok(self.written.books.lock())
+        Ok(self.written.metadata.lock())
     }
 
-    fn budget(&self) -> &Budget {
+    pub(crate) fn page_size(&self) -> PageSize {
+        self.config.page_size
+    }
+
+    pub(crate) fn max_region_bytes(&self) -> usize {
+        self.max_region_bytes
+    }
+
+    pub(crate) fn monitor(&self) -> &dyn Monitor {
+        self.environment.monitor
+    }
+
+    pub(crate) fn budget(&self) -> &Budget {
         self.environment.budget.unwrap_or(&self.written.own_budget)
     }
 

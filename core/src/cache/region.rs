@@ -4,22 +4,23 @@
 use core::cell::UnsafeCell;
 use core::mem::MaybeUninit;
 
-use crate::storage::Zeroable;
+use bytemuck::Zeroable;
+
 use crate::sync::{AcqRel, Acquire, AtomicUsize, Relaxed, Release};
 use crate::{Access, Span};
 
-// Each low bit of the state is an objection to some requests, so that a hit is one `test`.
+// Each low bit of the state conflicts with some requests, so that a hit is one `test`.
 
 /// Bits 0 to 3: the rights that the region lacks, placed as in `Access`.
 const RIGHTS: usize = 0b1111;
-/// It objects to strict requests.
+/// The region has relaxed ordering, which conflicts with strict requests.
 const RELAXED: usize = Access::RELAXED_ORDERING.bits() as usize;
-/// Bits 5 to 7: the remote rights that it has, which object to requests without them.
+/// Bits 5 to 7: the remote rights that it has, which conflict with requests without them.
 const SURPLUS_SHIFT: u32 = 4;
 const REMOTE: usize = Access::all().remote().bits() as usize;
-/// It objects to requests with no remote right at all.
+/// The region has a remote right, which conflicts with requests that ask for none.
 pub(super) const EXPOSED: usize = 1 << 8;
-/// It takes no lease without the lock.
+/// The region takes no lease without the lock.
 pub(super) const CLOSED: usize = 1 << 9;
 /// The clock bit, inverted. The hit that clears it does so atomically, so a region that was never
 /// hit is in nobody's slot, and can go without a barrier.
@@ -29,15 +30,15 @@ pub(super) const LAGGING: usize = 1 << 11;
 /// The host has no barrier, so taking and releasing a slot each need a fence.
 pub(super) const FENCED: usize = 1 << 12;
 /// Whoever releases a lease must see whether it was the last, and if so deregister.
-pub(super) const DOOMED: usize = 1 << 13;
+pub(super) const RETIRED: usize = 1 << 13;
 /// Whoever releases the last counted lease must put it back on the clock.
 pub(super) const PARKED: usize = 1 << 14;
 /// The remaining bits count the leases that hold no slot.
 pub(super) const ONE_LEASE: usize = 1 << 15;
 
-/// The objections that rule a region out for a request.
+/// The flags that rule a region out for a request.
 #[inline(always)]
-pub(super) const fn objections_to(request: Access) -> usize {
+pub(super) const fn conflicts_with(request: Access) -> usize {
     const TABLE: [u16; 32] = {
         let (mut table, mut bits) = ([0; 32], 0);
         while bits < table.len() {
@@ -54,8 +55,8 @@ pub(super) const fn objections_to(request: Access) -> usize {
     TABLE[request.bits() as usize % TABLE.len()] as usize
 }
 
-/// The objections that a region with `access` raises.
-pub(super) const fn objections_of(access: Access, widen_rights: bool) -> usize {
+/// The flags that describe the rights of a region with `access`.
+pub(super) const fn rights_flags(access: Access, widen_rights: bool) -> usize {
     let has = access.bits() as usize;
     let surplus = match has & REMOTE {
         remote if remote != 0 && !widen_rights => remote << SURPLUS_SHIFT | EXPOSED,
@@ -65,7 +66,9 @@ pub(super) const fn objections_of(access: Access, widen_rights: bool) -> usize {
 }
 
 /// The bounds and the key change only while the region is closed and nobody holds a lease.
+#[derive(Zeroable)]
 #[repr(C, align(64))]
+#[zeroable(bound = "")]
 pub(super) struct Region<K> {
     state: AtomicUsize,
     /// Relaxed, like `len`: they are trusted only after a lease has acquired the state.
@@ -74,8 +77,6 @@ pub(super) struct Region<K> {
     key: UnsafeCell<MaybeUninit<K>>,
 }
 
-// SAFETY: atomics and a `MaybeUninit`.
-unsafe impl<K> Zeroable for Region<K> {}
 // SAFETY: the key is written only when no other thread may read it: see `publish`.
 unsafe impl<K: Send + Sync> Sync for Region<K> {}
 
@@ -147,10 +148,10 @@ impl<K: Copy> Region<K> {
         self.state.fetch_and(!flags, Relaxed);
     }
 
-    /// Sets the clock bit and adds `leases`, unless the region raises one of `objections`.
+    /// Sets the clock bit and adds `leases`, unless the region has one of the flags in `conflicts`.
     #[inline]
-    pub(super) fn touch(&self, objections: usize, leases: usize) -> bool {
-        let admit = |state: usize| match state & objections {
+    pub(super) fn touch(&self, conflicts: usize, leases: usize) -> bool {
+        let admit = |state: usize| match state & conflicts {
             0 => (state & !UNTOUCHED).checked_add(leases),
             _ => None,
         };

@@ -1,137 +1,138 @@
 //! The end of a region: closing it, waiting for its leases, and deregistering it once.
 #![allow(unsafe_code, reason = "deregisters keys")]
 
-use super::books::{Books, List, NONE, Phase};
-use super::lease::Lessor;
-use super::region::{CLOSED, DOOMED, ONE_LEASE, PARKED, Region, UNTOUCHED};
+use super::lease::LeaseSource;
+use super::metadata::{CacheMetadata, List, NONE, Phase};
+use super::region::{CLOSED, ONE_LEASE, PARKED, RETIRED, Region, UNTOUCHED};
 use super::{Cache, Error, Guard};
 use crate::sync::{SeqCst, fence};
 use crate::{Lock, Registrar};
 
 /// How many pauses to wait for another thread's deregistration.
-pub(super) const PATIENCE: u32 = 10_000;
+pub(super) const MAX_PAUSES: u32 = 10_000;
 
 impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// Sets `flags`, which include `UNTOUCHED`, and notes whether hits may have left marks.
-    pub(super) fn raise(&self, books: &mut Books<'_>, id: u32, flags: usize) {
+    pub(super) fn raise(&self, metadata: &mut CacheMetadata<'_>, id: u32, flags: usize) {
         if self.region(id).raise(flags) & UNTOUCHED == 0 {
-            books.record(id).marked_in = books.epoch;
+            metadata.record(id).marked_in = metadata.epoch;
         }
     }
 
     /// Takes a valid region out of use. Deregistering it is left to `collect_garbage`.
-    pub(super) fn doom(&self, books: &mut Books<'_>, id: u32) {
-        self.raise(books, id, UNTOUCHED | CLOSED | DOOMED);
-        // Holders of older marks must see the doom too, or be seen to have let go.
-        if books.record(id).marked_in != 0 {
-            books.record(id).marked_in = books.epoch;
+    pub(super) fn retire(&self, metadata: &mut CacheMetadata<'_>, id: u32) {
+        self.raise(metadata, id, UNTOUCHED | CLOSED | RETIRED);
+        // Holders of older marks must see that it is retired too, or be seen to have let go.
+        if metadata.record(id).marked_in != 0 {
+            metadata.record(id).marked_in = metadata.epoch;
         }
-        books.set_phase(id, Phase::Garbage);
+        metadata.set_phase(id, Phase::Garbage);
     }
 
     /// A guess, unless the region is closed and its marks have been made visible.
-    pub(super) fn is_leased(&self, books: &Books<'_>, id: u32) -> bool {
+    pub(super) fn is_leased(&self, metadata: &CacheMetadata<'_>, id: u32) -> bool {
         // Slots first: a lease that is cloned is counted before its slot is freed.
-        self.readers[..books.readers].iter().any(|slots| slots.holds(id))
+        self.readers[..metadata.readers].iter().any(|slots| slots.holds(id))
             || self.region(id).state() >= ONE_LEASE
     }
 
     /// Whether a closed region certainly has no lease. One barrier serves all that are closed.
-    pub(super) fn is_idle(&self, books: &mut Books<'_>, id: u32) -> bool {
-        let marked_in = books.record(id).marked_in;
+    pub(super) fn is_idle(&self, metadata: &mut CacheMetadata<'_>, id: u32) -> bool {
+        let marked_in = metadata.record(id).marked_in;
         if marked_in == 0 {
             return self.region(id).state() < ONE_LEASE;
         }
-        if marked_in == books.epoch {
-            // This side's fence between closing the region and reading the slots; see `hit.rs`.
+        if marked_in == metadata.epoch {
+            // This side's fence between closing the region and reading the slots; see `lock_free.rs`.
             fence(SeqCst);
             if self.has_barrier && !self.environment.host.barrier() {
                 return false;
             }
-            books.epoch = books.epoch.checked_add(1).unwrap_or(1);
+            metadata.epoch = metadata.epoch.checked_add(1).unwrap_or(1);
         }
-        !self.is_leased(books, id)
+        !self.is_leased(metadata, id)
     }
 
-    /// Deregisters the doomed regions that have no lease. Returns how many, and the first failure.
+    /// Deregisters the retired regions that have no lease. Returns how many, and the first failure.
     pub(super) fn collect_garbage(
         &self,
-        books: &mut Guard<'_, 's, L>,
+        metadata: &mut Guard<'_, 's, L>,
     ) -> (usize, Result<(), Error>) {
         let (mut collected, mut outcome) = (0, Ok(()));
         // Bounded, since other threads may add more whenever the lock is let go.
-        for _ in 0..books.len(List::Garbage) {
-            let Some(id) = books.first(List::Garbage) else { break };
-            if self.is_idle(books, id) {
-                let result = self.deregister(books, id);
+        for _ in 0..metadata.len(List::Garbage) {
+            let Some(id) = metadata.first(List::Garbage) else { break };
+            if self.is_idle(metadata, id) {
+                let result = self.deregister(metadata, id);
                 collected += usize::from(result.is_ok());
                 outcome = outcome.and(result);
             } else {
-                books.set_phase(id, Phase::Held);
+                metadata.set_phase(id, Phase::Held);
             }
         }
         (collected, outcome)
     }
 
     /// Deregisters a registered region that is closed and idle, letting go of the lock meanwhile.
-    pub(super) fn deregister(&self, books: &mut Guard<'_, 's, L>, id: u32) -> Result<(), Error> {
+    pub(super) fn deregister(&self, metadata: &mut Guard<'_, 's, L>, id: u32) -> Result<(), Error> {
         let region = self.region(id);
         let pages = region.pages();
-        books.set_phase(id, Phase::Leaving);
-        books.leaving += 1;
-        let result = Guard::unlocked(books, || {
+        metadata.set_phase(id, Phase::Leaving);
+        metadata.leaving += 1;
+        let result = Guard::unlocked(metadata, || {
             // SAFETY: the region is registered, and only the thread that made it `Leaving` gets here.
             unsafe { self.registrar.deregister(region.key(), pages) }
                 .inspect_err(|&cause| self.environment.host.deregistration_failed(pages, cause))
         });
-        books.leaving -= 1;
+        metadata.leaving -= 1;
         if let Err(cause) = result {
-            books.statistics.failed_deregistrations += 1;
-            books.set_phase(id, Phase::Stuck);
+            metadata.statistics.failed_deregistrations += 1;
+            metadata.set_phase(id, Phase::Stuck);
             return Err(Error::Deregister { pages, cause });
         }
-        books.freed = books.freed.wrapping_add(1);
-        books.statistics.regions -= 1;
-        books.statistics.bytes -= pages.len();
-        self.free(books, id);
+        metadata.freed = metadata.freed.wrapping_add(1);
+        metadata.statistics.regions -= 1;
+        metadata.statistics.bytes -= pages.len();
+        self.free(metadata, id);
         Ok(())
     }
 
     /// Returns the id and the charge of a region that the registrar does not hold.
-    pub(super) fn free(&self, books: &mut Books<'_>, id: u32) {
+    pub(super) fn free(&self, metadata: &mut CacheMetadata<'_>, id: u32) {
         let region = self.region(id);
         region.vacate();
         self.budget().refund(region.pages().len());
-        books.charged -= 1;
-        books.set_phase(id, Phase::Free);
+        metadata.charged -= 1;
+        metadata.set_phase(id, Phase::Free);
     }
 
-    /// For `drop`, when any lease that is left has been forgotten.
+    /// Deregisters every region, for `drop`, when any lease that is left has been forgotten.
     pub(super) fn deregister_everything(&mut self) {
-        let Ok(mut books) = self.books() else { return };
-        for id in NONE + 1..books.unused {
-            let phase = books.phase(id);
+        let Ok(mut metadata) = self.metadata() else { return };
+        for id in NONE + 1..metadata.unused {
+            let phase = metadata.phase(id);
             if phase.is_valid() || matches!(phase, Phase::Garbage | Phase::Held | Phase::Stuck) {
                 // A failure goes to the host, and there is nobody else to tell.
-                let _ = self.deregister(&mut books, id);
+                let _ = self.deregister(&mut metadata, id);
             }
         }
     }
 }
 
-impl<R: Registrar, L: Lock> Lessor<R::Key> for Cache<'_, R, L> {
-    fn reap(&self, region: &Region<R::Key>) {
+impl<R: Registrar, L: Lock> LeaseSource<R::Key> for Cache<'_, R, L> {
+    fn after_release(&self, region: &Region<R::Key>) {
         let offset = core::ptr::from_ref(region).addr() - self.regions.as_ptr().addr();
         let id = (offset / size_of::<Region<R::Key>>()) as u32;
-        let Ok(mut books) = self.books() else { return };
+        let Ok(mut metadata) = self.metadata() else { return };
         // The id may have been reused since the lease ended, so everything is checked afresh.
-        let is_doomed = matches!(books.phase(id), Phase::Transient | Phase::Garbage | Phase::Held);
-        if is_doomed && self.is_idle(&mut books, id) {
+        let is_retired =
+            matches!(metadata.phase(id), Phase::Transient | Phase::Garbage | Phase::Held);
+        if is_retired && self.is_idle(&mut metadata, id) {
             // A failure is counted and sent to the host.
-            let _ = self.deregister(&mut books, id);
-        } else if books.phase(id) == Phase::Parked && region.state() < ONE_LEASE {
+            let _ = self.deregister(&mut metadata, id);
+        } else if metadata.phase(id) == Phase::Parked && region.state() < ONE_LEASE {
             region.lower(PARKED);
-            books.set_phase(id, Phase::Cached);
+            metadata.set_phase(id, Phase::Cached);
         }
     }
 }

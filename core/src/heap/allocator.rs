@@ -9,7 +9,7 @@ use super::extents::Rule;
 use super::tlsf::Tlsf;
 use super::{Block, Error, MIN_ALIGN, Offset};
 use crate::Source;
-use crate::conformance::{Violation, require};
+use crate::base::error::{Violation, require};
 
 /// How a [`Heap`](super::Heap) places its blocks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -27,7 +27,6 @@ pub enum Strategy {
 
 impl Strategy {
     /// Every name that [`from_name`](Self::from_name) takes.
-    #[doc(hidden)]
     pub const NAMES: &[(&str, Self)] = &[
         ("bucket", Self::Bucket),
         ("tlsf", Self::Tlsf),
@@ -51,7 +50,7 @@ pub(super) trait Allocator {
     fn allocate(
         &mut self,
         blocks: &mut Blocks,
-        books: &dyn Source,
+        metadata: &dyn Source,
         size: usize,
         align: usize,
     ) -> Result<Option<Block>, Error>;
@@ -63,7 +62,7 @@ pub(super) trait Allocator {
     fn resize(
         &mut self,
         blocks: &mut Blocks,
-        books: &dyn Source,
+        metadata: &dyn Source,
         block: Block,
         size: usize,
     ) -> Option<usize>;
@@ -72,7 +71,7 @@ pub(super) trait Allocator {
         &mut self,
         blocks: &mut Blocks,
         source: &dyn Source,
-        books: &dyn Source,
+        metadata: &dyn Source,
         layout: Layout,
     ) -> Result<(), Error>;
 
@@ -89,11 +88,11 @@ pub(super) trait Allocator {
     /// Frees whatever it holds only for speed.
     fn tidy(&mut self, _: &mut Blocks) {}
 
-    fn book_bytes(&self) -> usize {
+    fn metadata_bytes(&self) -> usize {
         0
     }
 
-    fn release_books(&mut self, _: &dyn Source) {}
+    fn release_metadata(&mut self, _: &dyn Source) {}
 
     fn audit(&self, blocks: &Blocks) -> Result<(), Violation>;
 }
@@ -102,11 +101,11 @@ impl<R: Rule> Allocator for R {
     fn allocate(
         &mut self,
         blocks: &mut Blocks,
-        books: &dyn Source,
+        metadata: &dyn Source,
         size: usize,
         align: usize,
     ) -> Result<Option<Block>, Error> {
-        blocks.reserve(books)?;
+        blocks.reserve(metadata)?;
         Ok(R::take(blocks, blocks.granules(size), align).map(|extent| blocks.block(extent)))
     }
 
@@ -120,11 +119,11 @@ impl<R: Rule> Allocator for R {
     fn resize(
         &mut self,
         blocks: &mut Blocks,
-        books: &dyn Source,
+        metadata: &dyn Source,
         block: Block,
         size: usize,
     ) -> Option<usize> {
-        blocks.reserve(books).ok()?;
+        blocks.reserve(metadata).ok()?;
         let extent = R::stretch(blocks, blocks.taken_at(block.offset)?, blocks.granules(size))?;
         Some(blocks.block(extent).size)
     }
@@ -133,10 +132,10 @@ impl<R: Rule> Allocator for R {
         &mut self,
         blocks: &mut Blocks,
         source: &dyn Source,
-        books: &dyn Source,
+        metadata: &dyn Source,
         layout: Layout,
     ) -> Result<(), Error> {
-        blocks.add_segment(source, books, layout, false).map(|whole| R::adopt(blocks, whole))
+        blocks.add_segment(source, metadata, layout, false).map(|whole| R::adopt(blocks, whole))
     }
 
     fn segment_for(&self, size: usize) -> Option<usize> {

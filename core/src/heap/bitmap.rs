@@ -1,5 +1,7 @@
 //! A set of numbers that finds a member's neighbours in constant time.
 
+use bytemuck::Zeroable;
+
 use super::words::Words;
 
 /// Enough for 2^32 bits in words of 32.
@@ -10,6 +12,7 @@ pub(crate) type Levels = [u32; LEVELS];
 
 /// Each bit of a level says whether a word of the level below has any bit set. The first number
 /// and the last are always members, so that every search finds one.
+#[derive(Zeroable)]
 pub(crate) struct Bitmap<W> {
     pub(crate) words: W,
     pub(crate) levels: Levels,

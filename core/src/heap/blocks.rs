@@ -2,23 +2,23 @@
 //!
 //! An allocated block costs one bit. A free one has a record, which is on the list for its size
 //! and on the short chain for its place.
-#![allow(unsafe_code, reason = "records start as zeros")]
 
 use core::alloc::Layout;
 use core::ptr::NonNull;
+
+use bytemuck::Zeroable;
 
 use super::extents::{Extent, Extents};
 use super::lists::{LIST_WORDS, Lists, list_of};
 use super::segment::{CELL, Segment};
 use super::table::Table;
 use super::{Block, Error, Offset, SEGMENT_ALIGN, Statistics};
-use crate::conformance::{Violation, require};
-use crate::storage::Zeroable;
+use crate::base::error::{Violation, require};
 use crate::tree::{IntervalTree, Node};
 use crate::{Source, Span};
 
 /// A free block. Links are indices of records, and 0 is none.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Zeroable)]
 struct Record {
     extent: Extent,
     previous: u32,
@@ -26,13 +26,6 @@ struct Record {
     next: u32,
     next_in_cell: u32,
 }
-
-// SAFETY: only integers.
-unsafe impl Zeroable for Record {}
-// SAFETY: an integer.
-unsafe impl Zeroable for u32 {}
-// SAFETY: an integer.
-unsafe impl Zeroable for u64 {}
 
 pub(super) struct Blocks {
     pub(super) segments: Table<Segment>,
@@ -82,9 +75,9 @@ impl Blocks {
 
     /// Call it before splitting. Then nothing that follows, and no later free, needs memory.
     #[inline]
-    pub(super) fn reserve(&mut self, books: &dyn Source) -> Result<(), Error> {
+    pub(super) fn reserve(&mut self, metadata: &dyn Source) -> Result<(), Error> {
         Ok(self.records.reserve(
-            books,
+            metadata,
             self.count + MOST_SPLITS + 1,
             self.last_record as usize + 1,
         )?)
@@ -94,20 +87,20 @@ impl Blocks {
     pub(super) fn add_segment(
         &mut self,
         source: &dyn Source,
-        books: &dyn Source,
+        metadata: &dyn Source,
         layout: Layout,
         has_slabs: bool,
     ) -> Result<Extent, Error> {
         if layout.size() >> self.shift == 0 {
             return Err(Error::OutOfMemory { size: layout.size() });
         }
-        self.reserve(books)?;
+        self.reserve(metadata)?;
         let used = self.segments.len();
         let index = (self.first_gap..used).find(|&it| self.segments[it].size == 0).unwrap_or(used);
         self.first_gap = index;
-        self.segments.reserve(books, (index + 1).max(4), used)?;
-        self.by_address.nodes_mut().reserve(books, self.segments.len(), used)?;
-        let mut segment = Segment::acquire(source, books, layout, 1 << self.shift, has_slabs)?;
+        self.segments.reserve(metadata, (index + 1).max(4), used)?;
+        self.by_address.nodes_mut().reserve(metadata, self.segments.len(), used)?;
+        let mut segment = Segment::acquire(source, metadata, layout, 1 << self.shift, has_slabs)?;
         segment.span().and_then(|span| self.by_address.insert(index as u32, span).ok());
         let len = self.granules(segment.usable);
         (segment.taken, self.count) = (1, self.count + 1);
@@ -118,7 +111,7 @@ impl Blocks {
     pub(super) fn release_free_segments(
         &mut self,
         source: &dyn Source,
-        books: &dyn Source,
+        metadata: &dyn Source,
     ) -> usize {
         let mut released = 0;
         for index in 0..self.segments.len() as u32 {
@@ -129,17 +122,17 @@ impl Blocks {
                 }
                 released += self.segment(index).size;
                 self.first_gap = self.first_gap.min(index as usize);
-                self.segments[index as usize].release(source, books);
+                self.segments[index as usize].release(source, metadata);
             }
         }
         released
     }
 
-    pub(super) fn release_everything(&mut self, source: &dyn Source, books: &dyn Source) {
-        self.segments.iter_mut().for_each(|segment| segment.release(source, books));
-        self.segments.release(books);
-        self.records.release(books);
-        self.by_address.nodes_mut().release(books);
+    pub(super) fn release_everything(&mut self, source: &dyn Source, metadata: &dyn Source) {
+        self.segments.iter_mut().for_each(|segment| segment.release(source, metadata));
+        self.segments.release(metadata);
+        self.records.release(metadata);
+        self.by_address.nodes_mut().release(metadata);
     }
 
     #[inline]
@@ -239,12 +232,6 @@ impl Blocks {
         Some(Offset::at(index, address - span.start()))
     }
 
-    pub(super) fn copy(&self, from: Offset, to: Offset, len: usize) {
-        let [from, to] =
-            [from, to].map(|offset| (&self.segments[offset.segment()], offset.within()));
-        Segment::copy(from, to, len);
-    }
-
     pub(super) fn statistics(&self) -> Statistics {
         let segments = || self.segments.iter().filter(|segment| segment.size != 0);
         let tables =
@@ -252,7 +239,7 @@ impl Blocks {
         Statistics {
             segments: segments().count(),
             segment_bytes: segments().map(|segment| segment.size).sum(),
-            book_bytes: tables + segments().map(Segment::book_bytes).sum::<usize>(),
+            book_bytes: tables + segments().map(Segment::metadata_bytes).sum::<usize>(),
             ..Statistics::default()
         }
     }
@@ -354,8 +341,9 @@ impl Extents for Blocks {
         Some(self.claim(id))
     }
 
-    /// It looks only at the heads of lists, smallest first. Without padding the second fits, and
-    /// with it one of a fixed number does. Only an alignment that some segments lack needs more.
+    /// Takes a free block that fits off its list. It looks only at the heads of lists, smallest
+    /// first. Without padding the second fits, and with it one of a fixed number does. Only an
+    /// alignment that some segments lack needs more.
     #[inline]
     fn claim_fitting(&mut self, len: u32, align: usize) -> Option<(Extent, u32)> {
         let padding_in = |id: u32| {

@@ -1,7 +1,8 @@
 //! Slabs of equal blocks for each size class, carved from a coalescing heap.
-#![allow(unsafe_code, reason = "slabs start as zeros")]
 
 use core::alloc::Layout;
+
+use bytemuck::Zeroable;
 
 use super::allocator::Allocator;
 use super::blocks::Blocks;
@@ -11,8 +12,7 @@ use super::table::Table;
 use super::tlsf::Tlsf;
 use super::{Block, Error, Offset};
 use crate::Source;
-use crate::conformance::{Violation, require};
-use crate::storage::Zeroable;
+use crate::base::error::{Violation, require};
 
 /// Slabs and large blocks are whole granules, so each granule belongs to at most one slab.
 pub(super) const GRANULE: usize = 1024;
@@ -24,7 +24,7 @@ fn blocks_per_slab(size: usize) -> usize {
 }
 
 /// Links are indices of slabs, and 0 is none.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Zeroable)]
 #[repr(C, align(64))]
 struct Slab {
     /// A bit for each free block. While any is set, the slab is on its class's list.
@@ -43,9 +43,6 @@ struct Slab {
     /// 1 while it is among the candidates.
     is_candidate: u8,
 }
-
-// SAFETY: only integers.
-unsafe impl Zeroable for Slab {}
 
 impl Slab {
     #[inline(always)]
@@ -174,12 +171,12 @@ impl Bucket {
     fn add_slab(
         &mut self,
         blocks: &mut Blocks,
-        books: &dyn Source,
+        metadata: &dyn Source,
         class: usize,
     ) -> Result<bool, Error> {
-        self.slabs.reserve(books, (self.last as usize + 2).max(16), self.last as usize + 1)?;
+        self.slabs.reserve(metadata, (self.last as usize + 2).max(16), self.last as usize + 1)?;
         let (size, count) = (size_of_class(class), blocks_per_slab(size_of_class(class)));
-        let Some(whole) = self.carve(blocks, books, size * count, 1)? else { return Ok(false) };
+        let Some(whole) = self.carve(blocks, metadata, size * count, 1)? else { return Ok(false) };
         let id = if self.spare == 0 { self.last + 1 } else { self.spare };
         if id == self.spare {
             self.spare = self.slabs[id as usize].next;
@@ -210,14 +207,14 @@ impl Bucket {
     fn carve(
         &mut self,
         blocks: &mut Blocks,
-        books: &dyn Source,
+        metadata: &dyn Source,
         size: usize,
         align: usize,
     ) -> Result<Option<Block>, Error> {
-        match Tlsf.allocate(blocks, books, size, align)? {
+        match Tlsf.allocate(blocks, metadata, size, align)? {
             None if self.candidates != 0 => {
                 self.tidy(blocks);
-                Tlsf.allocate(blocks, books, size, align)
+                Tlsf.allocate(blocks, metadata, size, align)
             }
             block => Ok(block),
         }
@@ -239,18 +236,18 @@ impl Allocator for Bucket {
     fn allocate(
         &mut self,
         blocks: &mut Blocks,
-        books: &dyn Source,
+        metadata: &dyn Source,
         size: usize,
         align: usize,
     ) -> Result<Option<Block>, Error> {
         self.settle(blocks);
         if let Some(class) = class_for(size, align).filter(|_| align <= GRANULE)
-            && (self.heads[class] != 0 || self.add_slab(blocks, books, class)?)
+            && (self.heads[class] != 0 || self.add_slab(blocks, metadata, class)?)
         {
             return Ok(self.try_allocate(blocks, size, align));
         }
         // Where a whole slab does not fit, one block still may.
-        self.carve(blocks, books, size, align)
+        self.carve(blocks, metadata, size, align)
     }
 
     #[inline(always)]
@@ -265,14 +262,14 @@ impl Allocator for Bucket {
     fn resize(
         &mut self,
         blocks: &mut Blocks,
-        books: &dyn Source,
+        metadata: &dyn Source,
         block: Block,
         size: usize,
     ) -> Option<usize> {
         match self.slab_at(blocks, block.offset) {
             Some(_) => (size <= block.size && (size > block.size / 2 || block.size <= 64))
                 .then_some(block.size),
-            None => Tlsf.resize(blocks, books, block, size),
+            None => Tlsf.resize(blocks, metadata, block, size),
         }
     }
 
@@ -280,10 +277,10 @@ impl Allocator for Bucket {
         &mut self,
         blocks: &mut Blocks,
         source: &dyn Source,
-        books: &dyn Source,
+        metadata: &dyn Source,
         layout: Layout,
     ) -> Result<(), Error> {
-        blocks.add_segment(source, books, layout, true).map(|whole| blocks.vacate(whole))
+        blocks.add_segment(source, metadata, layout, true).map(|whole| blocks.vacate(whole))
     }
 
     fn piece_at(&self, blocks: &Blocks, offset: Offset) -> Option<(Block, bool)> {
@@ -312,12 +309,12 @@ impl Allocator for Bucket {
         }
     }
 
-    fn book_bytes(&self) -> usize {
+    fn metadata_bytes(&self) -> usize {
         self.slabs.bytes()
     }
 
-    fn release_books(&mut self, books: &dyn Source) {
-        self.slabs.release(books);
+    fn release_metadata(&mut self, metadata: &dyn Source) {
+        self.slabs.release(metadata);
     }
 
     fn audit(&self, blocks: &Blocks) -> Result<(), Violation> {
@@ -351,16 +348,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_slab_is_whole_granules_and_every_offset_in_it_divides_exactly() {
+    fn a_slab_of_every_class_finds_the_block_that_holds_each_of_its_bytes() {
+        extern crate std;
+        let mut memory = std::vec![core::mem::MaybeUninit::uninit(); 4 << 20];
         for size in (0..CLASSES).map(size_of_class) {
-            let (bytes, reciprocal) =
-                (size * blocks_per_slab(size), (1_u64 << 32).div_ceil(size as u64));
-            assert!(bytes.is_multiple_of(GRANULE));
-            assert!(
-                (0..bytes)
-                    .all(|offset| ((offset as u64 * reciprocal) >> 32) as usize == offset / size),
-                "{size}"
-            );
+            let arena = crate::Arena::new(&mut memory);
+            let mut heap =
+                crate::heap::Heap::new(crate::heap::Strategy::Bucket, &arena, &arena, 1 << 20);
+            assert!((size * blocks_per_slab(size)).is_multiple_of(GRANULE));
+            for _ in 0..blocks_per_slab(size) {
+                let block = heap.allocate(size, 1).ok().map(|offset| Block { offset, size });
+                let holder = |byte| heap.block_at(block?.offset.add(byte));
+                assert!(block.is_some() && (0..size).all(|byte| holder(byte) == block), "{size}");
+            }
         }
     }
 }

@@ -1,5 +1,4 @@
 //! A heap for many threads, whose fast path shares no lock.
-#![allow(unsafe_code, reason = "marks start as zeros")]
 
 use core::fmt;
 use core::num::NonZero;
@@ -7,9 +6,8 @@ use core::num::NonZero;
 use super::classes::{CLASSES, class_for, size_of_class};
 use super::stacks::{DEPTH, Stack, Stacks};
 use super::{Error, Heap};
-use crate::cache::{Host, Reader};
-use crate::lock::Mutex;
-use crate::storage::Zeroable;
+use crate::base::lock::Mutex;
+use crate::readers::{Host, Reader};
 use crate::sync::{AtomicU8, Relaxed};
 use crate::{Lock, Source, Span, Storage};
 
@@ -24,8 +22,17 @@ const NO_BLOCK: u8 = 0;
 const UNCLASSED: u8 = 254;
 const STACKED: u8 = 255;
 
-// SAFETY: an atomic integer.
-unsafe impl Zeroable for AtomicU8 {}
+/// The outcome of [`Concurrent::resize_in_place`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resized {
+    /// The block now holds the new size.
+    InPlace,
+    /// The block is unchanged.
+    HasToMove {
+        /// Its usable size.
+        size: usize,
+    },
+}
 
 struct Locked<S: Source, B: Source> {
     heap: Heap<S, B>,
@@ -93,7 +100,7 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
         align: usize,
     ) -> Option<NonZero<usize>> {
         let class = Self::class(size, align)?;
-        let address = self.stacks.get(reader.number())?.with(class, Stack::pop)?;
+        let address = self.stacks.get(reader.0)?.with(class, Stack::pop)?;
         self.mark(address)?.store(class as u8 + 1, Relaxed);
         NonZero::new(address)
     }
@@ -101,8 +108,7 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
     /// The lock-free start of [`free`](Self::free). Returns whether it did the job.
     #[inline(always)]
     pub fn try_free(&self, reader: Reader, address: usize) -> bool {
-        let (Some(mark), Some(stacks)) = (self.mark(address), self.stacks.get(reader.number()))
-        else {
+        let (Some(mark), Some(stacks)) = (self.mark(address), self.stacks.get(reader.0)) else {
             return false;
         };
         let class = usize::from(mark.load(Relaxed)).wrapping_sub(1);
@@ -164,24 +170,23 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
         Ok(())
     }
 
-    /// Makes the block at `address` hold `size` bytes without moving it. Returns its usable size,
-    /// as `Err` inside if it has to move and so is unchanged.
+    /// Makes the block at `address` hold `size` bytes without moving it, if it can.
     pub fn resize_in_place(
         &self,
         address: usize,
         size: usize,
         align: usize,
-    ) -> Result<Result<usize, usize>, Error> {
+    ) -> Result<Resized, Error> {
         let heap = &mut self.locked.lock().heap;
         let old = self.starting_at(heap, address)?.len();
         let size = size.max(1).checked_next_multiple_of(LINE).ok_or(Error::TooLarge { size })?;
         let offset = heap.offset_of(address).ok_or(Error::Foreign)?;
         if !heap.resize_in_place(offset, size, align)? {
-            return Ok(Err(old));
+            return Ok(Resized::HasToMove { size: old });
         }
         let new = heap.usable_size(offset)?;
         self.mark(address).filter(|_| new != old).inspect(|mark| mark.store(UNCLASSED, Relaxed));
-        Ok(Ok(new))
+        Ok(Resized::InPlace)
     }
 
     /// The allocated block that holds the byte at `address`.
@@ -199,7 +204,7 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
     /// Returns the reader's stacked blocks to the heap, as when its thread ends.
     pub fn drain(&self, reader: Reader) {
         let heap = &mut self.locked.lock().heap;
-        if let Some(stacks) = self.stacks.get(reader.number()) {
+        if let Some(stacks) = self.stacks.get(reader.0) {
             // The number's next thread starts on the slow path, where its exit is provided for.
             stacks.set_open(false);
             self.empty(heap, stacks);
@@ -209,7 +214,7 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
     /// Returns every reader's stacked blocks to the heap, or only `reader`'s if `host` has no barrier.
     pub fn drain_all(&self, reader: Reader, host: &dyn Host) {
         let Locked { heap, readers } = &mut *self.locked.lock();
-        self.stacks.get(reader.number()).inspect(|stacks| self.empty(heap, stacks));
+        self.stacks.get(reader.0).inspect(|stacks| self.empty(heap, stacks));
         let used = &self.stacks[..*readers];
         used.iter().for_each(|stacks| stacks.set_open(false));
         if !used.is_empty() && host.barrier() {
@@ -231,9 +236,9 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
     }
 
     fn open(&self, locked: &mut Locked<S, B>, reader: Reader, class: usize) -> Option<&Stack> {
-        let stacks = self.stacks.get(reader.number())?;
+        let stacks = self.stacks.get(reader.0)?;
         stacks.set_open(true);
-        locked.readers = locked.readers.max(reader.number() + 1);
+        locked.readers = locked.readers.max(reader.0 + 1);
         stacks.by_class.get(class)
     }
 

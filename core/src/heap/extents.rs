@@ -1,7 +1,9 @@
-//! What the rules for splitting and merging need of the books, whether private or shared.
+//! What the rules for splitting and merging need of the metadata, whether private or shared.
+
+use bytemuck::Zeroable;
 
 /// A block, in granules.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Zeroable)]
 pub(crate) struct Extent {
     pub(crate) segment: u32,
     pub(crate) start: u32,

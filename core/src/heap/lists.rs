@@ -10,8 +10,8 @@ const COARSE: usize = 28;
 const HEADS: u32 = 1 + COARSE as u32;
 pub(crate) const LIST_WORDS: usize = HEADS as usize + COARSE * FINE;
 
-/// In words of 32 bits: a bit for each row that is not empty, for each row a bit for each such
-/// list, and the head of each list.
+/// The heads of the free lists. In words of 32 bits: a bit for each row that is not empty, for each
+/// row a bit for each such list, and the head of each list.
 pub(crate) struct Lists<W>(pub(crate) W);
 
 /// The list for blocks of `len` granules. Below 64, each length has its own.

@@ -1,4 +1,4 @@
-//! Allocators that deal in offsets and keep their books outside the memory that they manage.
+//! Allocators that deal in offsets and keep their metadata outside the memory that they manage.
 //!
 //! ```text
 //! Concurrent   per-thread stacks of free blocks, in front of a lock
@@ -13,19 +13,20 @@ mod blocks;
 mod bucket;
 pub(crate) mod buddy;
 pub(crate) mod classes;
-mod concurrent;
+#[cfg(feature = "unstable")]
+pub(crate) mod concurrent;
 mod error;
 pub(crate) mod extents;
 pub(crate) mod lists;
+pub(crate) mod relocate;
 mod segment;
+#[cfg(feature = "unstable")]
 mod stacks;
 mod table;
 pub(crate) mod tlsf;
 pub(crate) mod words;
 
 pub use allocator::Strategy;
-#[doc(hidden)]
-pub use concurrent::Concurrent;
 pub use error::Error;
 pub use segment::{Block, Offset};
 
@@ -34,7 +35,7 @@ use core::fmt;
 use core::ptr::NonNull;
 
 use crate::Source;
-use crate::conformance::Violation;
+use crate::base::error::Violation;
 use allocator::{Allocator, Chosen, chosen};
 use blocks::Blocks;
 
@@ -55,11 +56,11 @@ pub struct Statistics {
     pub blocks: usize,
     /// Their usable size.
     pub block_bytes: usize,
-    /// What it has taken for its books, touched or not.
+    /// What it has taken for its metadata, touched or not.
     pub book_bytes: usize,
 }
 
-/// Carves blocks out of segments from `S`, and keeps its books in memory from `B`.
+/// Carves blocks out of segments from `S`, and keeps its metadata in memory from `B`.
 ///
 /// It never reads a block, so nothing that is written into one can harm it. The same calls give
 /// the same offsets, wherever the segments lie. A call that fails changes no block. A segment,
@@ -83,16 +84,16 @@ pub struct Heap<S: Source, B: Source> {
     allocator: Chosen,
     blocks: Blocks,
     source: S,
-    books: B,
+    metadata: B,
     growth: usize,
 }
 
 impl<S: Source, B: Source> Heap<S, B> {
     /// An empty heap. When it is full it asks for `growth` bytes, or for just what it needs if
     /// that is more or the source refuses. With a `growth` of 0, only [`grow`](Self::grow) asks.
-    pub const fn new(strategy: Strategy, source: S, books: B, growth: usize) -> Self {
+    pub const fn new(strategy: Strategy, source: S, metadata: B, growth: usize) -> Self {
         let (allocator, blocks) = Chosen::new(strategy);
-        Self { allocator, blocks, source, books, growth }
+        Self { allocator, blocks, source, metadata, growth }
     }
 
     /// The source of its segments.
@@ -134,7 +135,7 @@ impl<S: Source, B: Source> Heap<S, B> {
     }
 
     fn place(&mut self, size: usize, align: usize) -> Result<Option<Block>, Error> {
-        chosen!(&mut self.allocator, it => it.allocate(&mut self.blocks, &self.books, size, align))
+        chosen!(&mut self.allocator, it => it.allocate(&mut self.blocks, &self.metadata, size, align))
     }
 
     /// Frees the block that starts at `offset`. It needs no memory, so only a bad offset fails.
@@ -156,13 +157,16 @@ impl<S: Source, B: Source> Heap<S, B> {
             return Ok(offset);
         }
         let is_enough = size <= old_size && self.blocks.is_aligned(offset, align);
-        match self.allocate(size, align) {
-            Ok(new) => {
-                self.blocks.copy(offset, new, old_size.min(size));
-                self.free(offset).map(|()| new)
-            }
-            Err(_) if is_enough => Ok(offset),
-            Err(error) => Err(error),
+        let new = match self.allocate(size, align) {
+            Err(_) if is_enough => return Ok(offset),
+            new => new?,
+        };
+        let located = |offset| self.address(offset).map(|it| (offset, it)).ok_or(Error::Foreign);
+        let (old, new) = (located(offset)?, located(new)?);
+        // SAFETY: both are blocks that hold that much, in segments that the heap owns.
+        #[allow(unsafe_code, reason = "copies a block that moves")]
+        unsafe {
+            relocate::relocate(old, new, old_size.min(size), |block| self.free(block))
         }
     }
 
@@ -176,7 +180,7 @@ impl<S: Source, B: Source> Heap<S, B> {
             (Block { offset, size: self.usable_size(offset)? }, checked_size(size, align)?);
         let resized = match self.blocks.is_aligned(offset, align) {
             true => {
-                chosen!(&mut self.allocator, it => it.resize(&mut self.blocks, &self.books, block, size))
+                chosen!(&mut self.allocator, it => it.resize(&mut self.blocks, &self.metadata, block, size))
             }
             false => None,
         };
@@ -237,13 +241,13 @@ impl<S: Source, B: Source> Heap<S, B> {
         let size = checked_size(size, align)?;
         let layout = Layout::from_size_align(size, align.max(SEGMENT_ALIGN))
             .or(Err(Error::TooLarge { size }))?;
-        chosen!(&mut self.allocator, it => it.add_segment(&mut self.blocks, &self.source, &self.books, layout))
+        chosen!(&mut self.allocator, it => it.add_segment(&mut self.blocks, &self.source, &self.metadata, layout))
     }
 
     /// Gives wholly free segments back to the source, and returns their size.
     pub fn trim(&mut self) -> usize {
         chosen!(&mut self.allocator, it => it.tidy(&mut self.blocks));
-        self.blocks.release_free_segments(&self.source, &self.books)
+        self.blocks.release_free_segments(&self.source, &self.metadata)
     }
 
     /// What it holds. It counts the blocks, so that allocating and freeing need not.
@@ -251,11 +255,11 @@ impl<S: Source, B: Source> Heap<S, B> {
         let mut statistics = self.blocks.statistics();
         (statistics.blocks, statistics.block_bytes) =
             self.blocks().fold((0, 0), |(count, bytes), block| (count + 1, bytes + block.size));
-        statistics.book_bytes += chosen!(&self.allocator, it => it.book_bytes());
+        statistics.book_bytes += chosen!(&self.allocator, it => it.metadata_bytes());
         statistics
     }
 
-    /// Checks the books against each other. O(blocks).
+    /// Checks the metadata against each other. O(blocks).
     pub fn audit(&self) -> Result<(), Violation> {
         self.blocks.audit()?;
         chosen!(&self.allocator, it => it.audit(&self.blocks))
@@ -272,8 +276,8 @@ fn checked_size(size: usize, align: usize) -> Result<usize, Error> {
 /// Every segment goes back to the source, with any blocks that are still in it.
 impl<S: Source, B: Source> Drop for Heap<S, B> {
     fn drop(&mut self) {
-        chosen!(&mut self.allocator, it => it.release_books(&self.books));
-        self.blocks.release_everything(&self.source, &self.books);
+        chosen!(&mut self.allocator, it => it.release_metadata(&self.metadata));
+        self.blocks.release_everything(&self.source, &self.metadata);
     }
 }
 

@@ -4,9 +4,10 @@
 use core::alloc::Layout;
 use core::ptr::NonNull;
 
+use bytemuck::Zeroable;
+
 use super::bitmap::Bitmap;
 use super::table::Table;
-use crate::storage::Zeroable;
 use crate::{OutOfMemory, Source, Span};
 
 const SEGMENT_BITS: u32 = 36;
@@ -19,7 +20,7 @@ pub(super) fn can_hold(size: usize) -> bool {
 }
 
 /// A place in a heap: the number of a segment above bit 36, and a distance into it below.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Zeroable)]
 pub struct Offset(u64);
 
 impl Offset {
@@ -29,7 +30,7 @@ impl Offset {
         Self(number)
     }
 
-    /// As a number. Within a segment, numbers count bytes.
+    /// The offset as a number. Within a segment, numbers count bytes.
     #[inline]
     pub const fn get(self) -> u64 {
         self.0
@@ -50,7 +51,8 @@ impl Offset {
         (self.0 >> SEGMENT_BITS) as usize
     }
 
-    /// On a 32-bit target, one that no segment reaches if it does not fit.
+    /// The distance into the segment. On a 32-bit target, it is one that no segment reaches if it
+    /// does not fit.
     #[inline(always)]
     pub(super) fn within(self) -> usize {
         usize::try_from(self.0 % (1 << SEGMENT_BITS)).unwrap_or(usize::MAX)
@@ -68,6 +70,7 @@ pub struct Block {
 }
 
 /// All zeros while its number is not in use.
+#[derive(Zeroable)]
 pub(super) struct Segment {
     base: *mut u8,
     /// The size in whole granules, in bytes.
@@ -84,8 +87,6 @@ pub(super) struct Segment {
     pub(super) chains: Table<u32>,
 }
 
-// SAFETY: integers, a pointer and tables.
-unsafe impl Zeroable for Segment {}
 // SAFETY: it owns the piece at `base`.
 unsafe impl Send for Segment {}
 
@@ -101,10 +102,10 @@ impl Segment {
         chains: Table::EMPTY,
     };
 
-    /// The books come first, since a segment may be costly to get and to give back.
+    /// The metadata come first, since a segment may be costly to get and to give back.
     pub(super) fn acquire(
         source: &dyn Source,
-        books: &dyn Source,
+        metadata: &dyn Source,
         layout: Layout,
         granule: usize,
         has_slabs: bool,
@@ -112,15 +113,15 @@ impl Segment {
         let (mut segment, granules) = (Self::UNUSED, layout.size() / granule);
         let mut fill = || {
             let (levels, words) = Bitmap::<Table<u64>>::shape(granules as u32);
-            segment.starts.words.reserve(books, words as usize, 0)?;
+            segment.starts.words.reserve(metadata, words as usize, 0)?;
             segment.starts.levels = levels;
             segment.starts.insert(0);
             segment.starts.insert(granules as u32);
-            segment.chains.reserve(books, granules / CELL as usize + 1, 0)?;
-            segment.slabs.reserve(books, if has_slabs { granules } else { 0 }, 0)?;
+            segment.chains.reserve(metadata, granules / CELL as usize + 1, 0)?;
+            segment.slabs.reserve(metadata, if has_slabs { granules } else { 0 }, 0)?;
             source.acquire(layout)
         };
-        let base = fill().inspect_err(|_| segment.release(source, books))?.as_ptr();
+        let base = fill().inspect_err(|_| segment.release(source, metadata))?.as_ptr();
         Ok(Self {
             base,
             usable: granules * granule,
@@ -131,7 +132,7 @@ impl Segment {
     }
 
     /// The sources are those that `acquire` was given.
-    pub(super) fn release(&mut self, source: &dyn Source, books: &dyn Source) {
+    pub(super) fn release(&mut self, source: &dyn Source, metadata: &dyn Source) {
         // First, so that a source that panics is not given the piece again.
         let mut old = core::mem::replace(self, Self::UNUSED);
         if let (Some(base), Ok(layout)) =
@@ -140,9 +141,9 @@ impl Segment {
             // SAFETY: the piece came from this source with this layout, and is now unreachable.
             unsafe { source.release(base, layout) };
         }
-        old.starts.words.release(books);
-        old.chains.release(books);
-        old.slabs.release(books);
+        old.starts.words.release(metadata);
+        old.chains.release(metadata);
+        old.slabs.release(metadata);
     }
 
     pub(super) fn span(&self) -> Option<Span> {
@@ -156,14 +157,7 @@ impl Segment {
             .filter(|_| within < self.usable && len <= self.usable - within)
     }
 
-    pub(super) fn copy(from: (&Self, usize), to: (&Self, usize), len: usize) {
-        if let (Some(from), Some(to)) = (from.0.address(from.1, len), to.0.address(to.1, len)) {
-            // SAFETY: both ranges are inside pieces that the heap owns.
-            unsafe { to.copy_from(from, len) };
-        }
-    }
-
-    pub(super) fn book_bytes(&self) -> usize {
+    pub(super) fn metadata_bytes(&self) -> usize {
         self.starts.words.bytes() + self.chains.bytes() + self.slabs.bytes()
     }
 }

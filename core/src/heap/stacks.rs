@@ -2,15 +2,17 @@
 //!
 //! The owner raises `is_busy` and then reads `is_open`. A thief lowers `is_open`, runs the host's
 //! barrier, and then waits for `is_busy` to fall. So the owner needs no fence.
-#![allow(unsafe_code, reason = "stacks start as zeros")]
+
+use bytemuck::Zeroable;
 
 use super::classes::CLASSES;
-use crate::storage::Zeroable;
 use crate::sync::{Acquire, AtomicBool, AtomicUsize, Relaxed, Release, SeqCst, compiler_fence};
 
 pub(super) const DEPTH: usize = 128;
 
-/// Relaxed throughout: one thread at a time has it, by the flags or by the heap's lock.
+/// The free blocks of one size class. Relaxed throughout: one thread at a time has it, by the flags
+/// or by the heap's lock.
+#[derive(Zeroable)]
 #[repr(C)]
 pub(super) struct Stack {
     len: AtomicUsize,
@@ -37,7 +39,8 @@ impl Stack {
     }
 }
 
-/// It starts closed, so that its first use takes the lock.
+/// One reader's stacks. It starts closed, so that its first use takes the lock.
+#[derive(Zeroable)]
 #[repr(C, align(128))]
 pub(super) struct Stacks {
     is_open: AtomicBool,
@@ -45,11 +48,8 @@ pub(super) struct Stacks {
     pub(super) by_class: [Stack; CLASSES],
 }
 
-// SAFETY: only atomic integers.
-unsafe impl Zeroable for Stacks {}
-
 impl Stacks {
-    /// For the owner, without the lock.
+    /// Lends a stack to its owner, without the lock.
     #[inline(always)]
     pub(super) fn with<T>(
         &self,

@@ -5,19 +5,20 @@ use core::alloc::Layout;
 use core::ops::{Deref, DerefMut};
 use core::ptr::NonNull;
 
-use crate::storage::Zeroable;
+use bytemuck::Zeroable;
+
 use crate::{OutOfMemory, Source};
 
 /// New entries are zeros, and are not touched. The owner passes the same source to every call,
 /// which lives in the same [`Heap`](super::Heap), and calls `release` in place of a drop.
+#[derive(Zeroable)]
+#[zeroable(bound = "")]
 pub(super) struct Table<T> {
     /// Null while empty, so that a table can itself start as zeros.
     start: *mut T,
     len: usize,
 }
 
-// SAFETY: zeros are the empty table.
-unsafe impl<T> Zeroable for Table<T> {}
 // SAFETY: it owns its entries.
 unsafe impl<T: Send> Send for Table<T> {}
 

@@ -7,127 +7,19 @@
 //!           └─▶ Pipeline                                              a few fragments at a time
 //! ```
 
+mod network;
 mod pipeline;
 mod plan;
 mod split;
 
+pub use network::{Link, MAX_DEPTH, MAX_PER_REQUEST, MAX_RAILS, Network, Policy};
 pub use pipeline::{Pipeline, Stopped};
 pub use plan::{Piece, Plan};
 
 use crate::cache::{Cache, Error, Lease, Reader, Request};
 use crate::{Lock, Registrar, SpinLock};
+use network::rotation;
 use split::Split;
-
-/// How many rails there can be.
-pub const MAX_RAILS: usize = 8;
-/// How many of them one message can use.
-pub const MAX_PER_REQUEST: usize = 4;
-/// How many fragments of one message can be registered at a time.
-pub const MAX_DEPTH: usize = 16;
-
-/// What a rail can carry.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Link {
-    /// In Mbit/s. If any rail's is 0, for unknown, all count as equal.
-    pub bandwidth: u32,
-    /// A remainder below this is not split further.
-    pub min_piece: u32,
-    /// The largest piece, which is above 0.
-    #[doc(alias = "max_msg_sz")]
-    pub max_piece: u32,
-}
-
-impl Link {
-    /// Unknown bandwidth, and pieces from 8 KiB to 1 GiB.
-    pub const UNKNOWN: Self = Self { bandwidth: 0, min_piece: 8 << 10, max_piece: 1 << 30 };
-}
-
-/// When to register what.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Policy {
-    /// Rails for one message, from 1 to [`MAX_PER_REQUEST`].
-    pub max_rdma_per_request: usize,
-    /// Whether to register whole messages and keep them.
-    pub leave_pinned: bool,
-    /// Whether to keep fragments.
-    pub leave_pinned_pipeline: bool,
-    /// A larger message that is not registered goes as fragments.
-    pub min_pipeline_size: usize,
-    /// The size of a fragment. It is rounded down to pages, and to what the rails and limits allow.
-    pub fragment_size: usize,
-    /// Fragments at a time, from 1 to [`MAX_DEPTH`].
-    pub pipeline_depth: usize,
-}
-
-impl Policy {
-    /// Four rails, `leave_pinned`, and above 256 KiB four fragments of 1 MiB.
-    pub const DEFAULT: Self = Self {
-        max_rdma_per_request: MAX_PER_REQUEST,
-        leave_pinned: true,
-        leave_pinned_pipeline: false,
-        min_pipeline_size: 256 << 10,
-        fragment_size: 1 << 20,
-        pipeline_depth: 4,
-    };
-}
-
-/// A checked [`Policy`] and the [`Link`] of each rail.
-#[derive(Clone, Debug)]
-pub struct Network {
-    /// Their bandwidths are never 0.
-    links: heapless::Vec<Link, MAX_RAILS>,
-    bandwidth: u64,
-    /// For each first rail, how a message is shared if every rail serves.
-    splits: heapless::Vec<Split, MAX_RAILS>,
-    policy: Policy,
-}
-
-impl Network {
-    /// Refuses values that are out of range.
-    pub fn new(links: &[Link], policy: Policy) -> Result<Self, Error> {
-        let require = |holds: bool, rule| if holds { Ok(()) } else { Err(Error::Config(rule)) };
-        require((1..=MAX_RAILS).contains(&links.len()), "there must be 1 to 8 rails")?;
-        require(
-            links.iter().all(|link| link.max_piece != 0),
-            "a rail's max_piece must be above 0",
-        )?;
-        require(
-            (1..=MAX_PER_REQUEST).contains(&policy.max_rdma_per_request),
-            "max_rdma_per_request must be from 1 to 4",
-        )?;
-        require(
-            (1..=MAX_DEPTH).contains(&policy.pipeline_depth),
-            "pipeline_depth must be from 1 to 16",
-        )?;
-        require(policy.fragment_size != 0, "fragment_size must be above 0")?;
-        let is_known = links.iter().all(|link| link.bandwidth != 0);
-        let links: heapless::Vec<_, _> = links
-            .iter()
-            .map(|&link| if is_known { link } else { Link { bandwidth: 1, ..link } })
-            .collect();
-        let bandwidth = links.iter().map(|link| u64::from(link.bandwidth)).sum();
-        let split_from = |first| {
-            Split::new(&links, rotation(first, links.len()).take(policy.max_rdma_per_request))
-        };
-        Ok(Self { splits: (0..links.len()).map(split_from).collect(), links, bandwidth, policy })
-    }
-
-    #[inline(always)]
-    fn is_worth_using(&self, split: &Split) -> bool {
-        self.policy.leave_pinned || 2 * split.bandwidth >= self.bandwidth
-    }
-
-    /// What it was made with.
-    pub fn policy(&self) -> &Policy {
-        &self.policy
-    }
-}
-
-fn rotation(turn: usize, rails: usize) -> impl Iterator<Item = usize> {
-    (0..rails).cycle().skip(turn % rails).take(rails)
-}
 
 /// What a rail has for a buffer.
 #[derive(Debug)]
@@ -146,7 +38,7 @@ impl<L> RailKey<L> {
         if let Self::Leased(lease) = self { Some(lease) } else { None }
     }
 
-    /// The same answer, with the lease wrapped.
+    /// Converts the lease, if there is one.
     pub fn map<M>(self, wrap: impl FnOnce(L) -> M) -> RailKey<M> {
         match self {
             Self::NotNeeded => RailKey::NotNeeded,
@@ -169,7 +61,7 @@ pub enum Choice<P> {
 }
 
 impl<P> Choice<P> {
-    /// The same answer, with the plan wrapped.
+    /// Converts the plan, if there is one.
     pub fn map<Q>(self, wrap: impl FnOnce(P) -> Q) -> Choice<Q> {
         match self {
             Self::Rails(plan) => Choice::Rails(wrap(plan)),
@@ -184,7 +76,7 @@ impl<P> Choice<P> {
 pub enum Route<P, Q> {
     /// All at once.
     Direct(P),
-    /// As fragments.
+    /// A few fragments at a time.
     Pipelined(Q),
 }
 
@@ -258,7 +150,7 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         request: Request,
     ) -> Result<RailKey<Lease<'c, R::Key>>, Error> {
         let Some(cache) = self.cache(rail)? else { return Ok(RailKey::NotNeeded) };
-        cache.pin_for_rail(reader, request, &mut None, false).map(RailKey::Leased)
+        cache.search_or_register(reader, request, &mut None, false).map(RailKey::Leased)
     }
 
     /// A key for one fragment on one rail, as the receiver of a pipeline needs. It stays cached
@@ -272,8 +164,8 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         let Some(cache) = self.cache(rail)? else { return Ok(RailKey::NotNeeded) };
         let (address, len) = request.buffer();
         let lease = match self.network.policy.leave_pinned_pipeline {
-            true => Some(cache.pin_for_rail(reader, request, &mut None, true)?),
-            false => cache.lookup_for_rail(reader, request, &mut None)?,
+            true => Some(cache.search_or_register(reader, request, &mut None, true)?),
+            false => cache.search_only(reader, request, &mut None)?,
         };
         lease
             .map_or_else(|| cache.pin_uncached(address, len, request.access()), Ok)
@@ -282,7 +174,6 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
 
     /// The lock-free start of [`choose_rails`](Self::choose_rails) and [`route`](Self::route), for a message
     /// that every rail has cached. `None` does not mean that it is not.
-    #[doc(hidden)]
     #[inline(always)]
     pub fn try_plan(
         &self,
@@ -290,7 +181,7 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         turn: usize,
         request: Request,
     ) -> Option<Plan<'c, R::Key>> {
-        let ((address, len), splits) = (request.buffer(), &self.network.splits);
+        let (len, splits) = (request.buffer().1, &self.network.splits);
         let split = splits
             .get(turn.checked_rem(splits.len())?)
             .filter(|it| self.network.is_worth_using(it))?;
@@ -300,7 +191,7 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
             len,
             #[inline(always)]
             |rail| match self.caches.get(rail) {
-                Some(cache) => cache.try_hit(reader, address, len, request.access()).map(Some),
+                Some(cache) => cache.try_hit(reader, request).map(Some),
                 None => Some(None),
             },
         )
@@ -357,14 +248,15 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         caught_up: &mut Option<bool>,
     ) -> Result<Option<Lease<'c, R::Key>>, Error> {
         let cache = &self.caches[rail];
-        let caught_up =
-            if cache.shares_monitor_with(&self.caches[0]) { caught_up } else { &mut None };
+        // One catching up serves the caches that have the same monitor. In doubt, they do not.
+        let has_same_monitor = core::ptr::eq(cache.monitor(), self.caches[0].monitor());
+        let caught_up = if has_same_monitor { caught_up } else { &mut None };
         // Where the budget holds only some copies, the same rails always get them. Otherwise each
         // turn would evict what the last one registered.
-        if self.network.policy.leave_pinned && rank < cache.copies_that_fit(request) {
-            return cache.pin_for_rail(reader, request, caught_up, false).map(Some);
+        if self.network.policy.leave_pinned && rank < copies_that_fit(cache, request) {
+            return cache.search_or_register(reader, request, caught_up, false).map(Some);
         }
-        cache.lookup_for_rail(reader, request, caught_up)
+        cache.search_only(reader, request, caught_up)
     }
 
     /// The best way to send the message.
@@ -382,7 +274,7 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         let (rail, policy) = (turn % self.network.links.len(), &self.network.policy);
         if request.buffer().1 <= policy.min_pipeline_size {
             let pin = |cache: &'c Cache<'s, R, L>| {
-                cache.pin_for_rail(reader, request, &mut None, policy.leave_pinned_pipeline)
+                cache.search_or_register(reader, request, &mut None, policy.leave_pinned_pipeline)
             };
             let split = Split::new(&self.network.links, [rail].into_iter());
             // Otherwise it may still go in smaller fragments, or fail there with its reason.
@@ -399,4 +291,11 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
     pub fn pipeline(&self, turn: usize, request: Request) -> Result<Pipeline<'c, 's, R, L>, Error> {
         Pipeline::new(Self { ..*self }, turn, request)
     }
+}
+
+/// On how many rails the buffer could be registered at once.
+fn copies_that_fit<R: Registrar, L: Lock>(cache: &Cache<'_, R, L>, request: Request) -> usize {
+    let pages = plan::checked(request).ok().and_then(|buffer| buffer.to_pages(cache.page_size()));
+    let pages = pages.filter(|pages| pages.len() <= cache.max_region_bytes());
+    pages.map_or(0, |pages| cache.budget().limit() / pages.len())
 }

@@ -4,12 +4,12 @@ use core::fmt;
 
 use super::plan::checked;
 use super::{MAX_DEPTH, Piece, RailKey, Rails};
+use crate::base::error::explain;
 use crate::cache::{Cache, Error, Lease, Reader, Request};
 use crate::{Access, Lock, Registrar, Span, SpinLock};
 
 /// A registration failed. Every fragment has been released.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the transfer stopped after {completed} bytes: {cause}")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stopped {
     /// The bytes in the fragments that were completed.
@@ -17,6 +17,11 @@ pub struct Stopped {
     /// The failure.
     pub cause: Error,
 }
+
+explain!(Stopped {
+    Self { completed, cause } =>
+        ("the transfer stopped after {completed} bytes: {}", cause.reason()), cause.remedy();
+});
 
 struct Flight<'c, K: Copy> {
     offset: usize,
@@ -40,6 +45,11 @@ pub struct Pipeline<'c, 's, R: Registrar, L: Lock = SpinLock> {
     in_flight: heapless::Vec<Flight<'c, R::Key>, MAX_DEPTH>,
 }
 
+/// A quarter of the budget, so that a sender and a receiver each have room to overlap two.
+fn largest_fragment<R: Registrar, L: Lock>(cache: &Cache<'_, R, L>) -> usize {
+    (cache.budget().limit() / 4).min(cache.max_region_bytes()).max(cache.page_size().bytes())
+}
+
 impl<'c, 's, R: Registrar, L: Lock> Pipeline<'c, 's, R, L> {
     pub(super) fn new(
         rails: Rails<'c, 's, R, L>,
@@ -50,7 +60,7 @@ impl<'c, 's, R: Registrar, L: Lock> Pipeline<'c, 's, R, L> {
         let limits = rails
             .caches
             .iter()
-            .map(Cache::largest_fragment)
+            .map(largest_fragment)
             .chain(links.iter().map(|it| it.max_piece as usize));
         let largest = limits.fold(policy.fragment_size, usize::min).max(1);
         let page = rails.caches.iter().map(|cache| cache.page_size().bytes()).max().unwrap_or(1);

@@ -71,7 +71,9 @@ impl<'c, K: Copy> Plan<'c, K> {
         Some(Self { shares: shares!(0 1 2 3) })
     }
 
-    /// They tile the message, in order. Each rail has one, unless that would be too large for it.
+    /// The pieces, which tile the message in order.
+    ///
+    /// Each rail has one, unless that would be too large for it.
     #[inline]
     pub fn pieces(&self) -> impl Iterator<Item = Piece<K>> {
         let [first, rest @ ..] = &self.shares;

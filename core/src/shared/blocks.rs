@@ -1,14 +1,15 @@
 //! Allocating and freeing: each takes effect with one store to the block's mark.
 #![allow(unsafe_code, reason = "copies a block that moves")]
 
-use super::books::Books;
 use super::hints::{DEPTH, Hints};
 use super::layout::{DEPOT_DEPTH, GRANULE};
+use super::metadata::HeapMetadata;
 use super::{Attachment, Error, Heap};
-use crate::cache::Reader;
 use crate::heap::classes::{CLASSES, class_for, size_of_class};
 use crate::heap::extents::Extent;
+use crate::heap::relocate::relocate;
 use crate::heap::{self, Strategy};
+use crate::readers::Reader;
 use crate::sync::{Acquire, Relaxed, Release};
 
 // What a mark says of the block that starts at its granule. From 1 to `CLASSES`: allocated, of the
@@ -78,15 +79,13 @@ impl<A: Attachment> Heap<'_, A> {
     }
 
     /// The lock-free start of [`allocate`](Self::allocate).
-    #[doc(hidden)]
     #[inline(always)]
     pub fn try_allocate(&self, reader: Reader, size: usize, align: usize) -> Option<u64> {
         let class = self.class(size, align)?;
-        self.take_spare(self.hints.get(reader.number())?.get(class)?.pop()?, class)
+        self.take_spare(self.hints.get(reader.0)?.get(class)?.pop()?, class)
     }
 
     /// The lock-free start of [`free`](Self::free). Returns whether it did the job.
-    #[doc(hidden)]
     #[inline(always)]
     pub fn try_free(&self, reader: Reader, offset: u64) -> bool {
         // The rotation moves an offset that is inside a granule past the end.
@@ -94,10 +93,8 @@ impl<A: Attachment> Heap<'_, A> {
             offset.wrapping_sub(self.layout.data_offset as u64).rotate_right(GRANULE.ilog2());
         let Ok(granule) = u32::try_from(granule) else { return false };
         let mark = self.mark(granule);
-        let hints = self
-            .hints
-            .get(reader.number())
-            .and_then(|it| it.get(usize::from(mark).wrapping_sub(1)));
+        let hints =
+            self.hints.get(reader.0).and_then(|it| it.get(usize::from(mark).wrapping_sub(1)));
         let is_kept = hints.is_some_and(|hints| hints.push(granule));
         if is_kept {
             self.set_mark(granule, SPARE + mark);
@@ -106,10 +103,10 @@ impl<A: Attachment> Heap<'_, A> {
     }
 
     fn open_hints(&self, reader: Reader, class: usize) -> Option<&Hints> {
-        let hints = self.hints.get(reader.number())?.get(class)?;
+        let hints = self.hints.get(reader.0)?.get(class)?;
         // Relaxed: it is read only when the heap is dropped.
-        if self.readers.load(Relaxed) <= reader.number() {
-            self.readers.fetch_max(reader.number() + 1, Relaxed);
+        if self.readers.load(Relaxed) <= reader.0 {
+            self.readers.fetch_max(reader.0 + 1, Relaxed);
         }
         hints.open(self.depth(class));
         Some(hints)
@@ -119,7 +116,7 @@ impl<A: Attachment> Heap<'_, A> {
     pub fn allocate(&self, reader: Reader, size: usize, align: usize) -> Result<u64, Error> {
         let len = self.checked_len(size, align)?;
         let Some(class) = self.class(size.max(1), align) else {
-            return self.locked(|books| self.take_marked(books, len, align, UNCLASSED));
+            return self.locked(|metadata| self.take_marked(metadata, len, align, UNCLASSED));
         };
         let hints = self.open_hints(reader, class);
         let spare = || {
@@ -128,16 +125,16 @@ impl<A: Attachment> Heap<'_, A> {
         if let Some(offset) = spare() {
             return Ok(offset);
         }
-        self.locked(|books| {
+        self.locked(|metadata| {
             if let Some(hints) = hints {
-                self.withdraw(books, class, hints);
+                self.withdraw(metadata, class, hints);
                 if let Some(offset) = spare() {
                     return Ok(offset);
                 }
-                self.carve_spares(books, class, hints)?;
+                self.carve_spares(metadata, class, hints)?;
             }
             spare().map_or_else(
-                || self.take_marked(books, granules_of(class), GRANULE, mark_of(class)),
+                || self.take_marked(metadata, granules_of(class), GRANULE, mark_of(class)),
                 Ok,
             )
         })
@@ -159,13 +156,13 @@ impl<A: Attachment> Heap<'_, A> {
 
     fn take_marked(
         &self,
-        books: &Books<'_>,
+        metadata: &HeapMetadata<'_>,
         len: u32,
         align: usize,
         mark: u8,
     ) -> Result<u64, Error> {
-        let extent = match books.take(len, align)? {
-            None => self.sweep(books).and_then(|()| books.take(len, align))?,
+        let extent = match metadata.take(len, align)? {
+            None => self.sweep(metadata).and_then(|()| metadata.take(len, align))?,
             extent => extent,
         };
         let extent = extent.ok_or(heap::Error::OutOfMemory { size: len as usize * GRANULE })?;
@@ -174,13 +171,18 @@ impl<A: Attachment> Heap<'_, A> {
     }
 
     /// Cuts a run of spare blocks, if there is room for one.
-    fn carve_spares(&self, books: &Books<'_>, class: usize, hints: &Hints) -> Result<(), Error> {
+    fn carve_spares(
+        &self,
+        metadata: &HeapMetadata<'_>,
+        class: usize,
+        hints: &Hints,
+    ) -> Result<(), Error> {
         let (len, Some(shift)) = (granules_of(class), (self.depth(class) / 2).checked_ilog2())
         else {
             return Ok(());
         };
-        let Some(run) = books.take(len << shift, GRANULE)? else { return Ok(()) };
-        books.slice(run, len)?;
+        let Some(run) = metadata.take(len << shift, GRANULE)? else { return Ok(()) };
+        metadata.slice(run, len)?;
         for start in (run.start..run.end()).step_by(len as usize).rev() {
             self.set_mark(start, SPARE + mark_of(class));
             hints.push(start);
@@ -196,33 +198,33 @@ impl<A: Attachment> Heap<'_, A> {
         if self.try_free(reader, offset) {
             return Ok(());
         }
-        self.locked(|books| {
+        self.locked(|metadata| {
             if let Some(hints) = hints {
-                self.unload(books, class, hints, self.depth(class).div_ceil(2))?;
+                self.unload(metadata, class, hints, self.depth(class).div_ceil(2))?;
                 if self.try_free(reader, offset) {
                     return Ok(());
                 }
             }
-            let extent = self.allocated_at(books, offset)?;
+            let extent = self.allocated_at(metadata, offset)?;
             self.set_mark(extent.start, UNMARKED);
-            books.give_back(extent)
+            metadata.give_back(extent)
         })
     }
 
     /// Moves hints from the class's depot to a thread. Depots need no repair, being only hints.
-    fn withdraw(&self, books: &Books<'_>, class: usize, hints: &Hints) {
+    fn withdraw(&self, metadata: &HeapMetadata<'_>, class: usize, hints: &Hints) {
         let depot = &self.header.depots[class];
         // Relaxed: the lock is held.
         let len = (depot.len.load(Relaxed) as usize).min(DEPOT_DEPTH);
         let left = len.saturating_sub(self.depth(class).div_ceil(2));
         depot.granules[left..len].iter().for_each(|granule| _ = hints.push(granule.load(Relaxed)));
-        books.store(&depot.len, left as u32);
+        metadata.store(&depot.len, left as u32);
     }
 
     /// Moves up to `count` of a thread's hints to the depot, and frees the blocks of the others.
     fn unload(
         &self,
-        books: &Books<'_>,
+        metadata: &HeapMetadata<'_>,
         class: usize,
         hints: &Hints,
         count: usize,
@@ -234,54 +236,59 @@ impl<A: Attachment> Heap<'_, A> {
         for granule in core::iter::from_fn(|| hints.pop()).take(count) {
             if let Some(place) = depot.granules.get(len as usize).filter(|_| (len as usize) < room)
             {
-                books.store(place, granule);
+                metadata.store(place, granule);
                 len += 1;
             } else if self.change_mark(granule, SPARE + mark_of(class), UNMARKED) {
-                books.give_back(books.extent_at(granule).ok_or(Error::Corrupt)?)?;
+                metadata.give_back(metadata.extent_at(granule).ok_or(Error::Corrupt)?)?;
             }
         }
-        books.store(&depot.len, len);
+        metadata.store(&depot.len, len);
         Ok(())
     }
 
     /// Passes the reader's spare blocks on, as when its thread ends.
     pub fn drain(&self, reader: Reader) -> Result<(), Error> {
-        self.hints.get(reader.number()).map_or(Ok(()), |hints| self.drain_hints(hints))
+        self.hints.get(reader.0).map_or(Ok(()), |hints| self.drain_hints(hints))
     }
 
     pub(super) fn drain_hints(&self, hints: &[Hints; CLASSES]) -> Result<(), Error> {
         // The number's next thread starts on the slow path, where its exit is provided for.
         hints.iter().for_each(|it| it.open(0));
-        self.locked(|books| {
+        self.locked(|metadata| {
             hints
                 .iter()
                 .enumerate()
-                .try_for_each(|(class, it)| self.unload(books, class, it, DEPTH))
+                .try_for_each(|(class, it)| self.unload(metadata, class, it, DEPTH))
         })
     }
 
     /// Frees every spare block, whoever has a hint at it, and every block that a dead process
     /// had taken but not marked. O(blocks).
-    pub(super) fn sweep(&self, books: &Books<'_>) -> Result<(), Error> {
+    pub(super) fn sweep(&self, metadata: &HeapMetadata<'_>) -> Result<(), Error> {
         let mut granule = 0;
         while granule < self.layout.granules {
             // Merging may have moved the start of the block that is here.
-            let extent = books.sane(books.extent_holding(granule).filter(|it| it.end() > granule));
+            let extent =
+                metadata.sane(metadata.extent_holding(granule).filter(|it| it.end() > granule));
             let extent = extent.ok_or(Error::Corrupt)?;
             let mark = self.mark(extent.start);
             let is_unowned =
                 mark == UNMARKED || mark >= SPARE && self.change_mark(extent.start, mark, UNMARKED);
-            if is_unowned && !books.is_free(extent.start) {
-                books.give_back(extent)?;
+            if is_unowned && !metadata.is_free(extent.start) {
+                metadata.give_back(extent)?;
             }
             granule = extent.end();
         }
         Ok(())
     }
 
-    pub(super) fn allocated_at(&self, books: &Books<'_>, offset: u64) -> Result<Extent, Error> {
+    pub(super) fn allocated_at(
+        &self,
+        metadata: &HeapMetadata<'_>,
+        offset: u64,
+    ) -> Result<Extent, Error> {
         let granule = self.granule_of(offset).ok_or(heap::Error::Foreign)?;
-        let extent = books.extent_holding(granule).ok_or(Error::Corrupt)?;
+        let extent = metadata.extent_holding(granule).ok_or(Error::Corrupt)?;
         match offset - self.offset_at(extent.start) {
             _ if !is_allocated(self.mark(extent.start)) => Err(heap::Error::NotAllocated.into()),
             0 => Ok(extent),
@@ -291,7 +298,7 @@ impl<A: Attachment> Heap<'_, A> {
 
     /// The size of the block at `offset`, all of which its owner may use.
     pub fn usable_size(&self, offset: u64) -> Result<usize, Error> {
-        self.locked(|books| Ok(self.allocated_at(books, offset)?.len as usize * GRANULE))
+        self.locked(|metadata| Ok(self.allocated_at(metadata, offset)?.len as usize * GRANULE))
     }
 
     /// Changes a block's size, in place if it can, and otherwise moves it with its contents.
@@ -306,15 +313,15 @@ impl<A: Attachment> Heap<'_, A> {
         align: usize,
     ) -> Result<u64, Error> {
         let len = self.checked_len(size, align)?;
-        let must_move = self.locked(|books| {
-            let extent = self.allocated_at(books, offset)?;
+        let must_move = self.locked(|metadata| {
+            let extent = self.allocated_at(metadata, offset)?;
             if offset.is_multiple_of(align as u64) {
                 if len == extent.len {
                     return Ok(None);
                 }
                 // First, so that the mark never claims a size that the block does not have.
                 self.set_mark(extent.start, UNCLASSED);
-                if books.stretch(extent, len)?.is_some() {
+                if metadata.stretch(extent, len)?.is_some() {
                     return Ok(None);
                 }
             }
@@ -323,18 +330,17 @@ impl<A: Attachment> Heap<'_, A> {
         let Some(old_size) = must_move else { return Ok(offset) };
         let new = self.allocate(reader, size, align)?;
         let len = old_size.min(size);
-        if let (Some(from), Some(to)) = (self.address(offset, len), self.address(new, len)) {
-            // SAFETY: both ranges are in the data, and the caller's promise makes them its own.
-            unsafe { to.copy_from(from, len) };
-        }
-        self.free(reader, offset).map(|()| new).inspect_err(|_| _ = self.free(reader, new))
+        let located =
+            |offset| self.address(offset, len).map(|it| (offset, it)).ok_or(Error::Corrupt);
+        // SAFETY: both ranges are in the data, and the caller's promise makes them its own.
+        unsafe { relocate(located(offset)?, located(new)?, len, |block| self.free(reader, block)) }
     }
 
     /// Whether each mark fits the block that it is on.
-    pub(super) fn marks_fit(&self, books: &Books<'_>) -> bool {
-        books.extents().all(|extent| {
+    pub(super) fn marks_fit(&self, metadata: &HeapMetadata<'_>) -> bool {
+        metadata.extents().all(|extent| {
             let fits = match self.mark(extent.start) & !SPARE {
-                mark if books.is_free(extent.start) => mark == UNMARKED,
+                mark if metadata.is_free(extent.start) => mark == UNMARKED,
                 UNCLASSED => true,
                 mark => {
                     (1..=CLASSES).contains(&mark.into())

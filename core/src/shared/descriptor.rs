@@ -5,7 +5,7 @@ use core::ops::Deref;
 use core::str::FromStr;
 
 use crate::DescriptorError;
-use crate::wire::{self, ENVELOPE, Fields};
+use crate::base::wire::{self, ENVELOPE, Fields};
 
 const KIND: [u8; 4] = *b"PDSG";
 const VERSION: u16 = 1;
@@ -48,7 +48,6 @@ impl SegmentDescriptor {
 
     /// `identity` tells the segment from a later one at the same path. `None` if the path is
     /// empty, holds a zero, or has more than 475 bytes.
-    #[doc(hidden)]
     pub fn new(backing: Backing, size: u64, identity: [u64; 2], path: &[u8]) -> Option<Self> {
         let path = heapless::Vec::from_slice(path)
             .ok()
@@ -67,7 +66,6 @@ impl SegmentDescriptor {
     }
 
     /// What tells it from a later one at the same path.
-    #[doc(hidden)]
     pub fn identity(&self) -> [u64; 2] {
         self.identity
     }

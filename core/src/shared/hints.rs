@@ -1,13 +1,13 @@
 //! One thread's guesses at where spare blocks are, in its process's own memory.
-#![allow(unsafe_code, reason = "hints start as zeros")]
 
-use crate::heap::classes::CLASSES;
-use crate::storage::Zeroable;
+use bytemuck::Zeroable;
+
 use crate::sync::{AtomicU32, Relaxed};
 
 pub(super) const DEPTH: usize = 126;
 
-/// Relaxed throughout: one thread uses it.
+/// A thread's stack of granules for one size class. Relaxed throughout: one thread uses it.
+#[derive(Zeroable)]
 #[repr(C, align(128))]
 pub(super) struct Hints {
     len: AtomicU32,
@@ -15,9 +15,6 @@ pub(super) struct Hints {
     depth: AtomicU32,
     granules: [AtomicU32; DEPTH],
 }
-
-// SAFETY: only atomic integers.
-unsafe impl Zeroable for [Hints; CLASSES] {}
 
 impl Hints {
     pub(super) fn open(&self, depth: usize) {

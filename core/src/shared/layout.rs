@@ -3,14 +3,14 @@
 
 use core::ptr::NonNull;
 
-use super::books::Logged;
+use super::metadata::Logged;
 use super::{Error, SLOTS};
+use crate::base::wire::checksum;
 use crate::heap::Strategy;
 use crate::heap::bitmap::{Bitmap, Levels};
 use crate::heap::classes::CLASSES;
 use crate::heap::lists::LIST_WORDS;
 use crate::sync::{Acquire, AtomicU8, AtomicU32, Relaxed};
-use crate::wire::checksum;
 
 /// Blocks are whole cache lines.
 pub(super) const GRANULE: usize = 64;
@@ -83,8 +83,9 @@ impl Layout {
         let free_bits_at = STARTS_AT + start_words;
         let links_at = free_bits_at + granules / 32 + 1;
         let words = links_at as usize + granules as usize + 1;
-        let books = words.checked_mul(4)?.checked_add(size_of::<Header>() + granules as usize)?;
-        let data_offset = books.checked_next_multiple_of(align)?;
+        let metadata =
+            words.checked_mul(4)?.checked_add(size_of::<Header>() + granules as usize)?;
+        let data_offset = metadata.checked_next_multiple_of(align)?;
         let end = (granules as usize).checked_mul(GRANULE)?.checked_add(data_offset)?;
         (end <= len).then_some(Self {
             strategy,
@@ -112,11 +113,11 @@ impl Layout {
             (1 << (len / 64).max(1).ilog2()).min(2 << 20).min(most_align).max(page).max(GRANULE);
         let with =
             |units: usize| Self::new(strategy, (units * (align / GRANULE)) as u32, align, len);
-        // The books take under a twelfth of the data, besides the header.
+        // The metadata take under a twelfth of the data, besides the header.
         let surely = len.saturating_sub(2 * size_of::<Header>()) / 13 * 12 / align;
         let layouts = (surely.saturating_sub(1).max(1)..=len / align).map_while(with);
         layouts.last().ok_or(Error::Limit(
-            "that is too small for a shared pool and its books; raise its size",
+            "that is too small for a shared pool and its metadata; raise its size",
         ))
     }
 

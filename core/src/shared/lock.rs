@@ -2,7 +2,7 @@
 
 use core::cell::Cell;
 
-use super::books::Books;
+use super::metadata::HeapMetadata;
 use super::{Attachment, Error, Heap, SLOTS};
 use crate::sync::{AcqRel, Acquire, AtomicU32, Relaxed, Release};
 
@@ -33,9 +33,9 @@ pub(super) fn leave(state: &AtomicU32) {
 }
 
 impl<A: Attachment> Heap<'_, A> {
-    pub(super) fn books(&self) -> Books<'_> {
+    pub(super) fn metadata(&self) -> HeapMetadata<'_> {
         let observer = self.attachment.observes_stores().then_some(&self.attachment as _);
-        Books {
+        HeapMetadata {
             header: self.header,
             words: self.words,
             layout: &self.layout,
@@ -48,16 +48,18 @@ impl<A: Attachment> Heap<'_, A> {
     #[inline]
     pub(super) fn locked<T>(
         &self,
-        work: impl FnOnce(&Books<'_>) -> Result<T, Error>,
+        work: impl FnOnce(&HeapMetadata<'_>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let books = self.books();
+        let metadata = self.metadata();
         let repaired = match self.exchange(0) {
             true => Ok(()),
-            false if self.wait_for_lock()? => books.roll_back().and_then(|()| self.sweep(&books)),
+            false if self.wait_for_lock()? => {
+                metadata.roll_back().and_then(|()| self.sweep(&metadata))
+            }
             false => Ok(()),
         };
-        let result = repaired.and_then(|()| work(&books));
-        let result = if books.is_corrupt.get() { books.commit().and(result) } else { result };
+        let result = repaired.and_then(|()| work(&metadata));
+        let result = if metadata.is_corrupt.get() { metadata.commit().and(result) } else { result };
         self.attachment.before_store();
         // Release: publishes the holder's work.
         self.header.lock.store(0, Release);

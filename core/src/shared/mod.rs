@@ -3,7 +3,7 @@
 //! ```text
 //! hints    per thread, private    where spare blocks may be       never trusted, never repaired
 //! marks    a byte per granule     allocated, spare or neither     one store is one whole change
-//! books    under the lock         where blocks start, free lists  every store is logged first
+//! metadata    under the lock         where blocks start, free lists  every store is logged first
 //! ```
 //!
 //! The fast path changes one mark. Whoever takes the lock from a dead process rolls its step back,
@@ -12,12 +12,14 @@
 #![allow(unsafe_code, reason = "works in shared memory")]
 
 mod blocks;
-mod books;
 mod descriptor;
 mod error;
 mod hints;
+#[cfg(feature = "unstable")]
+pub(crate) mod inspect;
 mod layout;
 mod lock;
+mod metadata;
 mod policy;
 mod roots;
 
@@ -28,14 +30,14 @@ pub use policy::{Bound, PoolSize, SizePolicy};
 use core::fmt;
 use core::ptr::NonNull;
 
-use crate::conformance::{Violation, require};
+use crate::base::error::{Violation, require};
 use crate::heap::Strategy;
 use crate::heap::classes::CLASSES;
 use crate::sync::{AtomicU8, AtomicU32, AtomicUsize, Relaxed};
 use crate::{PageSize, Storage};
-use books::Books;
 use hints::Hints;
-use layout::{GRANULE, Header, Layout, MAGIC, TAKEN_AT, VERSION};
+use layout::{GRANULE, Header, Layout, MAGIC, VERSION};
+use metadata::HeapMetadata;
 
 /// How many attachments one segment can have at a time.
 pub const SLOTS: u32 = 1024;
@@ -64,15 +66,14 @@ pub unsafe trait Attachment {
     /// Lets other processes run, or returns `false` to give up. `round` counts the calls of one wait.
     fn wait(&self, round: u32) -> bool;
 
-    /// For tests of sudden death: whether `before_store` does anything.
-    #[doc(hidden)]
+    /// Whether [`before_store`](Self::before_store) does anything, as in a test of sudden death.
     #[inline(always)]
     fn observes_stores(&self) -> bool {
         false
     }
 
-    /// Is called before each store that a heap makes to the segment.
-    #[doc(hidden)]
+    /// Hears of the next store, and can end the process there. It is called before each store that
+    /// a heap makes to the segment.
     #[inline(always)]
     fn before_store(&self) {}
 }
@@ -95,7 +96,7 @@ pub struct Statistics {
 ///
 /// Offsets count from the start of the segment, so none is 0. Blocks are multiples of 64 bytes, and
 /// any thread of any process may free any. When a process dies, each of its threads loses at most
-/// the one block that it was being given. Overwritten books give errors or wrong blocks, but
+/// the one block that it was being given. Overwritten metadata give errors or wrong blocks, but
 /// never a block outside the data.
 ///
 /// ```
@@ -111,7 +112,8 @@ pub struct Statistics {
 /// }
 /// ```
 pub struct Heap<'s, A: Attachment> {
-    /// This and the other views borrow from `attachment`, and are never lent for longer than `self`.
+    /// A byte for each granule. All these views borrow from `attachment`, and are never lent for
+    /// longer than `self`.
     marks: &'s [AtomicU8],
     hints: &'s [[Hints; CLASSES]],
     layout: Layout,
@@ -138,24 +140,13 @@ pub fn format(
         return Err(Error::Limit("that memory is in use; format only a new segment"));
     }
     let observer = attachment.observes_stores().then_some(attachment as _);
-    let books = Books { header, words, layout: &layout, observer, is_corrupt: false.into() };
-    books.format()?;
+    let metadata =
+        HeapMetadata { header, words, layout: &layout, observer, is_corrupt: false.into() };
+    metadata.format()?;
     let fields = header.geometry.iter().chain(&header.magic).chain([&header.version]);
     let values = layout.geometry().into_iter().chain(MAGIC).chain([VERSION]);
-    fields.zip(values).for_each(|(field, value)| books.store(field, value));
+    fields.zip(values).for_each(|(field, value)| metadata.store(field, value));
     Ok(())
-}
-
-/// The bytes in allocated and spare blocks of the heap in `memory`, without joining it.
-///
-/// # Safety
-/// `memory` keeps the promise of an [`Attachment`] during the call.
-#[doc(hidden)]
-pub unsafe fn bytes_in_use(memory: NonNull<[u8]>) -> Result<u64, Error> {
-    // SAFETY: the caller's promise, and the layout is for this memory.
-    let (words, _) = unsafe { Layout::read(layout::header(memory)?, memory.len())?.arrays(memory) };
-    // Relaxed: only a figure.
-    Ok(u64::from(words[TAKEN_AT as usize].load(Relaxed)) * GRANULE as u64)
 }
 
 impl<'s, A: Attachment> Heap<'s, A> {
@@ -216,7 +207,7 @@ impl<'s, A: Attachment> Heap<'s, A> {
         self.layout.strategy
     }
 
-    /// The whole pages that blocks lie in. No books do.
+    /// The whole pages that blocks lie in. No metadata do.
     pub fn data(&self) -> NonNull<[u8]> {
         // SAFETY: the layout fits the memory.
         let start = unsafe { self.attachment.memory().cast::<u8>().add(self.layout.data_offset) };
@@ -255,15 +246,15 @@ impl<'s, A: Attachment> Heap<'s, A> {
     /// Merges every spare block into the free memory. It happens by itself after a death, and
     /// before an allocation fails. O(blocks).
     pub fn reclaim(&self) -> Result<(), Error> {
-        self.locked(|books| self.sweep(books))
+        self.locked(|metadata| self.sweep(metadata))
     }
 
     /// What it holds. O(blocks).
     pub fn statistics(&self) -> Result<Statistics, Error> {
-        self.locked(|books| {
+        self.locked(|metadata| {
             let mut statistics =
                 Statistics { capacity: self.data().len(), ..Statistics::default() };
-            for extent in books.extents().filter(|extent| !books.is_free(extent.start)) {
+            for extent in metadata.extents().filter(|extent| !metadata.is_free(extent.start)) {
                 let is_allocated = blocks::is_allocated(self.mark(extent.start));
                 let bytes = if is_allocated {
                     &mut statistics.block_bytes
@@ -277,12 +268,15 @@ impl<'s, A: Attachment> Heap<'s, A> {
         })
     }
 
-    /// Checks the books and the marks against each other. O(capacity).
+    /// Checks the metadata and the marks against each other. O(capacity).
     pub fn audit(&self) -> Result<(), Violation> {
-        let audit = |books: &Books<'_>| {
-            books.audit().and_then(|()| require(self.marks_fit(books), "marks fit their blocks"))
+        let audit = |metadata: &HeapMetadata<'_>| {
+            metadata
+                .audit()
+                .and_then(|()| require(self.marks_fit(metadata), "marks fit their blocks"))
         };
-        self.locked(|books| Ok(audit(books))).unwrap_or(require(false, "the books can be read"))
+        self.locked(|metadata| Ok(audit(metadata)))
+            .unwrap_or(require(false, "the metadata can be read"))
     }
 }
 

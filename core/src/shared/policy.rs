@@ -1,6 +1,6 @@
 //! How large a node's pool should be.
 
-/// So much for each process, held between two bounds.
+/// The rule for a shared pool's size: so much for each process, held between two bounds.
 ///
 /// ```
 /// use pindown_core::shared::{Bound, SizePolicy};

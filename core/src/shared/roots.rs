@@ -1,7 +1,7 @@
 //! Names through which processes find their first blocks.
 
-use super::books::Books;
 use super::layout::{ROOT_WORDS, ROOTS, ROOTS_AT};
+use super::metadata::HeapMetadata;
 use super::{Attachment, Error, Heap};
 
 type Name = [u32; ROOT_WORDS as usize - 1];
@@ -19,9 +19,10 @@ fn places() -> impl Iterator<Item = u32> {
     (0..ROOTS).map(|root| ROOTS_AT + root * ROOT_WORDS)
 }
 
-fn find(books: &Books<'_>, name: Name) -> Option<u32> {
+fn find(metadata: &HeapMetadata<'_>, name: Name) -> Option<u32> {
     places().find(|&place| {
-        books.get(place) != 0 && (place + 1..).zip(name).all(|(at, word)| books.get(at) == word)
+        metadata.get(place) != 0
+            && (place + 1..).zip(name).all(|(at, word)| metadata.get(at) == word)
     })
 }
 
@@ -29,40 +30,43 @@ impl<A: Attachment> Heap<'_, A> {
     /// The offset of the root called `name`.
     pub fn root(&self, name: &str) -> Result<Option<u64>, Error> {
         let name = packed(name)?;
-        self.locked(|books| find(books, name).map(|place| self.root_at(books, place)).transpose())
+        self.locked(|metadata| {
+            find(metadata, name).map(|place| self.root_at(metadata, place)).transpose()
+        })
     }
 
     /// Makes the block at `offset` the root called `name`, unless there is one. Returns the offset
     /// that the root has now. There are 16 roots, and a name has up to 32 bytes.
     pub fn publish_root(&self, name: &str, offset: u64) -> Result<u64, Error> {
         let name = packed(name)?;
-        self.locked(|books| {
-            let start = self.allocated_at(books, offset)?.start;
-            if let Some(place) = find(books, name) {
-                return self.root_at(books, place);
+        self.locked(|metadata| {
+            let start = self.allocated_at(metadata, offset)?.start;
+            if let Some(place) = find(metadata, name) {
+                return self.root_at(metadata, place);
             }
-            let place = places().find(|&place| books.get(place) == 0);
+            let place = places().find(|&place| metadata.get(place) == 0);
             let place = place.ok_or(Error::Limit("a shared pool has 16 roots; remove one"))?;
             (place..)
                 .zip([start + 1].into_iter().chain(name))
-                .for_each(|(at, word)| books.set(at, word));
-            books.commit().map(|()| offset)
+                .for_each(|(at, word)| metadata.set(at, word));
+            metadata.commit().map(|()| offset)
         })
     }
 
     /// Forgets the root called `name`, and returns its offset. The block stays allocated.
     pub fn remove_root(&self, name: &str) -> Result<Option<u64>, Error> {
         let name = packed(name)?;
-        self.locked(|books| {
-            let Some(place) = find(books, name) else { return Ok(None) };
-            let offset = self.root_at(books, place)?;
-            books.set(place, 0);
-            books.commit().map(|()| Some(offset))
+        self.locked(|metadata| {
+            let Some(place) = find(metadata, name) else { return Ok(None) };
+            let offset = self.root_at(metadata, place)?;
+            metadata.set(place, 0);
+            metadata.commit().map(|()| Some(offset))
         })
     }
 
-    fn root_at(&self, books: &Books<'_>, place: u32) -> Result<u64, Error> {
-        let start = books.get(place).checked_sub(1).filter(|&start| start < self.layout.granules);
+    fn root_at(&self, metadata: &HeapMetadata<'_>, place: u32) -> Result<u64, Error> {
+        let start =
+            metadata.get(place).checked_sub(1).filter(|&start| start < self.layout.granules);
         start.map(|start| self.offset_at(start)).ok_or(Error::Corrupt)
     }
 }

@@ -3,9 +3,9 @@
 use core::ops::Deref;
 
 use crate::DescriptorError;
+use crate::base::wire::{self, ENVELOPE, Fields};
 use crate::rails::MAX_RAILS;
 use crate::shared::SegmentDescriptor;
-use crate::wire::{self, ENVELOPE, Fields};
 
 const KIND: [u8; 4] = *b"PDSH";
 const VERSION: u16 = 1;

@@ -2,6 +2,7 @@
 
 use super::HeapDescriptor;
 use crate::Span;
+use crate::base::error::explain;
 use crate::rails::MAX_RAILS;
 
 /// What this PE knows of another's heap.
@@ -16,6 +17,8 @@ pub struct Peer {
 }
 
 impl Peer {
+    /// The peer that `descriptor` describes.
+    ///
     /// `attached` is where that heap is mapped in this process, if it is. `None` if that mapping is
     /// smaller than the heap.
     pub fn new(descriptor: &HeapDescriptor, attached: Option<Span>) -> Option<Self> {
@@ -46,13 +49,10 @@ pub struct Remote<'t> {
 }
 
 /// Why a range cannot be translated.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Error {
     /// Some of the range is outside the heap.
-    #[error(
-        "{len} bytes at {address:#x} are not all in the symmetric heap; check the pointer and the length"
-    )]
     #[non_exhaustive]
     Outside {
         /// The start of the range.
@@ -61,12 +61,19 @@ pub enum Error {
         len: usize,
     },
     /// The job has no such PE.
-    #[error("there is no PE {0}; they count from 0")]
     NoSuchPe(usize),
-    /// That PE's heap has no key.
-    #[error("the heap of PE {0} is not registered; register it, or use symmetric_backend=verbs")]
+    /// The PE's heap has no key.
     NoKey(usize),
 }
+
+explain!(Error {
+    Self::Outside { address, len } =>
+        ("{len} bytes at {address:#x} are not all in the symmetric heap"),
+        "check the pointer and the length";
+    Self::NoSuchPe(pe) => ("there is no PE {pe}"), "they count from 0";
+    Self::NoKey(pe) =>
+        ("the heap of PE {pe} is not registered"), "register it, or use symmetric_backend=verbs";
+});
 
 /// This PE's heap and a [`Peer`] for every PE, itself included. Each call takes constant time.
 ///
@@ -114,7 +121,9 @@ impl<'t> Translation<'t> {
         }
     }
 
-    /// The same, but through the network even if the PE is attached, as its atomics may need.
+    /// How to reach a range of PE `pe` through the network, even if that PE is attached.
+    ///
+    /// Atomics need this, where the card's are not coherent with the processor's.
     #[inline]
     pub fn remote(&self, address: usize, len: usize, pe: usize) -> Result<Remote<'t>, Error> {
         match self.locate(address, len, pe)? {

@@ -1,12 +1,11 @@
 //! Every atomic that the core uses. None is wider than a pointer, for the sake of 32-bit targets.
 
 #[cfg(all(test, loom))]
-mod models;
-#[cfg(all(test, loom))]
-mod shadow;
+pub(crate) mod shadow;
 
 pub(crate) use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 #[cfg(not(all(test, loom)))]
+#[cfg_attr(not(feature = "unstable"), expect(unused_imports, reason = "only it has flags"))]
 pub(crate) use core::sync::atomic::{
     AtomicBool, AtomicU8, AtomicU32, AtomicUsize, compiler_fence, fence,
 };

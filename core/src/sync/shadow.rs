@@ -24,7 +24,7 @@ std::thread_local! {
 }
 
 /// Starts an execution. The words are made first, since loom orders each one's use after that.
-pub(super) fn reset(words: usize, has_barrier: bool) {
+pub(crate) fn reset(words: usize, has_barrier: bool) {
     SPARE.set((0..words).map(|_| Word::default()).collect());
     BY_ADDRESS.take();
     HAS_BARRIER.set(has_barrier);
@@ -39,7 +39,7 @@ pub(crate) fn compiler_fence(order: Ordering) {
 
 macro_rules! atomic {
     ($name:ident, $type:ty, $from:expr) => {
-        #[derive(Debug, Default)]
+        #[derive(Debug, Default, bytemuck::Zeroable)]
         #[repr(transparent)]
         pub(crate) struct $name(core::sync::atomic::$name);
 

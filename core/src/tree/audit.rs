@@ -3,7 +3,7 @@
 use core::ops::RangeInclusive;
 
 use super::{LEFT, Lean, Node, RIGHT};
-use crate::conformance::{Violation, require};
+use crate::base::error::{Violation, require};
 
 #[derive(Default)]
 pub(super) struct Subtree {

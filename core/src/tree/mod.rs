@@ -6,7 +6,10 @@ mod search;
 
 pub use search::Matches;
 
+use bytemuck::Zeroable;
+
 use crate::Span;
+use crate::base::error::explain;
 
 /// No node. It is past the end of the storage, so a bounds check doubles as the test for it.
 const NIL: u32 = u32::MAX;
@@ -14,7 +17,7 @@ const LEFT: usize = 0;
 const RIGHT: usize = 1;
 
 /// Room for one entry of an [`IntervalTree`].
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Zeroable)]
 pub struct Node {
     start: usize,
     end: usize,
@@ -26,7 +29,7 @@ pub struct Node {
 }
 
 /// Which subtree of a node is the higher, by one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Zeroable)]
 #[repr(u32)]
 enum Lean {
     #[default]
@@ -50,16 +53,19 @@ impl Node {
 }
 
 /// Why a tree refused a change. It is as it was.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Error {
     /// The storage has no such node.
-    #[error("node {0} is past the end of the tree's storage; supply more nodes")]
     OutOfRange(u32),
     /// The node is in the tree already.
-    #[error("node {0} is in the tree already; remove it first")]
     Occupied(u32),
 }
+
+explain!(Error {
+    Self::OutOfRange(id) => ("node {id} is past the end of the tree's storage"), "supply more nodes";
+    Self::Occupied(id) => ("node {id} is in the tree already"), "remove it first";
+});
 
 /// Spans that may overlap, ordered by their start.
 ///
@@ -127,7 +133,7 @@ impl<S: AsRef<[Node]> + AsMut<[Node]>> IntervalTree<S> {
     }
 
     /// Checks order, balance, links and reach, and counts the entries. O(n).
-    pub fn audit(&self) -> Result<usize, crate::conformance::Violation> {
+    pub fn audit(&self) -> Result<usize, crate::base::error::Violation> {
         audit::subtree(self.nodes.as_ref(), self.root, NIL, 0..=usize::MAX).map(|all| all.entries)
     }
 

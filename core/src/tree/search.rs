@@ -27,6 +27,7 @@ impl<'t> Matches<'t> {
 
     /// The first entry, without looking for the second.
     #[inline]
+    #[cfg(feature = "unstable")]
     pub(crate) fn first(self) -> Option<(u32, Span)> {
         self.nodes
             .get(self.next as usize)

@@ -1,18 +1,17 @@
 //! What a segment is called on this host, and opening that name safely.
-#![allow(unsafe_code, reason = "opens files relative to a directory, and by `shm_open`")]
 
-use std::ffi::{CString, OsStr};
+use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
 use pindown_core::shared::{Backing, SegmentDescriptor};
+use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::shm;
 
-use crate::error::checked;
-use crate::{Error, ErrorKind, host};
+use crate::{Error, error, host};
 
 /// Where Linux keeps the objects of `shm_open`.
 const POSIX_DIRECTORY: &str = "/dev/shm";
@@ -28,8 +27,7 @@ pub struct Location {
 }
 
 fn user() -> u32 {
-    // SAFETY: it only reads.
-    unsafe { libc::geteuid() }
+    rustix::process::geteuid().as_raw()
 }
 
 fn prefix() -> String {
@@ -55,16 +53,14 @@ fn refusal(reason: &str) -> io::Error {
 impl Location {
     /// `DIRECTORY/pindown.UID.JOB/NAME.HOST`, or for `posix` the object `/pindown.UID.JOB.NAME.HOST`.
     pub fn new(backing: Backing, directory: &Path, job: &str, name: &str) -> Result<Self, Error> {
-        let invalid = |message: String| Error::new(ErrorKind::InvalidInput, message);
         let [job, name] = [("job", job), ("name", name)].map(|(what, text)| match escaped(text, b"") {
             plain if (1..=LONGEST_NAME).contains(&plain.len()) => Ok(plain),
-            _ => Err(invalid(format!(
-                "the {what} {text:?} must have 1 to {LONGEST_NAME} bytes, where all but letters, digits, - and _ count three times"
-            ))),
+            _ => Err(error!(InvalidInput, "the {what} {text:?} must have 1 to {LONGEST_NAME} bytes, where all but letters, \
+                 digits, - and _ count three times")),
         });
         let (job, name, node) = (prefix() + &job?, name?, escaped(&host::name(), b"."));
         let directory = std::path::absolute(directory).map_err(|cause| {
-            invalid(format!("{directory:?} is no directory: {cause}; change shm_directory"))
+            error!(InvalidInput, "{directory:?} is no directory: {cause}", "change shm_directory")
         })?;
         let path = match backing {
             Backing::Posix => format!("/{job}.{name}.{node}").into(),
@@ -91,14 +87,11 @@ impl Location {
             self.path.as_os_str().as_bytes(),
         )
         .ok_or_else(|| {
-            Error::new(
-                ErrorKind::InvalidInput,
-                format_args!("{self} is too long a path; choose a shorter shm_directory"),
-            )
+            error!(InvalidInput, "{self} is too long a path", "choose a shorter shm_directory")
         })
     }
 
-    /// Those of this user's segments on this host that are POSIX objects or lie under `directories`.
+    /// This user's segments on this host that are POSIX objects or lie under `directories`.
     pub fn list(directories: &[PathBuf]) -> Vec<Self> {
         let entries = |directory: &Path| fs::read_dir(directory).into_iter().flatten().flatten();
         let (prefix, node) = (prefix(), format!(".{}", escaped(&host::name(), b".")));
@@ -142,7 +135,7 @@ impl Location {
     }
 
     /// The job's directory, if nobody else can change it.
-    fn directory(&self, creates: bool) -> io::Result<(File, CString)> {
+    fn directory(&self, creates: bool) -> io::Result<(File, &OsStr)> {
         let (path, name) =
             self.path.parent().zip(self.path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
         match creates.then(|| DirBuilder::new().mode(0o700).create(path)) {
@@ -159,31 +152,20 @@ impl Location {
                 "its directory belongs to another user, or others may write there",
             ));
         }
-        Ok((directory, CString::new(name.as_bytes())?))
+        Ok((directory, name))
     }
 
-    /// With `creates`, the file has to be new.
+    /// Opens the file, if it is this user's alone. With `creates`, the file has to be new.
     pub(super) fn open(&self, creates: bool) -> io::Result<File> {
-        let creation = if creates { libc::O_CREAT | libc::O_EXCL } else { 0 };
-        let flags = creation
-            | libc::O_RDWR
-            | libc::O_NOFOLLOW
-            | libc::O_CLOEXEC
-            | libc::O_NONBLOCK
-            | libc::O_NOCTTY;
-        // SAFETY: the names end in a zero, and the descriptor is new.
-        let file = unsafe {
-            File::from_raw_fd(if self.backing == Backing::Posix {
-                checked(libc::shm_open(
-                    CString::new(self.path.as_os_str().as_bytes())?.as_ptr(),
-                    flags,
-                    0o600,
-                ))?
-            } else {
-                let (directory, name) = self.directory(creates)?;
-                checked(libc::openat(directory.as_raw_fd(), name.as_ptr(), flags, 0o600))?
-            })
-        };
+        let creation = if creates { OFlags::CREATE | OFlags::EXCL } else { OFlags::empty() };
+        let caution = OFlags::NOFOLLOW | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
+        let (flags, mode) = (creation | caution | OFlags::RDWR, Mode::RUSR | Mode::WUSR);
+        let file = File::from(if self.backing == Backing::Posix {
+            shm::open(&self.path, shm::OFlags::from_bits_retain(flags.bits()), mode)?
+        } else {
+            let (directory, name) = self.directory(creates)?;
+            rustix::fs::openat(directory, name, flags, mode)?
+        });
         let status = file.metadata()?;
         if !status.is_file()
             || status.uid() != user()
@@ -200,24 +182,20 @@ impl Location {
     /// Removes the name, and the job's directory if that leaves it empty.
     pub(super) fn unlink(&self) -> io::Result<()> {
         if self.backing == Backing::Posix {
-            let name = CString::new(self.path.as_os_str().as_bytes())?;
-            // SAFETY: the name ends in a zero.
-            return checked(unsafe { libc::shm_unlink(name.as_ptr()) }).map(drop);
+            return Ok(shm::unlink(&self.path)?);
         }
         let (directory, name) = self.directory(false)?;
-        // SAFETY: as above, and the directory is open.
-        checked(unsafe { libc::unlinkat(directory.as_raw_fd(), name.as_ptr(), 0) })?;
+        rustix::fs::unlinkat(directory, name, AtFlags::empty())?;
         self.path.parent().map(fs::remove_dir);
         Ok(())
     }
 
     pub(super) fn failure(&self, action: &str, cause: io::Error) -> Error {
         match cause.kind() {
-            io::ErrorKind::NotFound => Error::new(
-                ErrorKind::NotFound,
-                format_args!(
-                    "cannot {action} {self}: it is gone, or on another host; attach while its maker has it open"
-                ),
+            io::ErrorKind::NotFound => error!(
+                NotFound,
+                "cannot {action} {self}: it is gone, or on another host",
+                "attach while its maker has it open"
             ),
             _ => Error::system(
                 format_args!("{action} {self}"),

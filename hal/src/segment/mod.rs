@@ -1,9 +1,9 @@
 //! Memory that the processes of one host share: a file, a POSIX object or a SysV segment.
 #![allow(unsafe_code, reason = "vouches for the mapping")]
 
-mod anchor;
 mod inspect;
 mod location;
+mod lock_file;
 mod space;
 mod sysv;
 
@@ -22,15 +22,15 @@ use std::time::{Duration, Instant};
 use pindown_core::shared::{Attachment, Backing, SLOTS, SegmentDescriptor};
 use pindown_core::{PageSize, Span};
 
-use crate::{Error, ErrorKind, Pages, Process, host};
-use anchor::{Anchor, Hold};
+use crate::{Error, ErrorKind, Pages, Process, error, host};
+use lock_file::{ByteLock, LockFile};
 
 /// Every mapping is aligned to this, unless its maker chose the address.
 const ALIGNMENT: usize = 2 << 20;
 
 /// What to make, if the segment does not exist.
 #[derive(Clone, Copy, Debug)]
-pub struct Blueprint {
+pub struct SegmentOptions {
     /// It is rounded up to whole pages.
     pub len: usize,
     /// For `sysv`, whether to use huge pages. A file has those of its file system.
@@ -45,41 +45,41 @@ pub struct Segment {
     /// Dropped before the slot, so that nothing is stored once the slot looks free.
     memory: ManuallyDrop<Pages>,
     /// Taken last, so that a segment whose maker dies halfway never looks alive.
-    slot: ManuallyDrop<Option<Hold>>,
+    slot: ManuallyDrop<Option<ByteLock>>,
     page_size: PageSize,
     descriptor: SegmentDescriptor,
-    anchor: Anchor,
+    lock_file: LockFile,
     timeout: Duration,
     /// Relaxed: it is read only in the drop.
     is_accepted: AtomicBool,
     process: &'static Process,
 }
 
-/// Maps what `anchor` stands for, over `place` or else anywhere.
-fn map(anchor: &Anchor, place: Option<Pages>) -> Result<(Pages, PageSize), Error> {
-    let failed = |cause| anchor.location.failure("map", cause);
-    let record = (anchor.location.backing() == Backing::Sysv)
-        .then(|| sysv::Record::read(&anchor.file))
+/// Maps what `lock_file` stands for, over `place` or else anywhere.
+fn map(lock_file: &LockFile, place: Option<Pages>) -> Result<(Pages, PageSize), Error> {
+    let failed = |cause| lock_file.location.failure("map", cause);
+    let record = (lock_file.location.backing() == Backing::Sysv)
+        .then(|| sysv::Record::read(&lock_file.file))
         .transpose()?;
     let (len, page_size) = match record {
         Some(record) => (record.len, record.page_size),
         None => (
-            anchor.file.metadata().map_err(failed)?.len().try_into().unwrap_or(usize::MAX),
-            FileSystem::of_file(&anchor.file).map_err(failed)?.page_size,
+            lock_file.file.metadata().map_err(failed)?.len().try_into().unwrap_or(usize::MAX),
+            FileSystem::of_file(&lock_file.file).map_err(failed)?.page_size,
         ),
     };
     if len == 0 || !len.is_multiple_of(page_size.bytes()) {
-        return Err(truncated(&anchor.location));
+        return Err(truncated(&lock_file.location));
     }
     let place = match place {
         Some(place) => place.shortened(len).ok_or(io::ErrorKind::InvalidInput.into()),
         None => Pages::reserve(len, page_size.bytes().max(ALIGNMENT)),
     };
     let place = place.map_err(failed)?;
-    let mapped = record.map_or_else(|| place.replace_with(&anchor.file), |it| it.attach(&place));
+    let mapped = record.map_or_else(|| place.replace_with(&lock_file.file), |it| it.attach(&place));
     if let Err(cause) = mapped {
         // If the failure has left a hole, the addresses may be another thread's by now.
-        if crate::memory::require_mapped(place.span()).is_err() {
+        if crate::system::memory::require_mapped(place.span()).is_err() {
             std::mem::forget(place);
         }
         return Err(failed(cause));
@@ -88,21 +88,19 @@ fn map(anchor: &Anchor, place: Option<Pages>) -> Result<(Pages, PageSize), Error
 }
 
 fn truncated(location: &Location) -> Error {
-    Error::new(
-        ErrorKind::Corrupt,
-        format_args!(
-            "the size of {location} has changed; find what truncated it, and make a new one"
-        ),
+    error!(
+        Corrupt,
+        "the size of {location} has changed", "find what truncated it, and make a new one"
     )
 }
 
 /// Removes a segment that nobody has attached. The caller holds the gate.
-fn bury(anchor: &Anchor) -> Result<(), Error> {
-    if anchor.location.backing() == Backing::Sysv {
+fn remove_dead(lock_file: &LockFile) -> Result<(), Error> {
+    if lock_file.location.backing() == Backing::Sysv {
         // Its maker may have died before doing so.
-        let _ = sysv::Record::read(&anchor.file).inspect(sysv::Record::mark_for_removal);
+        let _ = sysv::Record::read(&lock_file.file).inspect(sysv::Record::mark_for_removal);
     }
-    anchor.location.unlink().map_err(|cause| anchor.location.failure("remove", cause))
+    lock_file.location.unlink().map_err(|cause| lock_file.location.failure("remove", cause))
 }
 
 impl Segment {
@@ -112,13 +110,13 @@ impl Segment {
     /// It is mapped over `place`, if that is given. Call [`accept`](Self::accept) next.
     pub fn open(
         location: &Location,
-        blueprint: Blueprint,
+        options: SegmentOptions,
         place: Option<Pages>,
         timeout: Duration,
         initialise: impl FnOnce(&Self) -> Result<(), Error>,
     ) -> Result<Self, Error> {
         let start = Instant::now();
-        let (anchor, _gate) = loop {
+        let (lock_file, _gate) = loop {
             match Self::enter(location, timeout) {
                 // Another process removed the name, or its directory, in between.
                 Err(error)
@@ -130,74 +128,79 @@ impl Segment {
                 Err(error) => return Err(error),
             }
         };
-        if anchor.is_held(0..SLOTS) {
-            if blueprint.is_exclusive {
-                let message = format_args!(
-                    "{location} is in use; choose another name or job, or attach to it"
-                );
-                return Err(Error::new(ErrorKind::Busy, message));
+        if lock_file.is_held(0..SLOTS) {
+            if options.is_exclusive {
+                return Err(error!(
+                    Busy,
+                    "{location} is in use", "choose another name or job, or attach to it"
+                ));
             }
-            return Self::mapped(anchor, place, timeout)?.join();
+            return Self::mapped(lock_file, place, timeout)?.join();
         }
-        let made = Self::make(anchor, blueprint, place, timeout);
+        let made = Self::make(lock_file, options, place, timeout);
         let made = made.and_then(|segment| initialise(&segment).and_then(|()| segment.join()));
         made.inspect(Self::accept).inspect_err(|_| _ = location.unlink())
     }
 
     /// Takes the gate of a file that is alive or empty. `None` if it had to remove a dead one.
-    fn enter(location: &Location, timeout: Duration) -> Result<Option<(Anchor, Hold)>, Error> {
-        let (anchor, is_new) = match Anchor::open(location, true) {
+    fn enter(
+        location: &Location,
+        timeout: Duration,
+    ) -> Result<Option<(LockFile, ByteLock)>, Error> {
+        let (lock_file, is_new) = match LockFile::open(location, true) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                (Anchor::open(location, false), false)
+                (LockFile::open(location, false), false)
             }
             result => (result, true),
         };
-        let anchor = anchor.map_err(|cause| location.failure("create", cause))?;
-        let is_empty = || anchor.file.metadata().is_ok_and(|it| it.len() == 0 && it.nlink() != 0);
-        let gate = anchor.gate(timeout).inspect_err(|error| {
+        let lock_file = lock_file.map_err(|cause| location.failure("create", cause))?;
+        let is_empty =
+            || lock_file.file.metadata().is_ok_and(|it| it.len() == 0 && it.nlink() != 0);
+        let gate = lock_file.gate(timeout).inspect_err(|error| {
             if is_new && matches!(error.kind(), ErrorKind::System(_)) && is_empty() {
                 let _ = location.unlink();
             }
         })?;
-        if anchor.is_held(0..SLOTS) || is_empty() {
-            return Ok(Some((anchor, gate)));
+        if lock_file.is_held(0..SLOTS) || is_empty() {
+            return Ok(Some((lock_file, gate)));
         }
-        bury(&anchor).map(|()| None)
+        remove_dead(&lock_file).map(|()| None)
     }
 
     fn make(
-        anchor: Anchor,
-        blueprint: Blueprint,
+        lock_file: LockFile,
+        options: SegmentOptions,
         place: Option<Pages>,
         timeout: Duration,
     ) -> Result<Self, Error> {
-        let location = anchor.location.clone();
+        let location = lock_file.location.clone();
         let page_size = match location.backing() {
-            Backing::Sysv if blueprint.is_huge => host::huge_page_size()
-                .ok_or_else(|| Error::unavailable("this kernel has no huge pages"))?,
+            Backing::Sysv if options.is_huge => host::huge_page_size()
+                .ok_or_else(|| error!(Unavailable, "this kernel has no huge pages"))?,
             Backing::Sysv => host::page_size(),
             _ => {
-                FileSystem::of_file(&anchor.file)
+                FileSystem::of_file(&lock_file.file)
                     .map_err(|cause| location.failure("examine", cause))?
                     .page_size
             }
         };
-        let len = blueprint.len.checked_next_multiple_of(page_size.bytes());
+        let len = options.len.checked_next_multiple_of(page_size.bytes());
         let len =
             len.filter(|len| (1..=host::physical_bytes()).contains(len)).ok_or_else(|| {
-                let message = format_args!(
-                    "a segment cannot have {} bytes; choose from 1 to this host's memory",
-                    blueprint.len
-                );
-                Error::new(ErrorKind::InvalidInput, message)
+                error!(
+                    InvalidInput,
+                    ("a segment cannot have {} bytes", options.len),
+                    "choose from 1 to this host's memory"
+                )
             })?;
         if location.backing() != Backing::Sysv {
-            return space::reserve(&anchor.file, len, &location)
-                .and_then(|()| Self::mapped(anchor, place, timeout));
+            return space::reserve(&lock_file.file, len, &location)
+                .and_then(|()| Self::mapped(lock_file, place, timeout));
         }
         let record = sysv::Record::create(len, page_size)?;
-        let written = record.write(&anchor.file).map_err(|cause| location.failure("write", cause));
-        let segment = written.and_then(|()| Self::mapped(anchor, place, timeout));
+        let written =
+            record.write(&lock_file.file).map_err(|cause| location.failure("write", cause));
+        let segment = written.and_then(|()| Self::mapped(lock_file, place, timeout));
         record.mark_for_removal();
         segment
     }
@@ -205,40 +208,41 @@ impl Segment {
     /// Attaches the segment that `descriptor` names. Call [`accept`](Self::accept) next.
     pub fn attach(descriptor: &SegmentDescriptor, timeout: Duration) -> Result<Self, Error> {
         let location = Location::of(descriptor);
-        let anchor =
-            Anchor::open(&location, false).map_err(|cause| location.failure("attach", cause))?;
-        let _gate = anchor.gate(timeout)?;
-        if anchor.identity != descriptor.identity() || !anchor.is_held(0..SLOTS) {
+        let lock_file =
+            LockFile::open(&location, false).map_err(|cause| location.failure("attach", cause))?;
+        let _gate = lock_file.gate(timeout)?;
+        if lock_file.identity != descriptor.identity() || !lock_file.is_held(0..SLOTS) {
             return Err(location.failure("attach", io::ErrorKind::NotFound.into()));
         }
-        let segment = Self::mapped(anchor, None, timeout)?.join()?;
+        let segment = Self::mapped(lock_file, None, timeout)?.join()?;
         if segment.descriptor == *descriptor { Ok(segment) } else { Err(truncated(&location)) }
     }
 
     /// Takes a slot. The caller holds the gate.
     fn join(mut self) -> Result<Self, Error> {
-        let location = &self.anchor.location;
+        let location = &self.lock_file.location;
         *self.slot =
-            self.anchor.try_hold_slot().map_err(|cause| location.failure("lock", cause))?;
+            self.lock_file.try_hold_slot().map_err(|cause| location.failure("lock", cause))?;
         if self.slot.is_none() {
-            let message = format_args!(
-                "{location} has its limit of {SLOTS} attachments; close one, or use a second pool"
-            );
-            return Err(Error::new(ErrorKind::Busy, message));
+            return Err(error!(
+                Busy,
+                "{location} has its limit of {SLOTS} attachments",
+                "close one, or use a second pool"
+            ));
         }
         Ok(self)
     }
 
-    fn mapped(anchor: Anchor, place: Option<Pages>, timeout: Duration) -> Result<Self, Error> {
-        let location = &anchor.location;
-        let (memory, page_size) = map(&anchor, place)?;
+    fn mapped(lock_file: LockFile, place: Option<Pages>, timeout: Duration) -> Result<Self, Error> {
+        let location = &lock_file.location;
+        let (memory, page_size) = map(&lock_file, place)?;
         Ok(Self {
-            descriptor: location.descriptor(memory.span().len(), anchor.identity)?,
+            descriptor: location.descriptor(memory.span().len(), lock_file.identity)?,
             process: Process::current()?,
             memory: ManuallyDrop::new(memory),
             slot: ManuallyDrop::new(None),
             page_size,
-            anchor,
+            lock_file,
             timeout,
             is_accepted: false.into(),
         })
@@ -264,17 +268,17 @@ impl Segment {
         self.page_size
     }
 
-    /// Whether this is a forked child's copy, which has no slot.
+    /// The process that attached it. A forked child's copy has no slot.
     #[inline]
-    pub fn is_inherited(&self) -> bool {
-        self.process.is_inherited()
+    pub fn process(&self) -> &'static Process {
+        self.process
     }
 
     /// Removes the name, so that nobody else can attach. The memory lasts until all have detached.
     pub fn remove(&self) -> Result<(), Error> {
-        match self.anchor.gate(self.timeout) {
+        match self.lock_file.gate(self.timeout) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            gate => gate.and_then(|_gate| bury(&self.anchor)),
+            gate => gate.and_then(|_gate| remove_dead(&self.lock_file)),
         }
     }
 }
@@ -282,16 +286,18 @@ impl Segment {
 impl Drop for Segment {
     fn drop(&mut self) {
         // In a forked child, something else may have been mapped at those addresses.
-        if self.is_inherited() {
+        if self.process.is_inherited() {
             return;
         }
         // Without the gate, what is left counts as dead, and the next open replaces it.
         let gate =
-            self.is_accepted.get_mut().then(|| self.anchor.gate(self.timeout).ok()).flatten();
+            self.is_accepted.get_mut().then(|| self.lock_file.gate(self.timeout).ok()).flatten();
         let slot = self.slot();
-        if gate.is_some() && !self.anchor.is_held(0..slot) && !self.anchor.is_held(slot + 1..SLOTS)
+        if gate.is_some()
+            && !self.lock_file.is_held(0..slot)
+            && !self.lock_file.is_held(slot + 1..SLOTS)
         {
-            let _ = bury(&self.anchor);
+            let _ = remove_dead(&self.lock_file);
         }
         // SAFETY: they are not used again.
         unsafe {
@@ -317,7 +323,7 @@ unsafe impl Attachment for Segment {
     }
 
     fn is_held(&self, slot: u32) -> bool {
-        self.anchor.is_held(slot..slot.saturating_add(1))
+        self.lock_file.is_held(slot..slot.saturating_add(1))
     }
 
     fn wait(&self, round: u32) -> bool {

@@ -7,11 +7,12 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use linux_raw_sys::general::{HUGETLBFS_MAGIC, TMPFS_MAGIC};
 use pindown_core::PageSize;
+use procfs_core::process::MountInfos;
 
 use super::Location;
-use crate::error::checked;
-use crate::{Error, ErrorKind, host};
+use crate::{Error, error, host};
 
 /// How the names of their types start.
 const NETWORKED: [&str; 14] = [
@@ -30,8 +31,6 @@ const NETWORKED: [&str; 14] = [
     "fuse.sshfs",
     "fuse.gluster",
 ];
-const TMPFS: u32 = 0x0102_1994;
-const HUGETLBFS: u32 = 0x9584_58F6;
 
 /// What matters about the place where segments are made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,36 +52,29 @@ impl FileSystem {
         Ok(Self { is_networked: is_networked(&file) == Some(true), ..Self::of_file(&file)? })
     }
 
-    /// It leaves `is_networked` false.
+    /// The file system that holds `file`. It leaves `is_networked` false.
     pub(super) fn of_file(file: &File) -> io::Result<Self> {
-        // SAFETY: zeros are a valid `statfs64`, which the call fills.
-        let status = unsafe {
-            let mut status: libc::statfs64 = std::mem::zeroed();
-            checked(libc::fstatfs64(file.as_raw_fd(), &mut status)).map(|_| status)?
-        };
+        let status = rustix::fs::fstatfs(file)?;
         let (magic, block) = (status.f_type as u32, status.f_bsize as usize);
         Ok(Self {
             page_size: PageSize::new(block)
-                .filter(|_| magic == HUGETLBFS)
+                .filter(|_| magic == HUGETLBFS_MAGIC)
                 .unwrap_or_else(host::page_size),
             free_bytes: (status.f_blocks != 0)
                 .then(|| status.f_bavail.saturating_mul(block as u64)),
             is_networked: false,
-            is_in_memory: [TMPFS, HUGETLBFS].contains(&magic),
+            is_in_memory: [TMPFS_MAGIC, HUGETLBFS_MAGIC].contains(&magic),
         })
     }
 }
 
-/// By the table of mounts, since some of them pass the server's magic number through.
+/// Whether `file` is on another host. It goes by the table of mounts, since some of them pass the
+/// server's magic number through.
 fn is_networked(file: &File) -> Option<bool> {
     let device = file.metadata().ok()?.dev();
-    let (device, mounts) = (
-        format!("{}:{}", libc::major(device), libc::minor(device)),
-        std::fs::read("/proc/self/mountinfo").ok()?,
-    );
-    let mounts = String::from_utf8_lossy(&mounts);
-    let (_, kind) =
-        mounts.lines().find(|line| line.split(' ').nth(2) == Some(&device))?.split_once(" - ")?;
+    let device = format!("{}:{}", libc::major(device), libc::minor(device));
+    let mounts: MountInfos = host::read_proc("self/mountinfo")?;
+    let kind = &mounts.iter().find(|mount| mount.majmin == device)?.fs_type;
     Some(NETWORKED.iter().any(|name| kind.starts_with(name)))
 }
 
@@ -92,21 +84,23 @@ pub(super) fn reserve(file: &File, len: usize, location: &Location) -> Result<()
     let is_short = || {
         let (place, free) =
             (location.file_system(), free().map_or("fewer".into(), |free| free.to_string()));
-        let message = format_args!(
-            "the segment needs {len} bytes, and {place:?} has {free} free; enlarge it (docker run \
-             --shm-size), clean it (pindown segments --clean), or choose a smaller size or shm_backend=sysv"
-        );
-        Error::new(ErrorKind::OutOfMemory, message)
+        error!(
+            OutOfMemory,
+            "the segment needs {len} bytes, and {place:?} has {free} free",
+            "enlarge it (docker run --shm-size), clean it (pindown segments --clean), or \
+             choose a smaller size or shm_backend=sysv"
+        )
     };
     if free().is_some_and(|free| free < len as u64) {
         return Err(is_short());
     }
     // Past this limit the kernel sends a signal.
-    if let Some(limit) = host::limit(libc::RLIMIT_FSIZE as _).filter(|&limit| limit < len) {
-        let message = format_args!(
-            "the segment needs {len} bytes, and a file may have {limit}; raise ulimit -f"
-        );
-        return Err(Error::new(ErrorKind::OutOfMemory, message));
+    if let Some(limit) = host::limit(rustix::process::Resource::Fsize).filter(|&limit| limit < len)
+    {
+        return Err(error!(
+            OutOfMemory,
+            "the segment needs {len} bytes, and a file may have {limit}", "raise ulimit -f"
+        ));
     }
     // In pieces, since a signal undoes the whole of a call.
     const PIECE: usize = 32 << 20;

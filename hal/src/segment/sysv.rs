@@ -7,10 +7,10 @@ use std::os::unix::fs::FileExt;
 
 use pindown_core::PageSize;
 
-use crate::error::checked;
-use crate::{Error, ErrorKind, Pages, host};
+use crate::system::error::checked;
+use crate::{Error, Pages, error, host};
 
-/// In the file: these four, each in eight little-endian bytes.
+/// A segment's record. Its file holds these four fields, each in eight little-endian bytes.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Record {
     id: i32,
@@ -35,7 +35,8 @@ fn mark_for_removal(id: i32) {
 }
 
 impl Record {
-    /// `len` is whole pages. Call [`mark_for_removal`](Self::mark_for_removal) whatever follows.
+    /// Makes a segment of `len` bytes, which are whole pages. Call
+    /// [`mark_for_removal`](Self::mark_for_removal) whatever follows.
     pub(super) fn create(len: usize, page_size: PageSize) -> Result<Self, Error> {
         let is_huge = page_size > host::page_size();
         let flags = libc::IPC_CREAT | 0o600 | if is_huge { libc::SHM_HUGETLB } else { 0 };
@@ -70,15 +71,20 @@ impl Record {
                 .filter(|it| it.shm_segsz == len && it.shm_ctime as u64 == made_at)?;
             Some(Self { id, len, page_size, made_at: status.shm_ctime as _ })
         });
-        let message = "the SysV segment is gone, or in another IPC namespace; share that too, or use shm_backend=mmap";
-        record.ok_or_else(|| Error::new(ErrorKind::NotFound, message))
+        record.ok_or_else(|| {
+            error!(
+                NotFound,
+                "the SysV segment is gone, or in another IPC namespace",
+                "share that too, or use shm_backend=mmap"
+            )
+        })
     }
 
     pub(super) fn mark_for_removal(&self) {
         mark_for_removal(self.id);
     }
 
-    /// `place` has this segment's length.
+    /// Maps the segment over `place`, which has this segment's length.
     pub(super) fn attach(&self, place: &Pages) -> io::Result<()> {
         // SAFETY: the segment replaces only `place`, which nothing uses yet.
         match unsafe { libc::shmat(self.id, place.start().as_ptr().cast(), libc::SHM_REMAP) }

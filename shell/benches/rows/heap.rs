@@ -179,7 +179,7 @@ fn hand_off(heap: &mut impl Allocator, slot: &AtomicPtr<u8>, worker: usize, size
 fn efficiency<A: Allocator>(open: impl FnOnce() -> A, bound: usize) -> f64 {
     let mut slots = vec![(NonNull::dangling(), 1); 1 << 16];
     let (mut random, mut count, mut live, mut kept) = (Random::SEEDED, 0, 0, None);
-    let books = resident_growth(|| {
+    let metadata = resident_growth(|| {
         let heap = kept.insert(open());
         for step in 0.. {
             let slot = if step % 9 == 0 { count } else { below(random.next(), count) };
@@ -194,5 +194,5 @@ fn efficiency<A: Allocator>(open: impl FnOnce() -> A, bound: usize) -> f64 {
             (slots[slot], live) = ((block, size), live + size);
         }
     });
-    100.0 * live as f64 / ((1024 * bound) as f64 + books)
+    100.0 * live as f64 / ((1024 * bound) as f64 + metadata)
 }

@@ -117,7 +117,8 @@ pub(crate) enum Workers {
     Processes,
 }
 
-/// The same for two workers that start together. `worker` prepares one and returns its repetition.
+/// The median time of one operation, for two workers that start together. `worker` prepares one and
+/// returns its repetition.
 pub(crate) fn median_of_two<W: FnMut()>(
     workers: Workers,
     operations: usize,

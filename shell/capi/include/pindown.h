@@ -421,7 +421,8 @@ int pindown_pin_batch(pindown *context,
                       pindown_lease *out);
 
 /**
- * Like pindown_pin, but it never registers. ENOENT means that no region covers the buffer.
+ * Leases a region that covers the buffer, and never registers one. ENOENT means that no region
+ * covers the buffer.
  */
 int pindown_lookup(pindown *context,
                    const void *address,
@@ -439,8 +440,8 @@ int pindown_pin_uncached(pindown *context,
                          pindown_lease *out);
 
 /**
- * Like pindown_pin, but the region is never evicted, under any monitor and in any kind of mapping.
- * Revoke or invalidate it before its pages are released.
+ * Leases a region that is never evicted, under any monitor and in any kind of mapping. Revoke or
+ * invalidate it before its pages are released.
  */
 int pindown_pin_persistent(pindown *context,
                            const void *address,
@@ -449,7 +450,8 @@ int pindown_pin_persistent(pindown *context,
                            pindown_lease *out);
 
 /**
- * Like pindown_pin, on any rail. For one that needs no key, the lease is all zeros.
+ * Leases a region that covers the buffer on one rail, registering one if need be. For a rail that
+ * needs no key, the lease is all zeros.
  */
 int pindown_pin_on(pindown *context,
                    size_t rail,
@@ -459,7 +461,7 @@ int pindown_pin_on(pindown *context,
                    pindown_lease *out);
 
 /**
- * The same, but it takes the smallest region that covers the buffer, and makes one only under
+ * Leases the smallest region of one rail that covers the buffer, and makes one only under
  * leave_pinned. Otherwise it returns ENOENT.
  */
 int pindown_pin_tightest(pindown *context,
@@ -470,7 +472,8 @@ int pindown_pin_tightest(pindown *context,
                          pindown_lease *out);
 
 /**
- * Like pindown_pin_on, for the receiver of a fragment. It stays cached only under leave_pinned_pipeline.
+ * Leases a region for one fragment on one rail, as the receiver of a pipeline needs. It stays
+ * cached only under leave_pinned_pipeline.
  */
 int pindown_pin_fragment(pindown *context,
                          size_t rail,
@@ -540,7 +543,7 @@ int pindown_shared_open(const char *settings,
                         pindown_shared **out);
 
 /**
- * The same, but it returns EBUSY if a live process has the pool.
+ * Makes the job's pool called `name`, and returns EBUSY if a live process has it already.
  */
 int pindown_shared_create(const char *settings, const char *name, pindown_shared **out);
 
@@ -629,7 +632,8 @@ int pindown_shared_register(pindown_shared *pool,
                             uint32_t access);
 
 /**
- * It takes time in proportion to the blocks. `size` is sizeof(*out).
+ * Reports what the pool holds, which takes time in proportion to the blocks. `size` is
+ * sizeof(*out).
  */
 int pindown_shared_get_statistics(pindown_shared *pool,
                                   pindown_shared_statistics *out,
@@ -659,8 +663,8 @@ int pindown_symmetric_open(const char *settings,
                            pindown_symmetric **out);
 
 /**
- * The same among the processes of this node that have the same job setting. With a `size` of 0,
- * the launcher gives the rank and the size.
+ * Sets a heap up among the processes of this node that have the same job setting. With a `size` of
+ * 0, the launcher gives the rank and the size.
  */
 int pindown_symmetric_open_node(const char *settings,
                                 size_t rank,
@@ -668,7 +672,7 @@ int pindown_symmetric_open_node(const char *settings,
                                 pindown_symmetric **out);
 
 /**
- * The same among all the processes that mpirun or srun --mpi=pmix started.
+ * Sets a heap up among all the processes that mpirun or srun --mpi=pmix started.
  */
 int pindown_symmetric_open_pmix(const char *settings, pindown_symmetric **out);
 
@@ -756,8 +760,9 @@ int pindown_route(pindown *context,
                   pindown_transfer **out);
 
 /**
- * The same, but never as fragments. ENOENT means that no rail has the message registered, and
- * ERANGE that the rails that it would take carry less than half of the bandwidth.
+ * Starts a message that goes all at once, and never as fragments. ENOENT means that no rail has
+ * the message registered, and ERANGE that the rails that it would take carry less than half of the
+ * bandwidth.
  */
 int pindown_choose_rails(pindown *context,
                          const void *address,
@@ -766,7 +771,7 @@ int pindown_choose_rails(pindown *context,
                          pindown_transfer **out);
 
 /**
- * The same, but always as fragments.
+ * Starts a message that goes as fragments, whatever is registered.
  */
 int pindown_pipeline(pindown *context,
                      const void *address,

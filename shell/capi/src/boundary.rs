@@ -6,6 +6,7 @@ use std::ffi::{CStr, CString, c_char, c_int};
 use std::fmt::Display;
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 
 use pindown::{Access, CacheError, Error, ErrorKind, Settings, Switch};
 
@@ -71,7 +72,7 @@ pub(crate) fn call(body: impl FnOnce() -> Outcome) -> c_int {
     }
 }
 
-/// The same for a call with a result, which is all zeros after a failure.
+/// Runs the body of a call with a result, which is all zeros after a failure.
 #[inline(always)]
 pub(crate) fn call_for<T: Copy>(
     out: Option<&mut MaybeUninit<T>>,
@@ -83,8 +84,8 @@ pub(crate) fn call_for<T: Copy>(
     })
 }
 
-/// The same for a struct that may have grown since the caller was compiled. What is unknown here
-/// reads as zeros.
+/// Runs the body of a call whose result is a struct that may have grown since the caller was
+/// compiled. What is unknown here reads as zeros.
 ///
 /// # Safety
 /// `out` is null, or has `size` bytes.
@@ -213,14 +214,10 @@ pub(crate) unsafe fn settings(words: *const c_char) -> Outcome<Settings> {
             _ => rest.push(pair),
         }
     }
-    let mut settings =
-        if reads_environment && file.is_none() { Settings::load()? } else { Settings::default() };
-    if let Some(path) = file {
-        path.map_or(Ok(()), |path| settings.read_file(path.as_ref()))?;
-        if reads_environment {
-            settings.read_environment()?;
-        }
-    }
+    let mut settings = match file {
+        None if reads_environment => Settings::load()?,
+        file => Settings::load_from(file.flatten().map(Path::new), reads_environment)?,
+    };
     settings.apply(&rest.join(","))?;
     Ok(settings)
 }

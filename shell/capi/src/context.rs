@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use pindown::{CacheError, Context, Error, Lease};
+use pindown::{CacheError, Context, Error, Lease, embed};
 
 use crate::boundary::{self, Outcome, call, call_for, failure, given, read_sized};
 use crate::devices::{self, Callbacks, Domain, RailSpec};
@@ -147,7 +147,7 @@ unsafe extern "C" fn pindown_close(context: *mut Handle) -> c_int {
         // Acquire: pairs with the end of a transfer.
         if handle.transfers.load(Acquire) != 0
             || !handle.kept()?.leases.is_empty()
-            || handle.context.is_in_use()
+            || embed::is_in_use(&handle.context)
         {
             return Err(failure(
                 libc::EBUSY,

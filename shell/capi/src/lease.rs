@@ -2,10 +2,10 @@
 #![allow(unsafe_code, reason = "leases outlast the call that took them")]
 
 use std::ffi::{c_int, c_void};
-use std::mem::{ManuallyDrop, MaybeUninit};
+use std::mem::{self, MaybeUninit};
 use std::{ptr, slice};
 
-use pindown::for_c::{RawLease, Refusal, Release};
+use pindown::embed::{self, RawLease, Release, Retry};
 use pindown::{Access, CacheError, Context, Lease, RailKey, Request};
 
 use crate::boundary::{Outcome, call, call_for, failure, given, rights};
@@ -40,42 +40,24 @@ impl Ticket {
         internal: [0; _],
     };
 
-    /// Its private words are its owner's id and a raw lease, or that id + 1 and a kept one's number.
+    /// Turns a lease into a ticket.
+    ///
+    /// The private words are the owner's id and a raw lease, or that id + 1 and a kept one's number.
     #[inline(always)]
-    fn describing(handle: &Handle, lease: &Lease<'_>) -> Self {
-        let (region, internal) = (lease.region(), [handle.id, 0, 0, 0, 0]);
-        Self {
-            keys: lease.keys().into(),
-            region_start: ptr::with_exposed_provenance_mut(region.start()),
-            region_length: region.len(),
-            internal,
-        }
-    }
-
-    #[inline(always)]
-    fn in_slot(handle: &Handle, lease: &Lease<'_>, raw: RawLease) -> Self {
-        let mut ticket = Self::describing(handle, lease);
-        ticket.internal[1..4].copy_from_slice(&[
-            raw.slot as u64,
-            raw.region as u64,
-            raw.generation.into(),
-        ]);
-        ticket
-    }
-
     fn new(handle: &Handle, lease: Lease<'_>) -> Outcome<Self> {
-        if let Some(raw) = lease.raw() {
-            return Ok(Self::in_slot(handle, &ManuallyDrop::new(lease), raw));
-        }
-        let mut ticket = Self::describing(handle, &lease);
-        ticket.internal[..2].copy_from_slice(&[handle.id + 1, keep(handle, lease)?]);
-        Ok(ticket)
+        let (keys, region) = (lease.keys().into(), lease.region());
+        let internal = match embed::into_raw(lease) {
+            Ok(RawLease([first, second, third])) => [handle.id, first, second, third, 0],
+            Err(lease) => [handle.id + 1, keep(handle, lease)?, 0, 0, 0],
+        };
+        let region_start = ptr::with_exposed_provenance_mut(region.start());
+        Ok(Self { keys, region_start, region_length: region.len(), internal })
     }
 
     #[inline(always)]
     fn raw(&self) -> RawLease {
-        let [_, slot, region, generation, _] = self.internal;
-        RawLease { slot: slot as usize, region: region as usize, generation: generation as u32 }
+        let [_, raw @ .., _] = self.internal;
+        RawLease(raw)
     }
 }
 
@@ -85,7 +67,7 @@ fn keep(handle: &Handle, lease: Lease<'_>) -> Outcome<u64> {
     kept.last_lease += 1;
     let number = kept.last_lease;
     // SAFETY: the handle does not move, and is not closed while it keeps a lease.
-    kept.leases.insert(number, unsafe { std::mem::transmute::<Lease<'_>, Lease<'static>>(lease) });
+    kept.leases.insert(number, unsafe { mem::transmute::<Lease<'_>, Lease<'static>>(lease) });
     Ok(number)
 }
 
@@ -127,25 +109,22 @@ extern "C" fn pindown_pin(
     access: u32,
     out: Option<&mut MaybeUninit<Ticket>>,
 ) -> c_int {
-    let (mut out, mut refusal) = (out, Refusal::CLEAN);
+    let (mut out, mut retry) = (out, Retry::NONE);
     if let (Some(handle), Some(out), Some(access)) = (context, &mut out, Access::from_bits(access))
     {
-        match handle.context.try_pin(address.cast(), length, access) {
-            Err(refused) => refusal = refused,
-            // Such a hit always has a slot.
+        match embed::pin_fast(&handle.context, Request::new(address.addr(), length, access)) {
+            Err(failed) => retry = failed,
             Ok(lease) => {
-                let lease = ManuallyDrop::new(lease);
-                out.write(
-                    lease.raw().map_or(Ticket::NONE, |raw| Ticket::in_slot(handle, &lease, raw)),
-                );
+                // It cannot fail, since such a lease always becomes raw.
+                out.write(Ticket::new(handle, lease).unwrap_or(Ticket::NONE));
                 return 0;
             }
         }
     }
-    pin_slowly(context, address, length, access, out, refusal)
+    pin_slowly(context, address, length, access, out, retry)
 }
 
-/// It has the calling convention of `pindown_pin`, which can then jump to it.
+/// The slow half of `pindown_pin`. It has the same calling convention, so that it can be jumped to.
 #[inline(never)]
 extern "C" fn pin_slowly(
     context: Option<&Handle>,
@@ -153,11 +132,11 @@ extern "C" fn pin_slowly(
     length: usize,
     access: u32,
     out: Out<'_>,
-    refusal: Refusal<'_>,
+    retry: Retry<'_>,
 ) -> c_int {
     pinning(context, access, out, |context, access| {
-        context.clear(refusal);
-        context.pin(address.cast(), length, access).map(RailKey::Leased)
+        let request = Request::new(address.expose_provenance(), length, access);
+        embed::pin_slow(context, request, retry).map(RailKey::Leased)
     })
 }
 
@@ -167,8 +146,8 @@ extern "C" fn pin_slowly(
 extern "C" fn pindown_unpin(context: Option<&Handle>, lease: Option<&mut Ticket>) {
     match (context, lease) {
         (Some(handle), Some(lease)) if lease.internal[0] == handle.id => {
-            // SAFETY: the words came from `in_slot`, for this context.
-            match unsafe { handle.context.release_raw(lease.raw()) } {
+            // SAFETY: the words came from `Ticket::new`, for this context.
+            match unsafe { embed::release_fast(lease.raw()) } {
                 Release::Done => lease.internal[0] = 0,
                 Release::Unfinished => finish_unpin(handle, lease),
                 Release::NotHeld => unpin_slowly(context, Some(lease)),
@@ -178,18 +157,19 @@ extern "C" fn pindown_unpin(context: Option<&Handle>, lease: Option<&mut Ticket>
     }
 }
 
-/// Like `pin_slowly`, this and the next can be jumped to.
+/// The slow half of `pindown_unpin`, with a calling convention that can be jumped to.
 #[cold]
 #[inline(never)]
 extern "C" fn finish_unpin(handle: &Handle, lease: &mut Ticket) {
     lease.internal[0] = 0;
     call(|| {
-        handle.context.finish_release(lease.raw());
+        embed::release_slow(&handle.context, lease.raw());
         Ok(())
     });
 }
 
-/// It leaves the last error alone, since it often follows the failure that the caller will print.
+/// Releases a kept lease, or logs a mistake. It leaves the last error alone, since it often follows
+/// the failure that the caller will print.
 #[cold]
 #[inline(never)]
 extern "C" fn unpin_slowly(context: Option<&Handle>, lease: Option<&mut Ticket>) {
@@ -241,7 +221,8 @@ unsafe extern "C" fn pindown_pin_batch(
     })
 }
 
-/// Like pindown_pin, but it never registers. ENOENT means that no region covers the buffer.
+/// Leases a region that covers the buffer, and never registers one. ENOENT means that no region
+/// covers the buffer.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_lookup(
     context: Option<&Handle>,
@@ -271,8 +252,8 @@ extern "C" fn pindown_pin_uncached(
     })
 }
 
-/// Like pindown_pin, but the region is never evicted, under any monitor and in any kind of mapping.
-/// Revoke or invalidate it before its pages are released.
+/// Leases a region that is never evicted, under any monitor and in any kind of mapping. Revoke or
+/// invalidate it before its pages are released.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_pin_persistent(
     context: Option<&Handle>,
@@ -286,7 +267,8 @@ extern "C" fn pindown_pin_persistent(
     })
 }
 
-/// Like pindown_pin, on any rail. For one that needs no key, the lease is all zeros.
+/// Leases a region that covers the buffer on one rail, registering one if need be. For a rail that
+/// needs no key, the lease is all zeros.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_pin_on(
     context: Option<&Handle>,
@@ -301,7 +283,7 @@ extern "C" fn pindown_pin_on(
     })
 }
 
-/// The same, but it takes the smallest region that covers the buffer, and makes one only under
+/// Leases the smallest region of one rail that covers the buffer, and makes one only under
 /// leave_pinned. Otherwise it returns ENOENT.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_pin_tightest(
@@ -317,7 +299,8 @@ extern "C" fn pindown_pin_tightest(
     })
 }
 
-/// Like pindown_pin_on, for the receiver of a fragment. It stays cached only under leave_pinned_pipeline.
+/// Leases a region for one fragment on one rail, as the receiver of a pipeline needs. It stays
+/// cached only under leave_pinned_pipeline.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_pin_fragment(
     context: Option<&Handle>,

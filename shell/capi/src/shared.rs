@@ -60,7 +60,7 @@ unsafe extern "C" fn pindown_shared_open(
     call_for(out, || unsafe { opened(name, settings, SharedPool::open) })
 }
 
-/// The same, but it returns EBUSY if a live process has the pool.
+/// Makes the job's pool called `name`, and returns EBUSY if a live process has it already.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pindown_shared_create(
     settings: *const c_char,
@@ -204,7 +204,8 @@ extern "C" fn pindown_shared_register(
     call(|| Ok(pool_of(pool)?.register(context_of(context)?, rights(access)?).map(drop)?))
 }
 
-/// It takes time in proportion to the blocks. `size` is sizeof(*out).
+/// Reports what the pool holds, which takes time in proportion to the blocks. `size` is
+/// sizeof(*out).
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pindown_shared_get_statistics(
     pool: Option<&Shared>,

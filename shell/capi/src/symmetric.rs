@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use pindown::{Error, ErrorKind, Exchange, NodeExchange, Settings, SymmetricHeap, Target};
+use pindown::{Error, ErrorKind, Exchange, NodeExchange, Settings, SymmetricHeap, Target, embed};
 
 use crate::boundary::{self, Outcome, call, call_for, call_for_sized, given, read_sized};
 use crate::context::Handle;
@@ -162,8 +162,8 @@ unsafe extern "C" fn pindown_symmetric_open(
     })
 }
 
-/// The same among the processes of this node that have the same job setting. With a `size` of 0,
-/// the launcher gives the rank and the size.
+/// Sets a heap up among the processes of this node that have the same job setting. With a `size` of
+/// 0, the launcher gives the rank and the size.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pindown_symmetric_open_node(
     settings: *const c_char,
@@ -182,7 +182,7 @@ unsafe extern "C" fn pindown_symmetric_open_node(
     call_for(out, || unsafe { opened(settings, connect) })
 }
 
-/// The same among all the processes that mpirun or srun --mpi=pmix started.
+/// Sets a heap up among all the processes that mpirun or srun --mpi=pmix started.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pindown_symmetric_open_pmix(
     settings: *const c_char,
@@ -215,9 +215,10 @@ extern "C" fn pindown_symmetric_register(
     heap: Option<&mut Symmetric>,
     context: Option<&Handle>,
 ) -> c_int {
-    let is_null = || Error::new(ErrorKind::InvalidInput, "the context is null; pass one");
+    let is_null =
+        || Error::new(ErrorKind::InvalidInput, "the context is null").with_remedy("pass one");
     let context = context.map(|handle| &handle.context).ok_or_else(is_null);
-    call(|| Ok(given(heap, "the symmetric heap")?.0.register_or_refuse(context)?))
+    call(|| Ok(embed::register_or_refuse(&mut given(heap, "the symmetric heap")?.0, context)?))
 }
 
 /// A block of at least `size` bytes. An `alignment` of 0 means 64. Collective.

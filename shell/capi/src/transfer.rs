@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use pindown::{Choice, Error, Pipeline, Plan, Route};
+use pindown::{Choice, Error, Route, embed};
 
 use crate::boundary::{Outcome, call, call_for, call_for_sized, failure, given, rights};
 use crate::context::Handle;
@@ -14,19 +14,9 @@ use crate::devices::Keys;
 /// One message on its way. Take pieces until there is none, post them, complete each in any order,
 /// and take more. One thread at a time uses it.
 pub(crate) struct Transfer {
-    way: Way,
+    inner: embed::Transfer<'static>,
     /// It is not closed while it counts this transfer.
     handle: &'static Handle,
-}
-
-enum Way {
-    Direct {
-        plan: Box<Plan<'static>>,
-        issued: usize,
-        in_flight: Vec<pindown::Piece>,
-        completed: usize,
-    },
-    Pipelined(Pipeline<'static>),
 }
 
 /// What one work request carries.
@@ -48,15 +38,10 @@ fn started(
     route: impl FnOnce(&'static pindown::Context) -> Outcome<Route<'static>>,
 ) -> Outcome<*mut Transfer> {
     let handle = given(handle, "the context")?;
-    let way = match route(&handle.context)? {
-        Route::Direct(plan) => {
-            Way::Direct { plan: plan.into(), issued: 0, in_flight: Vec::new(), completed: 0 }
-        }
-        Route::Pipelined(pipeline) => Way::Pipelined(pipeline),
-    };
+    let inner = embed::Transfer::new(route(&handle.context)?);
     // Relaxed: the program orders this before a close.
     handle.transfers.fetch_add(1, Relaxed);
-    Ok(Box::into_raw(Box::new(Transfer { way, handle })))
+    Ok(Box::into_raw(Box::new(Transfer { inner, handle })))
 }
 
 /// Starts a message in the best way: over regions that cover it; else registered whole, if
@@ -74,8 +59,9 @@ extern "C" fn pindown_route(
     })
 }
 
-/// The same, but never as fragments. ENOENT means that no rail has the message registered, and
-/// ERANGE that the rails that it would take carry less than half of the bandwidth.
+/// Starts a message that goes all at once, and never as fragments. ENOENT means that no rail has
+/// the message registered, and ERANGE that the rails that it would take carry less than half of the
+/// bandwidth.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_choose_rails(
     context: Option<&'static Handle>,
@@ -102,7 +88,7 @@ extern "C" fn pindown_choose_rails(
     })
 }
 
-/// The same, but always as fragments.
+/// Starts a message that goes as fragments, whatever is registered.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_pipeline(
     context: Option<&'static Handle>,
@@ -127,15 +113,7 @@ unsafe extern "C" fn pindown_transfer_next(
     size: usize,
 ) -> c_int {
     let next = || {
-        let piece = match &mut given(transfer, "the transfer")?.way {
-            Way::Pipelined(pipeline) => pipeline.next_fragment().map_err(Error::from)?,
-            Way::Direct { plan, issued, in_flight, .. } => {
-                plan.pieces().nth(*issued).inspect(|&piece| {
-                    *issued += 1;
-                    in_flight.push(piece);
-                })
-            }
-        };
+        let piece = given(transfer, "the transfer")?.inner.next_piece().map_err(Error::from)?;
         let (rail, offset, length, key) =
             piece.map_or((0, 0, 0, None), |it| (it.rail, it.offset, it.len, it.key));
         Ok(Piece {
@@ -153,17 +131,7 @@ unsafe extern "C" fn pindown_transfer_next(
 /// Says that the piece at `offset` has arrived, after which its keys may stop working.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_transfer_complete(transfer: Option<&mut Transfer>, offset: usize) -> c_int {
-    call(|| match &mut given(transfer, "the transfer")?.way {
-        Way::Pipelined(pipeline) => Ok(pipeline.complete(offset)?),
-        Way::Direct { in_flight, completed, .. } => {
-            let index = in_flight.iter().position(|piece| piece.offset == offset);
-            let index = index.ok_or_else(|| {
-                failure(libc::EINVAL, "no piece in flight has that offset; complete each once")
-            })?;
-            *completed += in_flight.swap_remove(index).len as usize;
-            Ok(())
-        }
-    })
+    call(|| Ok(given(transfer, "the transfer")?.inner.complete(offset)?))
 }
 
 /// Releases everything and frees the transfer, whether it is finished, has failed or is cancelled.
@@ -173,16 +141,13 @@ unsafe extern "C" fn pindown_transfer_end(transfer: *mut Transfer) -> usize {
     let mut bytes = 0;
     call(|| {
         // SAFETY: the contract, and it came from `started`.
-        let Some(Transfer { way, handle }) =
+        let Some(Transfer { inner, handle }) =
             (!transfer.is_null()).then(|| *unsafe { Box::from_raw(transfer) })
         else {
             return Ok(());
         };
-        bytes = match &way {
-            Way::Direct { completed, .. } => *completed,
-            Way::Pipelined(pipeline) => pipeline.completed(),
-        };
-        drop(way);
+        bytes = inner.completed();
+        drop(inner);
         // Release: its leases are gone before the context can be.
         handle.transfers.fetch_sub(1, Release);
         Ok(())

@@ -67,11 +67,8 @@ enum Command {
 impl Arguments {
     fn settings(&self, later: &Sources) -> anyhow::Result<Settings> {
         let config = later.config.as_ref().or(self.sources.config.as_ref());
-        let mut settings = if config.is_some() { Settings::default() } else { Settings::load()? };
-        if let Some(path) = config {
-            settings.read_file(path)?;
-            settings.read_environment()?;
-        }
+        let mut settings =
+            config.map_or_else(Settings::load, |it| Settings::load_from(Some(it), true))?;
         settings.apply(&[&self.sources.set[..], &later.set].concat().join(","))?;
         for warning in settings.warnings() {
             let _ = writeln!(io::stderr(), "pindown: warning: {warning}");
@@ -97,6 +94,13 @@ impl Arguments {
     }
 }
 
+/// An error and its causes, down to the library's, whose message has its own source in it already.
+fn describe(error: &anyhow::Error) -> String {
+    let depth = error.chain().position(|cause| cause.is::<pindown::Error>());
+    let causes = error.chain().take(depth.map_or(usize::MAX, |depth| depth + 1));
+    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
+
 fn main() -> ExitCode {
     let Err(error) = Arguments::parse().run() else { return ExitCode::SUCCESS };
     // A reader that has seen enough is no failure.
@@ -106,6 +110,6 @@ fn main() -> ExitCode {
     {
         return ExitCode::SUCCESS;
     }
-    let _ = writeln!(io::stderr(), "pindown: {error:#}");
+    let _ = writeln!(io::stderr(), "pindown: {}", describe(&error));
     ExitCode::FAILURE
 }

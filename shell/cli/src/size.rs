@@ -2,7 +2,7 @@
 
 /// Reads `4096`, `64k`, `1.5 MiB` or `0x1000`.
 pub(crate) fn parse(text: &str) -> Result<usize, String> {
-    pindown_core::parse_size(text)
+    pindown_core::unstable::parse_size(text)
         .filter(|&bytes| bytes != 0)
         .ok_or_else(|| format!("{text:?} is not a size above 0; write it like 4096, 64k or 1.5MiB"))
 }

@@ -1,11 +1,11 @@
 //! From the settings to the monitors that run.
 
 use pindown_core::Switch;
-use pindown_hal::{Error, ErrorKind, Hooks, Mappings, Userfaultfd};
+use pindown_hal::{Error, Hooks, Mappings, Userfaultfd, error};
 
 use super::kernel::inexactness;
-use crate::settings::{Monitor, Settings, invalid};
-use crate::statistics::Fallbacks;
+use crate::diagnostics::Fallbacks;
+use crate::settings::{Monitor, Settings};
 
 #[derive(Default)]
 pub(super) struct Choice {
@@ -17,29 +17,14 @@ pub(super) struct Choice {
     pub(super) is_layered: bool,
 }
 
-/// The outcome of a three-valued switch for `what`.
-pub(crate) fn obtain<T>(
-    switch: Switch,
-    what: &str,
-    fallbacks: &Fallbacks,
-    get: impl FnOnce() -> Result<T, Error>,
-) -> Result<Option<T>, Error> {
-    match switch {
-        Switch::Off => Ok(None),
-        Switch::On => get().map(Some),
-        Switch::Auto => Ok(get()
-            .inspect_err(|error| fallbacks.report(format_args!("not using {what}: {error}")))
-            .ok()),
-    }
-}
-
 pub(super) fn choose(settings: &Settings, fallbacks: &Fallbacks) -> Result<Choice, Error> {
     let (monitor, wish) = (settings.monitor, settings.hooks_wish());
     let (userfaultfd, hooks) = match (monitor, wish) {
         (Monitor::None, Some(wish @ Switch::On)) | (Monitor::Layered, Some(wish @ Switch::Off)) => {
-            return Err(invalid(format_args!(
-                "use_mem_hooks={wish} contradicts monitor={monitor}; drop one of the two"
-            )));
+            return Err(error!(
+                InvalidInput,
+                "use_mem_hooks={wish} contradicts monitor={monitor}", "drop one of the two"
+            ));
         }
         (Monitor::None, _) => (Switch::Off, Switch::Off),
         (Monitor::Auto | Monitor::Fastest, _) => (Switch::Auto, wish.unwrap_or(Switch::Auto)),
@@ -56,27 +41,32 @@ pub(super) fn choose(settings: &Settings, fallbacks: &Fallbacks) -> Result<Choic
     let needs_mappings =
         [Switch::On, Switch::Auto].into_iter().find(|wish| switches.contains(wish));
     choice.mappings =
-        obtain(needs_mappings.unwrap_or(Switch::Off), "a monitor", fallbacks, Mappings::open)?;
+        fallbacks.obtain(needs_mappings.unwrap_or(Switch::Off), "a monitor", Mappings::open)?;
     if choice.mappings.is_some() {
-        choice.userfaultfd = obtain(userfaultfd, "userfaultfd", fallbacks, Userfaultfd::open)?;
+        choice.userfaultfd = fallbacks.obtain(userfaultfd, "userfaultfd", Userfaultfd::open)?;
         // Last, since hooks cannot be taken back. Alone they miss more, so they have to be asked for.
         if !is_default || choice.userfaultfd.is_some() {
-            choice.hooks = obtain(hooks, "hooks", fallbacks, Hooks::install)?;
+            choice.hooks = fallbacks.obtain(hooks, "hooks", Hooks::install)?;
         }
     }
     if let Some(reason) = choice.userfaultfd.as_ref().and_then(inexactness) {
         if choice.hooks.is_some() {
-            fallbacks.report(format_args!("not caching memory that libc did not map: {reason}"));
+            fallbacks
+                .report(error!(Unavailable, "not caching memory that libc did not map: {reason}"));
         } else {
-            fallbacks.report(format_args!(
-                "not using userfaultfd without hooks: {reason}; set monitor=fastest, or run Linux 5.19"
+            fallbacks.report(error!(
+                Unavailable,
+                "not using userfaultfd without hooks: {reason}",
+                "set monitor=fastest, or run Linux 5.19"
             ));
             choice.userfaultfd = None;
         }
     }
     if choice.hooks.is_some_and(|hooks| !hooks.sees_malloc()) {
-        fallbacks
-            .report("not trusting the hooks with malloc's memory: that allocator goes round libc");
+        fallbacks.report(error!(
+            Unavailable,
+            "not trusting the hooks with malloc's memory: that allocator goes round libc"
+        ));
     }
 
     let is_unwatched =
@@ -89,18 +79,17 @@ pub(super) fn choose(settings: &Settings, fallbacks: &Fallbacks) -> Result<Choic
         && is_unwatched
         && settings.monitor != Monitor::Manual
     {
-        let reasons = fallbacks.all().pop().unwrap_or_else(|| "monitor is none".into());
-        let message = format_args!(
-            "{name}=on needs a working monitor ({reasons}); try monitor=fastest, or {name}=auto"
-        );
-        return Err(Error::new(ErrorKind::Unavailable, message));
+        let reasons = fallbacks.messages().pop().unwrap_or_else(|| "monitor is none".into());
+        return Err(error!(
+            Unavailable,
+            "{name}=on needs a working monitor ({reasons})", "try monitor=fastest, or {name}=auto"
+        ));
     }
 
-    obtain(settings.disable_sbrk, "disable_sbrk", fallbacks, || {
-        let message = "disable_sbrk needs glibc's malloc; switch it off";
-        pindown_hal::keep_freed_memory()
-            .then_some(())
-            .ok_or_else(|| Error::new(ErrorKind::Unavailable, message))
+    fallbacks.obtain(settings.disable_sbrk, "disable_sbrk", || {
+        pindown_hal::keep_freed_memory().then_some(()).ok_or_else(|| {
+            error!(Unavailable, "disable_sbrk needs glibc's malloc", "switch it off")
+        })
     })?;
     Ok(choice)
 }

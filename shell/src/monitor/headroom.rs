@@ -6,9 +6,9 @@ use std::ops::ControlFlow;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use pindown_hal::{Mappings, host};
+use pindown_hal::{Mappings, error, host};
 
-use crate::statistics::Fallbacks;
+use crate::diagnostics::Fallbacks;
 
 /// For the whole process. Relaxed: they guard no memory, and a late value costs a few watches.
 static WATCHES_UNTIL_COUNT: AtomicUsize = AtomicUsize::new(0);
@@ -26,9 +26,11 @@ pub(super) fn allows_watch(mappings: &Mappings, fallbacks: &Fallbacks) -> bool {
         });
         let is_crowded = counted.is_err() || count > limit / 2;
         if IS_CROWDED.swap(is_crowded, Relaxed) != is_crowded && is_crowded {
-            fallbacks.report(format_args!(
+            fallbacks.report(error!(
+                Unavailable,
                 "not watching more memory: the process has over half of the {limit} mappings that \
-                 vm.max_map_count allows; raise it, or use monitor=hooks"
+                 vm.max_map_count allows",
+                "raise it, or use monitor=hooks"
             ));
         }
     }

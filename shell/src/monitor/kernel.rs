@@ -6,8 +6,8 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use pindown_core::Span;
-use pindown_core::address_space::System;
 use pindown_core::cache::Unwatched;
+use pindown_core::unstable::System;
 use pindown_hal::{Userfaultfd, host};
 
 use super::headroom;

@@ -15,18 +15,16 @@ mod kernel;
 mod sources;
 mod watchers;
 
-pub(crate) use choice::obtain;
-
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use pindown_core::cache::{Monitor as Watcher, Notice, Unwatched};
 use pindown_core::{Span, Switch};
-use pindown_hal::{Error, Tracker};
+use pindown_hal::{Error, Tracker, error};
 
+use crate::diagnostics::Fallbacks;
 use crate::settings::{Monitor, Settings};
-use crate::statistics::Fallbacks;
 use sources::Sources;
 use watchers::{Checked, HooksAlone, Layered, Manual};
 
@@ -89,13 +87,16 @@ impl Monitors {
     pub(crate) fn what_stays(&self, settings: &Settings) -> (bool, bool) {
         let (works, fragments) = (self.kind() != Monitor::None, settings.leave_pinned_pipeline);
         if settings.leave_pinned == Switch::On && fragments == Switch::On {
-            self.fallbacks.report(
-                "not using leave_pinned_pipeline: leave_pinned is on too, and wins; switch one off",
-            );
+            self.fallbacks.report(error!(
+                Unavailable,
+                "not using leave_pinned_pipeline: leave_pinned is on too, and wins",
+                "switch one off"
+            ));
         }
         let keeps_fragments = fragments != Switch::Off && settings.leave_pinned != Switch::On;
         if keeps_fragments && !works {
-            self.fallbacks.report("not using leave_pinned_pipeline: no monitor works");
+            self.fallbacks
+                .report(error!(Unavailable, "not using leave_pinned_pipeline: no monitor works"));
         }
         (
             works && settings.leave_pinned != Switch::Off && !keeps_fragments,

@@ -5,15 +5,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Once, OnceLock};
 
-use pindown_core::address_space::Kind;
 use pindown_core::cache::Unwatched;
+use pindown_core::unstable::Kind;
 use pindown_core::{Span, Switch};
-use pindown_hal::{Error, Health, Hooks, Mapping, Mappings, Process, Tracker, Userfaultfd, host};
+use pindown_hal::{
+    Error, Health, Hooks, Mapping, Mappings, Process, Tracker, Userfaultfd, error, host,
+};
 
-use super::choice::{Choice, obtain};
+use super::choice::Choice;
 use super::kernel::inexactness;
+use crate::diagnostics::Fallbacks;
 use crate::settings::{Monitor, Settings};
-use crate::statistics::Fallbacks;
 
 pub(super) struct Knowledge {
     pub(super) origin: Option<Kind>,
@@ -53,9 +55,10 @@ impl Sources {
         };
         let needs_hooks = settings.page_size.is_some_and(|size| size > host::page_size());
         if needs_hooks && hooks.is_none() {
-            fallbacks.report(
-                "not caching: a page_size above the system's needs hooks, or monitor=manual",
-            );
+            fallbacks.report(error!(
+                Unavailable,
+                "not caching: a page_size above the system's needs hooks, or monitor=manual"
+            ));
         }
         if userfaultfd.is_some() {
             // Now, so that the first miss need not count the mappings.
@@ -121,13 +124,15 @@ impl Sources {
     #[cold]
     fn fall_back(&self, reason: &str) {
         self.loss.call_once(|| {
-            let open = || obtain(Switch::Auto, "userfaultfd", &self.fallbacks, Userfaultfd::open);
+            let open = || self.fallbacks.obtain(Switch::Auto, "userfaultfd", Userfaultfd::open);
             let userfaultfd = self.userfaultfd.get_or_init(|| open().ok().flatten());
             let is_left = userfaultfd.as_ref().is_some_and(|it| inexactness(it).is_none());
             self.is_lost.store(!is_left, Relaxed);
             let kind = if is_left { Monitor::Userfaultfd } else { Monitor::None };
-            self.fallbacks
-                .report(format_args!("not using hooks: {reason}; the monitor is now {kind}"));
+            self.fallbacks.report(error!(
+                Unavailable,
+                "not using hooks: {reason}", "the monitor is now {kind}"
+            ));
         });
     }
 
@@ -144,10 +149,12 @@ impl Sources {
             };
             drop(record);
             hooks.recover(self.tracker);
-            self.fallbacks.report(
+            self.fallbacks.report(error!(
+                Unavailable,
                 "no longer trusting the hooks with older mappings: a thread was stopped inside \
-                 one while others made thousands of memory calls; stop threads for less long",
-            );
+                 one while others made thousands of memory calls",
+                "stop threads for less long"
+            ));
         }
     }
 
@@ -162,8 +169,10 @@ impl Sources {
         };
         self.bypass.call_once(|| {
             self.is_lost.fetch_or(!userfaultfd.is_probe_sound(), Relaxed);
-            self.fallbacks.report(format_args!(
-                "{cost}: something goes round libc to unmap memory that libc mapped; have it call libc"
+            self.fallbacks.report(error!(
+                Unavailable,
+                "{cost}: something goes round libc to unmap memory that libc mapped",
+                "have it call libc"
             ));
         });
     }

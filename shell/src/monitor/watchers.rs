@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use pindown_core::Span;
-use pindown_core::address_space::Kind;
 use pindown_core::cache::{Monitor as Watcher, Notice, Unwatched};
+use pindown_core::unstable::Kind;
 use pindown_hal::{Userfaultfd, host};
 
 use super::kernel::{self, inexactness};

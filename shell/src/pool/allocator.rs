@@ -29,7 +29,7 @@ impl Pool {
     }
 }
 
-/// `AllocError` has no room for the reason.
+/// Logs a failure, since `AllocError` has no room for the reason.
 fn logged(result: Result<NonNull<u8>, Error>, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
     let start = result.inspect_err(|error| log::error!("{error}")).or(Err(AllocError))?;
     Ok(NonNull::slice_from_raw_parts(start, layout.size()))

@@ -1,13 +1,13 @@
 //! Blocks that free themselves.
 #![allow(unsafe_code, reason = "owns a block of a pool")]
 
+use pindown_hal::error;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::Pool;
-use crate::settings::invalid;
-use crate::{Access, CacheError, Error, Lease, OwnedLease};
+use crate::{Access, CacheError, Error, Lease, OwnedLease, Request};
 
 /// A block of any [`Pool`], which is freed on drop. Peers may be writing it, so it lends no slice.
 ///
@@ -57,9 +57,10 @@ impl Pool {
 
     pub(super) fn require_no_remote_writer(&self) -> Result<(), Error> {
         if self.access().intersects(Access::REMOTE_WRITE | Access::ATOMIC) {
-            return Err(invalid(
-                "a peer with any key of this pool could write into Rust values in it; \
-                 use a Block, or a pool without remote_write and atomic",
+            return Err(error!(
+                InvalidInput,
+                "a peer with any key of this pool could write into Rust values in it",
+                "use a Block, or a pool without remote_write and atomic"
             ));
         }
         Ok(())
@@ -80,20 +81,13 @@ impl Block {
 
     /// Its keys on the first rail, with the pool's rights. An empty block has none.
     pub fn lease(&self) -> Result<Lease<'_>, CacheError> {
-        let (engine, address) = (&self.pool.engine, self.start.addr().get());
-        let lease = engine.cache().pin(
-            crate::readers::assigned(),
-            address,
-            self.len,
-            self.pool.access(),
-        )?;
-        Ok(Lease::new(lease, engine, address, self.len))
+        self.pool.caches.pin(Request::new(self.start.addr().get(), self.len, self.pool.access()))
     }
 
-    /// The same, as a lease that frees the block when it and its slices are dropped.
+    /// Turns the block into a lease that frees the block when it and its slices are dropped.
     pub fn into_lease(self) -> Result<OwnedLease, CacheError> {
         let block = Arc::new(self);
-        block.lease()?.owning(Some(Arc::clone(&block)))
+        block.lease()?.owning(Some(block.clone()))
     }
 }
 
@@ -101,7 +95,7 @@ impl Drop for Block {
     fn drop(&mut self) {
         // SAFETY: the block is ours, and is not used again.
         if let Err(error) = unsafe { self.pool.free(self.address()) }
-            && !self.pool.engine.is_inherited()
+            && !self.pool.caches.process.is_inherited()
         {
             log::error!("a block was dropped, and stays allocated: {error}");
         }
@@ -109,12 +103,12 @@ impl Drop for Block {
 }
 
 impl Buffer {
-    /// See [`Block::lease`].
+    /// The buffer's keys on the first rail, with the pool's rights. An empty buffer has none.
     pub fn lease(&self) -> Result<Lease<'_>, CacheError> {
         self.0.lease()
     }
 
-    /// See [`Block::into_lease`].
+    /// Turns the buffer into a lease that frees it when it and its slices are dropped.
     pub fn into_lease(self) -> Result<OwnedLease, CacheError> {
         self.0.into_lease()
     }

@@ -4,16 +4,16 @@
 use std::collections::BTreeMap;
 use std::sync::{Mutex, Once};
 
+use pindown_core::unstable::first_fit;
 use pindown_core::{PageSize, Registrar, Span, Switch};
-use pindown_hal::{PageKind, Window, host, locked};
+use pindown_hal::{PageKind, Window, error, host, locked};
 
 use super::hints::Kind;
-use crate::engine::Engine;
-use crate::registration::announce_release;
-use crate::{CacheError, Error, ErrorKind, Keys};
+use crate::caches::{Caches, announce_release};
+use crate::{CacheError, Error, Keys};
 
 /// Pauses that add up to a few seconds.
-const PATIENCE: u32 = 30_000;
+const MAX_PAUSES: u32 = 30_000;
 const SMALLEST: usize = 64 << 10;
 const FIRST: usize = 2 << 20;
 const LARGEST: usize = 256 << 20;
@@ -39,11 +39,11 @@ pub(super) struct Chunk {
 }
 
 #[derive(Debug, Default)]
-struct Books {
+struct Table {
     by_start: BTreeMap<usize, Chunk>,
     bytes: usize,
     /// Threads between starting on a chunk and giving it to the heap, or releasing one.
-    at_work: usize,
+    busy_threads: usize,
     /// Counts the chunks that heaps have been given.
     changes: usize,
 }
@@ -53,7 +53,7 @@ pub(super) struct Chunks {
     window: Window,
     kind: Kind,
     pub(super) max_bytes: usize,
-    books: Mutex<Books>,
+    table: Mutex<Table>,
     reported_pages: Once,
     reported_node: Once,
 }
@@ -67,13 +67,10 @@ pub(super) struct Growth<'c> {
 
 impl Drop for Growth<'_> {
     fn drop(&mut self) {
-        let mut books = locked(&self.chunks.books);
-        (books.at_work, books.changes) = (books.at_work - 1, books.changes.wrapping_add(1));
+        let mut table = locked(&self.chunks.table);
+        (table.busy_threads, table.changes) =
+            (table.busy_threads - 1, table.changes.wrapping_add(1));
     }
-}
-
-fn no_room(message: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::OutOfMemory, message)
 }
 
 impl Chunks {
@@ -84,10 +81,11 @@ impl Chunks {
         let mut sizes =
             std::iter::successors(Some(ample), |&size| (size > FIRST).then_some(size / 2));
         let window = sizes.find_map(|size| Window::reserve(size).ok());
-        let window =
-            window.ok_or_else(|| no_room("no addresses are left for a pool; raise ulimit -v"))?;
+        let window = window.ok_or_else(|| {
+            error!(OutOfMemory, "no addresses are left for a pool", "raise ulimit -v")
+        })?;
         let (reported_pages, reported_node) = (Once::new(), Once::new());
-        Ok(Self { window, kind, max_bytes, books: Mutex::default(), reported_pages, reported_node })
+        Ok(Self { window, kind, max_bytes, table: Mutex::default(), reported_pages, reported_node })
     }
 
     #[inline]
@@ -96,27 +94,27 @@ impl Chunks {
     }
 
     pub(super) fn holding(&self, address: usize) -> Option<Chunk> {
-        locked(&self.books).by_start.range(..=address).next_back().map(|(_, chunk)| chunk.clone())
+        locked(&self.table).by_start.range(..=address).next_back().map(|(_, chunk)| chunk.clone())
     }
 
     /// How many chunks there are, and their size.
     pub(super) fn totals(&self) -> (usize, usize) {
-        let books = locked(&self.books);
-        (books.by_start.values().filter(|it| it.state != State::Lost).count(), books.bytes)
+        let table = locked(&self.table);
+        (table.by_start.values().filter(|it| it.state != State::Lost).count(), table.bytes)
     }
 
     pub(super) fn changes(&self) -> usize {
-        locked(&self.books).changes
+        locked(&self.table).changes
     }
 
     /// Waits for the threads that are at work on chunks, and returns whether one added any.
     pub(super) fn has_grown_since(&self, changes: usize) -> bool {
         let is_pending = || {
-            let books = locked(&self.books);
-            books.at_work != 0 && books.changes == changes
+            let table = locked(&self.table);
+            table.busy_threads != 0 && table.changes == changes
         };
         // Bounded, since a registrar that allocates would wait for itself.
-        (0..PATIENCE).take_while(|_| is_pending()).for_each(host::pause);
+        (0..MAX_PAUSES).take_while(|_| is_pending()).for_each(host::pause);
         self.changes() != changes
     }
 
@@ -140,37 +138,36 @@ impl Chunks {
     /// Makes a chunk of at least `needed` bytes. It takes more if it can, and more as the pool grows.
     pub(super) fn add(
         &self,
-        engine: &Engine,
+        caches: &Caches,
         needed: usize,
         align: usize,
     ) -> Result<Growth<'_>, Error> {
-        let device_limit = engine.caches().map(|cache| cache.registrar().limits().max_region_bytes);
+        let device_limit =
+            caches.all().iter().map(|cache| cache.registrar().limits().max_region_bytes);
         let most =
             (self.max_bytes / 16).clamp(SMALLEST, LARGEST).min(device_limit.min().unwrap_or(0));
         let ample = (self.totals().1 / 2).max(FIRST).min(most).max(needed);
 
         let wanted = self.kind.page_size.map_or(0, PageSize::bytes);
-        let mut failure = Error::new(
-            ErrorKind::Unavailable,
-            format_args!(
-                "this host has no pages of {wanted} bytes of that kind; change the hints, or drop require"
-            ),
+        let mut failure = error!(
+            Unavailable,
+            "this host has no pages of {wanted} bytes of that kind",
+            "change the hints, or drop require"
         );
         for (rank, pages) in self.page_kinds().into_iter().enumerate() {
-            let page = pages.size().max(engine.page_size).bytes();
+            let page = pages.size().max(caches.page_size).bytes();
             let mut sizes = [ample, needed]
                 .map(|size| size.checked_next_multiple_of(page).unwrap_or(usize::MAX))
                 .to_vec();
             sizes.dedup();
             let first_failure = failure.clone();
             for size in sizes {
-                match self.make(engine, size, align.max(page), pages) {
+                match self.make(caches, size, align.max(page), pages) {
                     Ok(growth) => {
                         if rank != 0 || pages.size().bytes() < wanted {
                             self.reported_pages.call_once(|| {
-                                let message =
-                                    format_args!("a pool has {pages} instead: {first_failure}");
-                                engine.surroundings.fallbacks.report(message);
+                                let context = format_args!("a pool has {pages} instead");
+                                caches.fallbacks.report(first_failure.with_context(context));
                             });
                         }
                         return Ok(growth);
@@ -184,24 +181,24 @@ impl Chunks {
 
     fn make(
         &self,
-        engine: &Engine,
+        caches: &Caches,
         size: usize,
         align: usize,
         pages: PageKind,
     ) -> Result<Growth<'_>, Error> {
         let span = self.claim(size, align, pages)?;
-        let made = self.fill(engine, span, pages).and_then(|is_on_node| {
-            let keys = engine.pin_owned(span, self.kind.access)?;
+        let made = self.fill(caches, span, pages).and_then(|is_on_node| {
+            let keys = caches.pin_owned(span, self.kind.access)?;
             Ok(Chunk { span, state: State::InUse, keys, pages, is_on_node })
         });
         match made {
             Ok(chunk) => {
-                locked(&self.books).by_start.insert(span.start(), chunk);
+                locked(&self.table).by_start.insert(span.start(), chunk);
                 Ok(Growth { span, align, chunks: self })
             }
             Err(error) => {
                 // It rolls back the rails that succeeded. If it cannot, a later trim tries again.
-                let _ = self.release_claimed(engine, span);
+                let _ = self.release_claimed(caches, span);
                 Err(error)
             }
         }
@@ -209,44 +206,41 @@ impl Chunks {
 
     /// Sets aside the lowest addresses that fit.
     fn claim(&self, size: usize, align: usize, pages: PageKind) -> Result<Span, Error> {
-        let mut books = locked(&self.books);
-        let (held, most, window) = (books.bytes, self.max_bytes, self.window());
+        let mut table = locked(&self.table);
+        let (held, most, window) = (table.bytes, self.max_bytes, self.window());
         if size > most - held {
-            return Err(no_room(format_args!(
-                "no room for {size} more bytes: the pool holds {held} and may hold {most}; free some \
-                 blocks, or raise pool_max_bytes, max_bytes and the memlock limit (ulimit -l)"
-            )));
+            return Err(error!(
+                OutOfMemory,
+                "no room for {size} more bytes: the pool holds {held} and may hold {most}",
+                "free some blocks, or raise pool_max_bytes, max_bytes and the memlock limit \
+                 (ulimit -l)"
+            ));
         }
-        let taken = || books.by_start.values().map(|chunk| chunk.span);
-        let lows = [window.start()].into_iter().chain(taken().map(Span::end));
-        let span =
-            lows.zip(taken().map(Span::start).chain([window.end()])).find_map(|(low, high)| {
-                Span::new(low.checked_next_multiple_of(align)?, size)
-                    .filter(|span| span.end() <= high)
-            });
+        let span = first_fit(window, table.by_start.values().map(|chunk| chunk.span), size, align);
         let span = span.ok_or_else(|| {
-            no_room(format_args!(
-                "the pool has no addresses for {size} bytes aligned to {align}; ask for less"
-            ))
+            error!(
+                OutOfMemory,
+                "the pool has no addresses for {size} bytes aligned to {align}", "ask for less"
+            )
         })?;
         let chunk =
             Chunk { span, state: State::Claimed, keys: Vec::new(), pages, is_on_node: false };
-        books.by_start.insert(span.start(), chunk);
-        (books.bytes, books.at_work) = (held + size, books.at_work + 1);
+        table.by_start.insert(span.start(), chunk);
+        (table.bytes, table.busy_threads) = (held + size, table.busy_threads + 1);
         Ok(span)
     }
 
     /// Returns whether the pages are on the node that was asked for.
-    fn fill(&self, engine: &Engine, span: Span, pages: PageKind) -> Result<bool, Error> {
+    fn fill(&self, caches: &Caches, span: Span, pages: PageKind) -> Result<bool, Error> {
         let failed = |cause| {
             let remedy = match pages {
                 PageKind::Hugetlb(_) => "reserve more in /sys/kernel/mm/hugepages",
                 PageKind::Transparent(_) => "check /sys/kernel/mm/transparent_hugepage",
                 _ => "free some memory",
             };
-            no_room(format_args!("cannot get {} bytes of {pages}: {cause}; {remedy}", span.len()))
+            error!(OutOfMemory, ("cannot get {} bytes of {pages}: {cause}", span.len()), "{remedy}")
         };
-        let is_shared = engine.shares_pool_pages && pages == PageKind::Ordinary;
+        let is_shared = caches.needs_shared_pages && pages == PageKind::Ordinary;
         if is_shared {
             // SAFETY: this thread has claimed the span.
             unsafe { self.window.share(span) }.map_err(failed)?;
@@ -254,20 +248,18 @@ impl Chunks {
         // SAFETY: this thread has claimed the span, which is whole pages of that kind.
         let is_on_node =
             unsafe { self.window.fill(span, pages, self.kind.numa_node) }.map_err(failed)?;
-        if engine.fears_fork || is_shared {
+        if caches.needs_fork_protection || is_shared {
             self.window.hide_from_children(span).map_err(failed)?;
         }
         if let Some(node) = self.kind.numa_node.filter(|_| !is_on_node) {
-            let message = format!("NUMA node {node} is full or missing; see numactl --hardware");
+            let error = error!(
+                Unavailable,
+                "NUMA node {node} is full or missing", "see numactl --hardware"
+            );
             if self.kind.require {
-                return Err(Error::new(ErrorKind::Unavailable, message));
+                return Err(error);
             }
-            let report = || {
-                engine
-                    .surroundings
-                    .fallbacks
-                    .report(format_args!("a pool lies elsewhere: {message}"))
-            };
+            let report = || caches.fallbacks.report(error.with_context("a pool lies elsewhere"));
             self.reported_node.call_once(report);
         }
         Ok(is_on_node)
@@ -277,23 +269,23 @@ impl Chunks {
     /// and the first failure other than a lease.
     pub(super) fn release(
         &self,
-        engine: &Engine,
+        caches: &Caches,
         returned: &[Span],
     ) -> (usize, Result<(), CacheError>) {
-        let mut books = locked(&self.books);
+        let mut table = locked(&self.table);
         let mut claimed = Vec::new();
-        for chunk in books.by_start.values_mut() {
+        for chunk in table.by_start.values_mut() {
             if chunk.state == State::Unwanted || returned.contains(&chunk.span) {
                 chunk.state = State::Claimed;
                 claimed.push(chunk.span);
             }
         }
-        books.at_work += claimed.len();
-        drop(books);
+        table.busy_threads += claimed.len();
+        drop(table);
 
         let (mut bytes, mut outcome) = (0, Ok(()));
         for span in claimed {
-            match self.release_claimed(engine, span) {
+            match self.release_claimed(caches, span) {
                 Ok(()) => bytes += span.len(),
                 Err(CacheError::Leased { .. }) => {}
                 Err(error) => outcome = outcome.and(Err(error)),
@@ -302,23 +294,23 @@ impl Chunks {
         (bytes, outcome)
     }
 
-    fn release_claimed(&self, engine: &Engine, span: Span) -> Result<(), CacheError> {
+    fn release_claimed(&self, caches: &Caches, span: Span) -> Result<(), CacheError> {
         // SAFETY: this thread has claimed the span, which holds no block and no key.
-        let outcome = self.revoke(engine, span).inspect(|()| unsafe { self.window.clear(span) });
-        let mut books = locked(&self.books);
-        books.at_work -= 1;
-        books.bytes -= if outcome.is_ok() { span.len() } else { 0 };
+        let outcome = self.revoke(caches, span).inspect(|()| unsafe { self.window.clear(span) });
+        let mut table = locked(&self.table);
+        table.busy_threads -= 1;
+        table.bytes -= if outcome.is_ok() { span.len() } else { 0 };
         if outcome.is_ok() && !self.window.is_lost(span) {
-            books.by_start.remove(&span.start());
-        } else if let Some(chunk) = books.by_start.get_mut(&span.start()) {
+            table.by_start.remove(&span.start());
+        } else if let Some(chunk) = table.by_start.get_mut(&span.start()) {
             chunk.state = if outcome.is_ok() { State::Lost } else { State::Unwanted };
         }
         outcome
     }
 
     /// Ends this context's keys for `span`, and has every other context drop its own.
-    pub(super) fn revoke(&self, engine: &Engine, span: Span) -> Result<(), CacheError> {
+    pub(super) fn revoke(&self, caches: &Caches, span: Span) -> Result<(), CacheError> {
         announce_release(span);
-        engine.on_every_rail(|cache| cache.revoke_owned(span))
+        caches.on_every_rail(|cache| cache.revoke_owned(span))
     }
 }

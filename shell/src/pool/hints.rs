@@ -2,9 +2,9 @@
 
 use std::str::FromStr;
 
-use pindown_core::parse_size;
+use pindown_core::unstable::parse_size;
+use pindown_hal::error;
 
-use crate::settings::invalid;
 use crate::{Access, Error, PageSize, Switch};
 
 /// Chooses a [`Pool`](crate::Pool). Start from the default, or parse `key=value,key=value`, where
@@ -107,9 +107,10 @@ impl Hints {
     pub(super) fn checked_alignment(&self) -> Result<usize, Error> {
         match self.alignment.unwrap_or(1) {
             align if align.is_power_of_two() => Ok(align),
-            align => Err(invalid(format_args!(
-                "the hint alignment cannot be {align}; give a power of two"
-            ))),
+            align => Err(error!(
+                InvalidInput,
+                "the hint alignment cannot be {align}", "give a power of two"
+            )),
         }
     }
 }
@@ -125,10 +126,10 @@ impl FromStr for Hints {
             let (name, accepted, store) =
                 KEYS.iter().find(|key| key.0.eq_ignore_ascii_case(name)).ok_or_else(|| {
                     let known = KEYS.map(|key| key.0).join(", ");
-                    invalid(format_args!("no hint is named {name:?}; choose among: {known}"))
+                    error!(InvalidInput, "no hint is named {name:?}", "choose among: {known}")
                 })?;
             store(&mut hints, value).ok_or_else(|| {
-                invalid(format_args!("the hint {name} cannot be {value:?}; give {accepted}"))
+                error!(InvalidInput, "the hint {name} cannot be {value:?}", "give {accepted}")
             })?;
         }
         Ok(hints)

@@ -11,24 +11,22 @@ mod allocator;
 mod block;
 mod chunks;
 mod hints;
-mod leased;
 mod registry;
 mod store;
 
 pub use allocator::PoolAllocator;
 pub use block::{Block, Buffer};
 pub use hints::Hints;
-pub(crate) use leased::LeasedRanges;
 pub(crate) use registry::Pools;
 
 use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use pindown_core::heap;
+use pindown_core::unstable::{Resized, relocate};
 
-use crate::engine::Engine;
-use crate::{Access, Context, Error, Keys, PageKind};
+use crate::caches::User;
+use crate::{Access, Error, Keys, PageKind};
 use store::Store;
 
 /// Memory that is registered with every rail, so that pinning it is a hit under any monitor.
@@ -51,7 +49,7 @@ use store::Store;
 #[doc(alias = "MPI_Alloc_mem")]
 pub struct Pool {
     store: Arc<Store>,
-    engine: Arc<Engine>,
+    caches: User,
     alignment: usize,
 }
 
@@ -96,10 +94,10 @@ impl Pool {
         self.allocate_aligned(size, 1)
     }
 
-    /// The same, aligned to `align`, a power of two.
+    /// A block of at least `size` bytes, aligned to `align`, a power of two.
     #[inline(always)]
     pub fn allocate_aligned(&self, size: usize, align: usize) -> Result<NonNull<u8>, Error> {
-        self.store.allocate(&self.engine, size, self.at_least(align))
+        self.store.allocate(&self.caches, size, self.at_least(align))
     }
 
     /// Frees a block of this pool, on any thread. Null is accepted.
@@ -109,7 +107,7 @@ impl Pool {
     /// any more. No other thread frees it at the same time.
     #[inline(always)]
     pub unsafe fn free(&self, block: *mut u8) -> Result<(), Error> {
-        self.store.free(&self.engine, block.addr())
+        self.store.free(&self.caches, block.addr())
     }
 
     /// Changes a block's size, in place if it can. A failure leaves the block as it was, and null
@@ -125,26 +123,18 @@ impl Pool {
         align: usize,
     ) -> Result<NonNull<u8>, Error> {
         let Some(block) = NonNull::new(block) else { return self.allocate_aligned(size, align) };
-        let old = match self.store.resize_in_place(
-            &self.engine,
-            block.addr().get(),
-            size,
-            self.at_least(align),
-        )? {
-            Ok(_) => return Ok(block),
-            Err(old) => old,
+        let (address, align) = (block.addr().get(), self.at_least(align));
+        let Resized::HasToMove { size: old } =
+            self.store.resize_in_place(&self.caches, address, size, align)?
+        else {
+            return Ok(block);
         };
-        let is_enough = size <= old && block.addr().get() % self.at_least(align) == 0;
         let new = match self.allocate_aligned(size, align) {
-            Err(_) if is_enough => return Ok(block),
+            Err(_) if size <= old && address.is_multiple_of(align) => return Ok(block),
             new => new?,
         };
         // SAFETY: both blocks are the caller's, and hold that much.
-        unsafe {
-            new.copy_from_nonoverlapping(block, old.min(size));
-            self.free(block.as_ptr()).inspect_err(|_| drop(self.free(new.as_ptr())))?;
-        }
-        Ok(new)
+        unsafe { relocate((block, block), (new, new), old.min(size), |it| self.free(it.as_ptr())) }
     }
 
     /// The rights that its keys carry.
@@ -172,57 +162,5 @@ impl Pool {
 impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pool").field("name", &self.name()).field("kind", &self.store.kind).finish()
-    }
-}
-
-impl Context {
-    /// The pool for `hints`, which is made on first use. A context has up to 64.
-    pub fn pool(&self, hints: &Hints) -> Result<Pool, Error> {
-        let alignment = hints.checked_alignment()?;
-        Ok(Pool { alignment, ..self.handle(self.engine.pools.get(&self.engine, hints)?) })
-    }
-
-    /// Allocates from the pool for `hints`. Keeping the [`Pool`] is faster.
-    pub fn allocate(&self, size: usize, hints: &Hints) -> Result<NonNull<u8>, Error> {
-        let alignment = hints.checked_alignment()?;
-        self.engine.pools.get(&self.engine, hints)?.allocate(&self.engine, size, alignment)
-    }
-
-    /// Frees a block of any of this context's pools. Null is accepted.
-    ///
-    /// # Safety
-    /// As for [`Pool::free`].
-    #[doc(alias = "MPI_Free_mem")]
-    #[inline]
-    pub unsafe fn free(&self, block: *mut u8) -> Result<(), Error> {
-        match self.engine.pools.holding(block.addr()) {
-            Some(store) => store.free(&self.engine, block.addr()),
-            None if block.is_null() => Ok(()),
-            None => Err(heap::Error::Foreign.into()),
-        }
-    }
-
-    /// The allocated block that holds the byte at `address`.
-    pub fn find(&self, address: *const u8) -> Option<Allocation> {
-        let store = self.engine.pools.holding(address.addr())?;
-        let (block, chunk) = store.find(address.addr())?;
-        Some(Allocation {
-            pool: self.handle(store),
-            base: std::ptr::with_exposed_provenance_mut(block.start()),
-            size: block.len(),
-            keys: chunk.keys,
-            pages: chunk.pages,
-            numa_node: store.kind.numa_node.filter(|_| chunk.is_on_node),
-        })
-    }
-
-    /// Deregisters and unmaps every chunk that holds no block, and returns their size. It also
-    /// happens by itself when there is no room to pin.
-    pub fn trim(&self) -> Result<usize, Error> {
-        Ok(self.engine.pools.trim(&self.engine)?)
-    }
-
-    fn handle(&self, store: &Arc<Store>) -> Pool {
-        Pool { store: Arc::clone(store), engine: Arc::clone(&self.engine), alignment: 1 }
     }
 }

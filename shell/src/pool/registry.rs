@@ -1,17 +1,17 @@
 //! All the pools of one context.
 
 use std::io::{self, Write};
+use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use pindown_core::heap::Strategy;
-use pindown_hal::{host, locked};
+use pindown_core::heap::{self, Strategy};
+use pindown_hal::{error, host, locked};
 
-use super::Hints;
 use super::hints::Kind;
 use super::store::Store;
-use crate::engine::Engine;
-use crate::settings::invalid;
-use crate::statistics::Fallbacks;
+use super::{Allocation, Hints, Pool};
+use crate::caches::{Caches, OwnedMemory, User};
+use crate::diagnostics::Fallbacks;
 use crate::{CacheError, Error, Settings};
 
 const MAX_POOLS: usize = 64;
@@ -27,14 +27,13 @@ pub(crate) struct Pools {
 }
 
 impl Pools {
-    /// `pinnable` is how much memory can be registered with every rail at once.
-    pub(crate) fn new(settings: &Settings, pinnable: usize, fallbacks: &Fallbacks) -> Self {
+    pub(crate) fn new(settings: &Settings, fallbacks: &Fallbacks) -> Self {
         let max_bytes = settings.pool_max_bytes.unwrap_or(usize::MAX);
         Self {
             stores: (0..MAX_POOLS).map(|_| OnceLock::new()).collect(),
             adding: Mutex::new(()),
             strategy: settings.strategy(fallbacks),
-            max_bytes: max_bytes.min(pinnable).min(host::physical_bytes()),
+            max_bytes: max_bytes.min(host::physical_bytes()),
             leaks_to_show: settings.show_leaks.try_into().unwrap_or(usize::MAX),
         }
     }
@@ -45,12 +44,49 @@ impl Pools {
     }
 
     #[inline]
-    pub(super) fn holding(&self, address: usize) -> Option<&Arc<Store>> {
+    fn holding(&self, address: usize) -> Option<&Arc<Store>> {
         self.iter().find(|store| store.has(address))
     }
 
-    pub(super) fn get(&self, engine: &Engine, hints: &Hints) -> Result<&Arc<Store>, Error> {
-        if engine.is_inherited() {
+    pub(crate) fn pool(&self, caches: &User, hints: &Hints) -> Result<Pool, Error> {
+        let alignment = hints.checked_alignment()?;
+        Ok(Pool { store: Arc::clone(self.get(caches, hints)?), caches: caches.clone(), alignment })
+    }
+
+    pub(crate) fn allocate(
+        &self,
+        caches: &Caches,
+        size: usize,
+        hints: &Hints,
+    ) -> Result<NonNull<u8>, Error> {
+        let alignment = hints.checked_alignment()?;
+        self.get(caches, hints)?.allocate(caches, size, alignment)
+    }
+
+    #[inline]
+    pub(crate) fn free(&self, caches: &Caches, address: usize) -> Result<(), Error> {
+        match self.holding(address) {
+            Some(store) => store.free(caches, address),
+            None if address == 0 => Ok(()),
+            None => Err(heap::Error::Foreign.into()),
+        }
+    }
+
+    pub(crate) fn find(&self, caches: &User, address: usize) -> Option<Allocation> {
+        let store = self.holding(address)?;
+        let (block, chunk) = store.find(address)?;
+        Some(Allocation {
+            pool: Pool { store: Arc::clone(store), caches: caches.clone(), alignment: 1 },
+            base: std::ptr::with_exposed_provenance_mut(block.start()),
+            size: block.len(),
+            keys: chunk.keys,
+            pages: chunk.pages,
+            numa_node: store.kind.numa_node.filter(|_| chunk.is_on_node),
+        })
+    }
+
+    fn get(&self, caches: &Caches, hints: &Hints) -> Result<&Arc<Store>, Error> {
+        if caches.process.is_inherited() {
             return Err(CacheError::Inherited.into());
         }
         if let Some(store) = self.existing(hints)? {
@@ -61,16 +97,18 @@ impl Pools {
             return Ok(store);
         }
         let place = self.stores.get(self.iter().count()).ok_or_else(|| {
-            invalid(format_args!(
-                "a context has at most {MAX_POOLS} pools; use fewer names and hints"
-            ))
+            error!(
+                InvalidInput,
+                "a context has at most {MAX_POOLS} pools", "use fewer names and hints"
+            )
         })?;
         let store = Store::new(
-            engine,
+            caches,
             hints.pool.clone(),
             Kind::PLAIN.with(hints),
             self.strategy,
-            self.max_bytes,
+            // No more can be registered with every rail at once.
+            self.max_bytes.min(caches.budget.limit() / caches.all().len()),
         )?;
         Ok(place.get_or_init(|| Arc::new(store)))
     }
@@ -80,27 +118,24 @@ impl Pools {
         match (&hints.pool, Kind::PLAIN.with(hints)) {
             (None, kind) => Ok(named.find(|store| store.kind == kind)),
             (Some(name), _) => match named.next() {
-                Some(store) if store.kind.with(hints) != store.kind => Err(invalid(format_args!(
-                    "the pool {name:?} was made with other hints; give only its name, or choose another"
-                ))),
+                Some(store) if store.kind.with(hints) != store.kind => Err(error!(
+                    InvalidInput,
+                    "the pool {name:?} was made with other hints",
+                    "give only its name, or choose another"
+                )),
                 store => Ok(store),
             },
         }
     }
 
-    /// Goes on after a failure, and returns the first.
-    pub(crate) fn trim(&self, engine: &Engine) -> Result<usize, CacheError> {
-        let outcomes: Vec<_> = self.iter().map(|store| store.trim(engine)).collect();
+    /// Trims every pool, even after a failure. Returns the bytes that went, or the first failure.
+    pub(crate) fn trim(&self, caches: &Caches) -> Result<usize, CacheError> {
+        let outcomes: Vec<_> = self.iter().map(|store| store.trim(caches)).collect();
         outcomes.into_iter().map(|(bytes, outcome)| outcome.map(|()| bytes)).sum()
     }
 
-    /// Trims until something has been released, and returns whether it has.
-    pub(crate) fn relieve(&self, engine: &Engine) -> bool {
-        self.iter().any(|store| store.trim(engine).0 != 0)
-    }
-
-    pub(crate) fn show_leaks(&self, engine: &Engine) {
-        if self.leaks_to_show == 0 || engine.is_inherited() {
+    pub(crate) fn show_leaks(&self, caches: &Caches) {
+        if self.leaks_to_show == 0 || caches.process.is_inherited() {
             return;
         }
         let (mut shown, mut count, mut bytes) = (Vec::new(), 0, 0);
@@ -126,20 +161,21 @@ impl Pools {
     }
 
     /// Deregisters every chunk, before the pools are dropped and unmap them.
-    pub(crate) fn close(&self, engine: &Engine) -> Result<(), CacheError> {
-        self.iter().map(|store| store.close(engine)).fold(Ok(()), Result::and)
+    pub(crate) fn close(&self, caches: &Caches) -> Result<(), CacheError> {
+        self.iter().map(|store| store.close(caches)).fold(Ok(()), Result::and)
+    }
+}
+
+impl OwnedMemory for Pools {
+    fn make_room(&self, caches: &Caches) -> bool {
+        self.iter().any(|store| store.trim(caches).0 != 0)
     }
 
-    /// The last attempt. A failure has been logged, and there is nobody else to tell.
-    pub(crate) fn close_or_leak(&self, engine: &Engine) {
-        for store in self.iter().filter(|store| store.close(engine).is_err()) {
-            // Some key still works, so its memory has to stay.
-            std::mem::forget(Arc::clone(store));
-        }
-    }
-
-    /// For a forked child, in which another thread may have been changing the books.
-    pub(crate) fn abandon(&self) {
-        self.iter().for_each(|store| std::mem::forget(Arc::clone(store)));
+    fn shut_down(&self, caches: &Caches) {
+        // In a forked child, another thread may have been changing the metadata. After a failure,
+        // which has been logged, some key still works. Either way the memory has to stay.
+        let has_to_stay =
+            |it: &&Arc<Store>| caches.process.is_inherited() || it.close(caches).is_err();
+        self.iter().filter(has_to_stay).for_each(|store| std::mem::forget(Arc::clone(store)));
     }
 }

@@ -9,16 +9,17 @@ use std::cell::{Cell, RefCell};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use pindown_core::heap::{self, Concurrent, Heap, Strategy};
-use pindown_core::{OutOfMemory, Source, Span, Storage};
-use pindown_hal::{Anonymous, FutexLock, Pages, Process};
+use pindown_core::heap::{self, Heap, Strategy};
+use pindown_core::unstable::{Concurrent, Resized};
+use pindown_core::{OutOfMemory, Source, Span};
+use pindown_hal::{Anonymous, FutexLock, InChild, Process, WithStorage, error};
 
 use super::PoolStatistics;
 use super::chunks::{Chunk, Chunks};
 use super::hints::Kind;
-use crate::engine::Engine;
+use crate::caches::Caches;
 use crate::readers::{self, KeepsBlocks, MAX_READERS};
-use crate::{CacheError, Error, ErrorKind};
+use crate::{CacheError, Error};
 
 /// How often one allocation grows the pool, while other threads take what it adds.
 const ATTEMPTS: u32 = 10_000;
@@ -47,41 +48,39 @@ unsafe impl Source for Handover {
     }
 }
 
-type Carver = Concurrent<'static, Handover, Anonymous, FutexLock>;
+type BlockHeap = Concurrent<'static, Handover, Anonymous, FutexLock>;
 
 #[derive(Debug)]
 pub(super) struct Store {
-    /// It borrows `_storage`, so it comes first and is dropped first.
-    heap: Carver,
+    heap: WithStorage<BlockHeap>,
     checks_leases: bool,
     chunks: Chunks,
     pub(super) name: Option<String>,
     pub(super) kind: Kind,
     process: &'static Process,
-    _storage: Pages,
 }
 
 impl Store {
     pub(super) fn new(
-        engine: &Engine,
+        caches: &Caches,
         name: Option<String>,
         kind: Kind,
         strategy: Strategy,
         max_bytes: usize,
     ) -> Result<Self, Error> {
         let chunks = Chunks::new(kind, max_bytes)?;
-        let bytes = Carver::storage_bytes(chunks.window().len(), MAX_READERS);
-        // A child finds every stack closed, and so comes to the check for being inherited.
-        let pages = Pages::wiped_on_fork(bytes)?;
-        // SAFETY: the pages are fresh, do not move, and are dropped after the heap.
-        let storage = unsafe { Storage::from_zeroed(pages.start(), bytes) };
+        let bytes = BlockHeap::storage_bytes(chunks.window().len(), MAX_READERS);
         let heap = Heap::new(strategy, Handover::default(), Anonymous, 0);
         let class_bytes = (max_bytes / 128).min(4 << 20);
-        let heap = Carver::new(heap, chunks.window(), MAX_READERS, class_bytes, storage)
-            .ok_or(OutOfMemory { bytes })?;
-        let (checks_leases, process) =
-            (engine.leased.is_some(), engine.surroundings.services.process);
-        Ok(Self { heap, checks_leases, chunks, name, kind, process, _storage: pages })
+        let make = |storage| {
+            let heap = BlockHeap::new(heap, chunks.window(), MAX_READERS, class_bytes, storage);
+            Ok(heap.ok_or(OutOfMemory { bytes })?)
+        };
+        // A child finds every stack closed, and so comes to the check for being inherited.
+        // SAFETY: the heap keeps its storage to itself.
+        let heap = unsafe { WithStorage::new(bytes, InChild::Wiped, make) }?;
+        let (checks_leases, process) = (caches.leased.is_some(), caches.process);
+        Ok(Self { heap, checks_leases, chunks, name, kind, process })
     }
 
     #[inline]
@@ -97,13 +96,13 @@ impl Store {
     #[inline(always)]
     pub(super) fn allocate(
         self: &Arc<Self>,
-        engine: &Engine,
+        caches: &Caches,
         size: usize,
         align: usize,
     ) -> Result<NonNull<u8>, Error> {
         match self.heap.try_allocate(readers::current(), size, align) {
             Some(address) => Ok(NonNull::with_exposed_provenance(address)),
-            None => self.allocate_slowly(engine, size, align),
+            None => self.allocate_slowly(caches, size, align),
         }
     }
 
@@ -111,7 +110,7 @@ impl Store {
     #[inline(never)]
     fn allocate_slowly(
         self: &Arc<Self>,
-        engine: &Engine,
+        caches: &Caches,
         size: usize,
         align: usize,
     ) -> Result<NonNull<u8>, Error> {
@@ -124,70 +123,67 @@ impl Store {
                 Err(heap::Error::OutOfMemory { size, .. }) if round < ATTEMPTS => size,
                 result => return Ok(NonNull::with_exposed_provenance(result?)),
             };
-            match self.grow(engine, needed, align) {
+            match self.grow(caches, needed, align) {
                 Ok(()) => {}
                 // What another thread is adding, or has just added, may do for this one too.
                 Err(_) if self.chunks.has_grown_since(changes) => {}
                 // Blocks that threads keep, or chunks that are too small, may be in the way.
-                Err(_) if !std::mem::replace(&mut is_last_chance, true) => _ = self.trim(engine),
+                Err(_) if !std::mem::replace(&mut is_last_chance, true) => _ = self.trim(caches),
                 Err(error) => return Err(error),
             }
             round += 1;
         }
     }
 
-    fn grow(&self, engine: &Engine, needed: usize, align: usize) -> Result<(), Error> {
-        let growth = self.chunks.add(engine, needed, align)?;
+    fn grow(&self, caches: &Caches, needed: usize, align: usize) -> Result<(), Error> {
+        let growth = self.chunks.add(caches, needed, align)?;
         let added = self.heap.with_heap(|heap| {
             heap.source().offered.set(Some(growth.span));
             let added = heap.grow(growth.span.len(), growth.align);
             heap.source().offered.set(None);
             added
         });
-        Ok(added.inspect_err(|_| _ = self.chunks.release(engine, &[growth.span]))?)
+        Ok(added.inspect_err(|_| _ = self.chunks.release(caches, &[growth.span]))?)
     }
 
     #[inline(always)]
-    pub(super) fn free(self: &Arc<Self>, engine: &Engine, address: usize) -> Result<(), Error> {
+    pub(super) fn free(self: &Arc<Self>, caches: &Caches, address: usize) -> Result<(), Error> {
         if !self.checks_leases && self.heap.try_free(readers::current(), address) {
             return Ok(());
         }
-        self.free_slowly(engine, address)
+        self.free_slowly(caches, address)
     }
 
     #[cold]
     #[inline(never)]
-    fn free_slowly(self: &Arc<Self>, engine: &Engine, address: usize) -> Result<(), Error> {
+    fn free_slowly(self: &Arc<Self>, caches: &Caches, address: usize) -> Result<(), Error> {
         if address == 0 {
             return Ok(());
         }
-        self.require_unleased(engine, address)?;
+        self.require_unleased(caches, address)?;
         Ok(self.heap.free(readers::assigned_for(self), address)?)
     }
 
-    fn require_unleased(&self, engine: &Engine, address: usize) -> Result<(), Error> {
+    fn require_unleased(&self, caches: &Caches, address: usize) -> Result<(), Error> {
         self.require_own()?;
-        let Some(leased) = &engine.leased else { return Ok(()) };
+        let Some(leased) = &caches.leased else { return Ok(()) };
         match leased.within(self.heap.block_at(address)?) {
             0 => Ok(()),
-            count => Err(Error::new(
-                ErrorKind::Busy,
-                format_args!(
-                    "the block at {address:#x} still has {count} leases; release them first"
-                ),
+            count => Err(error!(
+                Busy,
+                "the block at {address:#x} still has {count} leases", "release them first"
             )),
         }
     }
 
-    /// Returns the usable size, as `Err` inside if the block has to move.
     pub(super) fn resize_in_place(
         &self,
-        engine: &Engine,
+        caches: &Caches,
         address: usize,
         size: usize,
         align: usize,
-    ) -> Result<Result<usize, usize>, Error> {
-        self.require_unleased(engine, address)?;
+    ) -> Result<Resized, Error> {
+        self.require_unleased(caches, address)?;
         Ok(self.heap.resize_in_place(address, size, align)?)
     }
 
@@ -201,20 +197,20 @@ impl Store {
     }
 
     /// Returns the bytes that were released, and the first failure.
-    pub(super) fn trim(&self, engine: &Engine) -> (usize, Result<(), CacheError>) {
+    pub(super) fn trim(&self, caches: &Caches) -> (usize, Result<(), CacheError>) {
         if let Err(error) = self.require_own() {
             return (0, Err(error));
         }
-        self.heap.drain_all(readers::current(), &engine.surroundings.services);
+        self.heap.drain_all(readers::current(), caches);
         let returned = self.heap.with_heap(|heap| {
             heap.trim();
             heap.source().returned.take()
         });
-        self.chunks.release(engine, &returned)
+        self.chunks.release(caches, &returned)
     }
 
-    pub(super) fn close(&self, engine: &Engine) -> Result<(), CacheError> {
-        self.chunks.revoke(engine, self.chunks.window())
+    pub(super) fn close(&self, caches: &Caches) -> Result<(), CacheError> {
+        self.chunks.revoke(caches, self.chunks.window())
     }
 
     pub(super) fn statistics(&self) -> Result<PoolStatistics, Error> {

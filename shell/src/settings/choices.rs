@@ -3,9 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use pindown_hal::Error;
+use pindown_hal::{Error, error};
 
-use super::invalid;
 use super::kinds::Kind;
 
 /// An enum whose variants have names that people type.
@@ -36,9 +35,7 @@ macro_rules! choice {
             fn from_str(text: &str) -> Result<Self, Error> {
                 match text.trim().to_ascii_lowercase().replace('-', "_").as_str() {
                     $($text => Ok(Self::$variant),)*
-                    _ => Err(invalid(format_args!(
-                        "{} cannot be {text:?}; choose one of: {}", $setting, (Self::KIND.accepts)()
-                    ))),
+                    _ => Err(error!(InvalidInput, ("{} cannot be {text:?}", $setting), ("choose one of: {}", (Self::KIND.accepts)()))),
                 }
             }
         }

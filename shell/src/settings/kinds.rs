@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use pindown_core::{PageSize, Switch, parse_size};
+use pindown_core::unstable::parse_size;
+use pindown_core::{PageSize, Switch};
 
 pub(super) struct Kind<T> {
     pub(super) accepts: fn() -> String,

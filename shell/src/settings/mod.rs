@@ -17,9 +17,9 @@ use std::sync::Arc;
 use pindown_core::Switch;
 use pindown_core::cache::Monitor as Watcher;
 use pindown_core::heap::Strategy;
-use pindown_hal::{Error, ErrorKind};
+use pindown_hal::{Error, error};
 
-use crate::statistics::Fallbacks;
+use crate::diagnostics::Fallbacks;
 use table::{ROWS, Row};
 
 #[derive(Clone, Debug, Default)]
@@ -73,7 +73,7 @@ pub struct Setting {
 type Assignment = (String, String, Origin);
 
 impl Row {
-    /// In the order in which they win.
+    /// The setting's names, in the order in which they win.
     fn names(&self) -> impl Iterator<Item = &'static str> {
         [self.name].into_iter().chain(self.aliases.iter().chain(self.deprecated).copied())
     }
@@ -91,9 +91,10 @@ fn find(name: &str, origin: &Origin) -> Result<(&'static Row, usize), Error> {
             .flat_map(Row::names)
             .min_by_key(|known| strsim::damerau_levenshtein(known, &start));
         let nearest = nearest.unwrap_or_default();
-        invalid(format_args!(
-            "no setting is named {start:?} (in {origin}); did you mean {nearest}?"
-        ))
+        error!(
+            InvalidInput,
+            "no setting is named {start:?} (in {origin})", "did you mean {nearest}?"
+        )
     })
 }
 
@@ -137,9 +138,10 @@ impl Settings {
             (row.set)(&mut changed, value.trim()).ok_or_else(|| {
                 let (value, accepts) =
                     (value.chars().take(80).collect::<String>(), (row.accepts)());
-                invalid(format_args!(
-                    "{name} cannot be {value:?} (in {origin}); it takes: {accepts}"
-                ))
+                error!(
+                    InvalidInput,
+                    "{name} cannot be {value:?} (in {origin})", "it takes: {accepts}"
+                )
             })?;
             if row.deprecated.contains(&name) {
                 changed.warn(format!("{name} (in {origin}) is deprecated; use {}", row.name));
@@ -190,16 +192,12 @@ impl Settings {
     pub(crate) fn strategy(&self, fallbacks: &Fallbacks) -> Strategy {
         Strategy::from_name(&self.allocator).unwrap_or_else(|| {
             let names: Vec<_> = Strategy::NAMES.iter().map(|named| named.0).collect();
-            fallbacks.report(format_args!(
-                "no allocator is named {:?}, so using bucket; choose one of: {}",
-                self.allocator,
-                names.join(", ")
+            fallbacks.report(error!(
+                Unavailable,
+                ("no allocator is named {:?}, so using bucket", self.allocator),
+                ("choose one of: {}", names.join(", "))
             ));
             Strategy::default()
         })
     }
-}
-
-pub(crate) fn invalid(message: impl fmt::Display) -> Error {
-    Error::new(ErrorKind::InvalidInput, message)
 }

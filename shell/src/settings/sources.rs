@@ -5,11 +5,11 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::{env, fmt};
 
-use pindown_core::symmetric::parse_shmem_size;
-use pindown_hal::{Error, ErrorKind};
+use pindown_core::unstable::parse_shmem_size;
+use pindown_hal::{Error, ErrorKind, error};
 use toml::Value;
 
-use super::{Assignment, Settings, find, invalid};
+use super::{Assignment, Settings, find};
 
 const PREFIX: &str = "PINDOWN_";
 const CONFIG: &str = "PINDOWN_CONFIG";
@@ -73,37 +73,41 @@ fn file(path: &Path) -> Result<Vec<Assignment>, Error> {
     File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes)).map_err(
         |cause| {
             let kind = cause.raw_os_error().map_or(ErrorKind::InvalidInput, ErrorKind::System);
-            Error::new(
-                kind,
-                format_args!("cannot read the settings {origin}: {cause}; check the path"),
-            )
+            Error::new(kind, format_args!("cannot read the settings {origin}: {cause}"))
+                .with_remedy("check the path")
+                .with_source(cause)
         },
     )?;
     if bytes.len() as u64 > LARGEST_FILE {
-        return Err(invalid(format_args!("the settings {origin} is over 1 MiB; check the path")));
+        return Err(error!(InvalidInput, "the settings {origin} is over 1 MiB", "check the path"));
     }
     let text = decoded(&bytes).ok_or_else(|| {
-        invalid(format_args!("the settings {origin} is not UTF-8; save it as that"))
+        error!(InvalidInput, "the settings {origin} is not UTF-8", "save it as that")
     })?;
     let text = text.trim_start_matches('\u{FEFF}').replace("\r\n", "\n").replace('\r', "\n");
     let table = text.parse::<toml::Table>().map_err(|error| {
-        let line = text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|&byte| byte == b'\n').count();
+        let line = text
+            .bytes()
+            .take(error.span().map_or(0, |span| span.start))
+            .filter(|&byte| byte == b'\n')
+            .count();
         let shown: String = text.lines().nth(line).unwrap_or_default().chars().take(80).collect();
-        invalid(format_args!(
-            "line {} of {origin}, {shown:?}, is not TOML: {}; write name = \"value\", each name once",
-            line + 1,
-            error.message().trim()
-        ))
+        error!(
+            InvalidInput,
+            ("line {} of {origin}, {shown:?}, is not TOML: {}", line + 1, error.message().trim()),
+            "write name = \"value\", each name once"
+        )
     })?;
     let assignment = |(name, value): (String, Value)| match value {
         Value::String(text) => Ok((name, text, origin.clone())),
         Value::Integer(number) => Ok((name, number.to_string(), origin.clone())),
         Value::Float(number) => Ok((name, number.to_string(), origin.clone())),
         Value::Boolean(flag) => Ok((name, flag.to_string(), origin.clone())),
-        other => Err(invalid(format_args!(
-            "{name:?} (in {origin}) cannot be a {}; write name = \"value\", with no section",
-            other.type_str()
-        ))),
+        other => Err(error!(
+            InvalidInput,
+            ("{name:?} (in {origin}) cannot be a {}", other.type_str()),
+            "write name = \"value\", with no section"
+        )),
     };
     table.into_iter().map(assignment).collect()
 }
@@ -111,11 +115,20 @@ fn file(path: &Path) -> Result<Vec<Assignment>, Error> {
 impl Settings {
     /// The defaults, under the TOML file that `PINDOWN_CONFIG` names, under `PINDOWN_*` variables.
     pub fn load() -> Result<Self, Error> {
+        let file = env::var_os(CONFIG).filter(|path| !path.is_empty());
+        Self::load_from(file.as_deref().map(Path::new), true)
+    }
+
+    /// The defaults, under `file` if there is one, and with `reads_environment` under the variables.
+    ///
+    /// It is for a program that has its own option in the place of `PINDOWN_CONFIG`.
+    pub fn load_from(file: Option<&Path>, reads_environment: bool) -> Result<Self, Error> {
         let mut settings = Self::default();
-        if let Some(path) = env::var_os(CONFIG).filter(|path| !path.is_empty()) {
-            settings.read_file(path.as_ref())?;
+        file.map_or(Ok(()), |path| settings.read_file(path))?;
+        if reads_environment {
+            settings.read_environment()?;
         }
-        settings.read_environment().map(|()| settings)
+        Ok(settings)
     }
 
     /// Applies a TOML file of at most 1 MiB, or nothing if something in it is wrong.
@@ -149,7 +162,7 @@ impl Settings {
                 (Err(unknown), _) => self.warn(unknown.to_string()),
                 (_, Ok(value)) => assignments.push((name.into(), value, origin)),
                 (_, Err(_)) => {
-                    return Err(invalid(format_args!("the {origin} is not UTF-8; change it")));
+                    return Err(error!(InvalidInput, "the {origin} is not UTF-8", "change it"));
                 }
             }
         }

@@ -4,11 +4,12 @@ use std::path::{Path, PathBuf};
 
 use pindown_core::Switch;
 use pindown_core::shared::Backing;
-use pindown_hal::{Blueprint, FileSystem, Location, Pages, Segment, host};
+use pindown_hal::launcher;
+use pindown_hal::{FileSystem, Location, Pages, Segment, SegmentOptions, error, host};
 
+use crate::diagnostics::Fallbacks;
 use crate::settings::ShmBackend;
-use crate::statistics::Fallbacks;
-use crate::{Error, ErrorKind, SegmentStatus, Settings, launcher};
+use crate::{Error, ErrorKind, SegmentStatus, Settings};
 
 const DEFAULT_DIRECTORY: &str = "/dev/shm";
 /// For the small file that goes with a SysV segment, where the other is missing.
@@ -23,7 +24,7 @@ fn directories(settings: &Settings) -> Vec<PathBuf> {
     settings.shm_directory.iter().cloned().chain(defaults).collect()
 }
 
-/// It leaves out the segments that go while it looks.
+/// Inspects each of this user's segments. It leaves out the segments that go while it looks.
 pub(super) fn inspect_all(
     settings: &Settings,
     inspect: fn(&Location) -> Result<SegmentStatus, Error>,
@@ -41,7 +42,6 @@ pub(crate) fn has_huge_pages(directory: &Path) -> bool {
 /// Where `name` would be, if `backing` works here. It asks nothing that changes as segments come
 /// and go, so that all the processes of a job come to the same answer.
 pub(crate) fn probe(backing: Backing, name: &str, settings: &Settings) -> Result<Location, Error> {
-    let unavailable = |message: String| Error::new(ErrorKind::Unavailable, message);
     let mut directories = directories(settings);
     directories.retain(|directory| {
         backing != Backing::Sysv
@@ -56,48 +56,21 @@ pub(crate) fn probe(backing: Backing, name: &str, settings: &Settings) -> Result
     )?;
     let directory = location.file_system();
     host::can_create_in(directory).map_err(|cause| {
-        unavailable(format!("cannot create files in {directory:?}: {cause}; set shm_directory"))
+        error!(Unavailable, "cannot create files in {directory:?}: {cause}", "set shm_directory")
     })?;
     match (backing, settings.use_hugepages, has_huge_pages(directory)) {
         (Backing::Sysv, ..) => Ok(location),
-        (_, Switch::On, false) => Err(unavailable(format!(
-            "use_hugepages is on, and {directory:?} is no hugetlbfs; set shm_directory to one, or use sysv"
-        ))),
-        (_, Switch::Off, true) => Err(unavailable(format!(
-            "use_hugepages is off, and {directory:?} is a hugetlbfs; change one"
-        ))),
+        (_, Switch::On, false) => Err(error!(
+            Unavailable,
+            "use_hugepages is on, and {directory:?} is no hugetlbfs",
+            "set shm_directory to one, or use sysv"
+        )),
+        (_, Switch::Off, true) => Err(error!(
+            Unavailable,
+            "use_hugepages is off, and {directory:?} is a hugetlbfs", "change one"
+        )),
         _ => Ok(location),
     }
-}
-
-/// The first of `candidates` for which `attempt` succeeds. If none does, the error has every reason.
-pub(crate) fn first_that_works<C: Copy + std::fmt::Display, T>(
-    candidates: &[C],
-    fallbacks: &Fallbacks,
-    mut attempt: impl FnMut(C) -> Result<T, Error>,
-) -> Result<T, Error> {
-    let mut reasons = Vec::new();
-    for &candidate in candidates {
-        match attempt(candidate) {
-            Ok(result) => {
-                reasons
-                    .iter()
-                    .for_each(|reason| fallbacks.report(format_args!("not using {reason}")));
-                return Ok(result);
-            }
-            Err(error)
-                if candidates.len() == 1
-                    || matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::TimedOut) =>
-            {
-                return Err(error);
-            }
-            Err(error) => reasons.push(format!("{candidate}: {error}")),
-        }
-    }
-    Err(Error::new(
-        ErrorKind::Unavailable,
-        format_args!("no back end works here. {}", reasons.join(". ")),
-    ))
 }
 
 pub(crate) fn choose(
@@ -106,9 +79,10 @@ pub(crate) fn choose(
     fallbacks: &Fallbacks,
 ) -> Result<Location, Error> {
     if settings.job.is_none() && launcher::is_anonymous() {
-        fallbacks.report(
-            "the launcher names no job, so this user's jobs on a node share their pools; set job",
-        );
+        fallbacks.report(error!(
+            Unavailable,
+            "the launcher names no job, so this user's jobs on a node share their pools", "set job"
+        ));
     }
     let candidates: &[_] = match settings.shm_backend {
         ShmBackend::Auto => &[Backing::Mmap, Backing::Posix, Backing::Sysv],
@@ -116,7 +90,7 @@ pub(crate) fn choose(
         ShmBackend::Posix => &[Backing::Posix],
         ShmBackend::Sysv => &[Backing::Sysv],
     };
-    first_that_works(candidates, fallbacks, |backing| probe(backing, name, settings))
+    fallbacks.first_that_works(candidates, |backing| probe(backing, name, settings))
 }
 
 /// Opens the segment, with huge pages as far as `use_hugepages` asks and the host allows.
@@ -131,12 +105,16 @@ pub(crate) fn open(
 ) -> Result<Segment, Error> {
     let directory = location.file_system();
     if FileSystem::of(directory).is_ok_and(|it| it.is_networked) {
-        fallbacks.report(format_args!("{directory:?} is on a network file system, which is slow; set shm_directory to a local one"));
+        fallbacks.report(error!(
+            Unavailable,
+            "{directory:?} is on a network file system, which is slow",
+            "set shm_directory to a local one"
+        ));
     }
     let mut open = |is_huge| {
         Segment::open(
             location,
-            Blueprint { len, is_huge, is_exclusive },
+            SegmentOptions { len, is_huge, is_exclusive },
             place()?,
             settings.timeout,
             &initialise,
@@ -155,12 +133,15 @@ pub(crate) fn open(
     };
     match settings.use_hugepages {
         _ if segment.page_size() > host::page_size() => {}
-        Switch::Auto => fallbacks.report(format_args!("not using huge pages: {why_not_huge}")),
+        Switch::Auto => {
+            fallbacks.report(error!(Unavailable, "not using huge pages: {why_not_huge}"))
+        }
         Switch::On => {
-            let message = format_args!(
-                "use_hugepages is on, and {location} was made without them; use the same settings everywhere"
-            );
-            return Err(Error::new(ErrorKind::Unavailable, message));
+            return Err(error!(
+                Unavailable,
+                "use_hugepages is on, and {location} was made without them",
+                "use the same settings everywhere"
+            ));
         }
         Switch::Off => {}
     }

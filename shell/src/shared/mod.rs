@@ -11,17 +11,16 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use pindown_core::Storage;
 use pindown_core::shared::{self, PoolSize, SizePolicy};
-use pindown_hal::{Location, Pages, Segment, host, locked};
+use pindown_hal::launcher;
+use pindown_hal::{InChild, Location, Segment, WithStorage, error, host, locked};
 
+use crate::caches::{Registration, announce_release};
+use crate::diagnostics::Fallbacks;
 use crate::readers::{self, KeepsBlocks, MAX_READERS};
-use crate::registration::{Registration, announce_release};
-use crate::settings::invalid;
-use crate::statistics::Fallbacks;
 use crate::{
-    Access, Context, Error, ErrorKind, Keys, PageSize, SegmentDescriptor, SegmentStatus, Settings,
-    SharedStatistics, Span, launcher,
+    Access, Context, Error, Keys, PageSize, SegmentDescriptor, SegmentStatus, Settings,
+    SharedStatistics, Span,
 };
 
 type Heap = shared::Heap<'static, Segment>;
@@ -55,9 +54,8 @@ struct Joined {
     /// The program's handles. A thread that is exiting may hold the `Arc` too, for a moment.
     handles: AtomicUsize,
     registrations: Mutex<Vec<Registration>>,
-    heap: ManuallyDrop<Heap>,
+    heap: ManuallyDrop<WithStorage<Heap>>,
     fallbacks: Fallbacks,
-    _storage: Pages,
 }
 
 impl Settings {
@@ -85,16 +83,17 @@ impl SharedPool {
         Self::open_or_create(name, settings, false)
     }
 
-    /// The same, but it fails if a live process has the pool.
+    /// Makes the job's pool called `name`, and fails if a live process has it already.
     pub fn create(name: &str, settings: &Settings) -> Result<Self, Error> {
         Self::open_or_create(name, settings, true)
     }
 
     fn open_or_create(name: &str, settings: &Settings, is_exclusive: bool) -> Result<Self, Error> {
         if name.starts_with(backend::OWN_PREFIX) {
-            return Err(invalid(format_args!(
-                "the name {name:?} is pindown's own; choose another"
-            )));
+            return Err(error!(
+                InvalidInput,
+                "the name {name:?} is pindown's own", "choose another"
+            ));
         }
         let fallbacks = Fallbacks::default();
         let len = match settings.shared_size {
@@ -102,9 +101,9 @@ impl SharedPool {
             None => {
                 let size = settings.shared_pool_size()?;
                 if size.max_was_raised {
-                    fallbacks.report(format_args!(
-                        "max_size is below min_size, so it was raised to {}",
-                        size.bytes
+                    fallbacks.report(error!(
+                        Unavailable,
+                        ("max_size is below min_size, so it was raised to {}", size.bytes)
                     ));
                 }
                 size.bytes as usize
@@ -132,17 +131,15 @@ impl SharedPool {
     }
 
     fn join(segment: Segment, fallbacks: Fallbacks) -> Result<Self, Error> {
-        let bytes = Heap::storage_bytes(MAX_READERS);
+        let attach = |storage| Ok(Heap::attach(segment, MAX_READERS, storage)?);
         // A child finds no hints, and so comes to the check for being inherited.
-        let pages = Pages::wiped_on_fork(bytes)?;
-        // SAFETY: the pages are fresh, do not move, and are dropped after the heap.
-        let heap = Heap::attach(segment, MAX_READERS, unsafe {
-            Storage::from_zeroed(pages.start(), bytes)
-        })?;
+        // SAFETY: the heap keeps its storage to itself.
+        let heap =
+            unsafe { WithStorage::new(Heap::storage_bytes(MAX_READERS), InChild::Wiped, attach) }?;
         heap.attachment().accept();
         let heap = ManuallyDrop::new(heap);
         let (handles, registrations) = (1.into(), Mutex::default());
-        let joined = Joined { handles, registrations, heap, fallbacks, _storage: pages };
+        let joined = Joined { handles, registrations, heap, fallbacks };
         Ok(Self(ManuallyDrop::new(Arc::new(joined))))
     }
 
@@ -151,7 +148,7 @@ impl SharedPool {
         backend::inspect_all(settings, Location::inspect)
     }
 
-    /// The same, after removing those that killed jobs left behind.
+    /// Removes the segments that killed jobs left behind, and returns the state of each segment.
     pub fn clean_segments(settings: &Settings) -> Vec<Result<SegmentStatus, Error>> {
         backend::inspect_all(settings, Location::clean)
     }
@@ -162,7 +159,9 @@ impl SharedPool {
         self.allocate_aligned(size, 1)
     }
 
-    /// The same, aligned to a power of two: up to 2 MiB, or a 64th of a pool below 128 MiB.
+    /// The offset of a block of at least `size` bytes, aligned to `align`.
+    ///
+    /// That is a power of two: up to 2 MiB, or a 64th of a pool below 128 MiB.
     #[inline(always)]
     pub fn allocate_aligned(&self, size: usize, align: usize) -> Result<u64, Error> {
         match self.0.heap.try_allocate(readers::current(), size, align) {
@@ -249,20 +248,22 @@ impl SharedPool {
         Ok(self.0.heap()?.remove_root(name)?)
     }
 
-    /// Registers all of the blocks, and none of the books, with every rail of `context`, and
+    /// Registers all of the blocks, and none of the metadata, with every rail of `context`, and
     /// returns the keys. They work until the last clone of this handle is dropped.
     pub fn register(&self, context: &Context, access: Access) -> Result<Vec<Keys>, Error> {
         let data = self.0.heap()?.data();
         // Held throughout, and only by this call.
         let mut registrations = locked(&self.0.registrations);
-        if registrations.iter().any(|it| it.is_with(context)) {
-            return Err(invalid(
-                "the shared pool is registered with that context already; pin a block for its keys",
+        if registrations.iter().any(|it| it.is_with(&context.caches)) {
+            return Err(error!(
+                InvalidInput,
+                "the shared pool is registered with that context already",
+                "pin a block for its keys"
             ));
         }
         let span = Span::new(data.cast::<u8>().as_ptr().expose_provenance(), data.len())
             .unwrap_or(Span::ALL);
-        let registration = Registration::new(context, span, access)?;
+        let registration = Registration::new(&context.caches, span, access)?;
         let keys = registration.keys.clone();
         registrations.push(registration);
         Ok(keys)
@@ -285,7 +286,7 @@ impl SharedPool {
 
     /// Each thing that was tried and could not be had, with the reason. They are logged too.
     pub fn fallbacks(&self) -> Vec<String> {
-        self.0.fallbacks.all()
+        self.0.fallbacks.messages()
     }
 
     /// What it holds, for all processes together. It takes time in proportion to the blocks.
@@ -293,14 +294,10 @@ impl SharedPool {
         Ok(self.0.heap()?.statistics()?)
     }
 
-    /// Checks the pool's books against each other, in time proportional to its size.
+    /// Checks the pool's metadata against each other, in time proportional to its size.
     pub fn audit(&self) -> Result<(), Error> {
-        let broken = |rule| {
-            Error::new(
-                ErrorKind::Corrupt,
-                format_args!("the shared pool was overwritten: {rule}; make a new one"),
-            )
-        };
+        let broken =
+            |rule| error!(Corrupt, "the shared pool was overwritten: {rule}", "make a new one");
         self.0.heap()?.audit().map_err(broken)
     }
 }
@@ -329,19 +326,18 @@ impl Drop for SharedPool {
 
 #[cold]
 fn outside(place: u64) -> Error {
-    invalid(format_args!(
-        "the range at {place:#x} is not in the shared pool; check where it came from"
-    ))
+    error!(
+        InvalidInput,
+        "the range at {place:#x} is not in the shared pool", "check where it came from"
+    )
 }
 
 impl Joined {
     fn heap(&self) -> Result<&Heap, Error> {
-        if self.heap.attachment().is_inherited() {
-            return Err(Error::new(
-                ErrorKind::Inherited,
-                "this shared pool was inherited through fork; open it again in the child",
-            ));
-        }
+        self.heap
+            .attachment()
+            .process()
+            .require_own("shared pool", "open it again in the child")?;
         Ok(&self.heap)
     }
 }

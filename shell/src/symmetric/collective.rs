@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pindown_core::cache::Reader;
-use pindown_core::heap::{self, Concurrent, Heap, Strategy};
-use pindown_core::{OutOfMemory, Source, Span, SpinLock, Storage};
-use pindown_hal::{Anonymous, Pages};
+use pindown_core::heap::{self, Heap, Strategy};
+use pindown_core::unstable::{Concurrent, Resized, relocate};
+use pindown_core::{OutOfMemory, Source, Span, SpinLock};
+use pindown_hal::{Anonymous, InChild, WithStorage, error};
 
 use super::team::Team;
-use crate::settings::invalid;
-use crate::{Error, ErrorKind};
+use crate::Error;
 
 // SAFETY: it is used only behind `&mut`.
 const READER: Reader = unsafe { Reader::new(0) };
@@ -46,7 +46,7 @@ unsafe impl Source for Private {
     }
 }
 
-type Carver = Concurrent<'static, Whole, Private, SpinLock>;
+type BlockHeap = Concurrent<'static, Whole, Private, SpinLock>;
 
 /// A call, as every PE has to make it.
 #[derive(Clone, Copy)]
@@ -58,10 +58,11 @@ pub(super) enum Call {
     Register,
 }
 
-/// One reader's stacks depend only on the calls, so the offsets do too.
+/// A PE's allocator and its team. One reader's stacks depend only on the calls, so the offsets do
+/// too.
 #[derive(Debug)]
 pub(super) struct Collective {
-    books: Books,
+    local: LocalHeap,
     pub(super) team: Team,
     base: usize,
     checks: bool,
@@ -69,41 +70,39 @@ pub(super) struct Collective {
 
 /// The part of a [`Collective`] that can fail to be made.
 #[derive(Debug)]
-pub(super) struct Books {
-    /// It borrows `_storage`, so it comes first and is dropped first.
-    heap: Carver,
+pub(super) struct LocalHeap {
+    heap: WithStorage<BlockHeap>,
     was_refused: Arc<AtomicBool>,
-    _storage: Pages,
 }
 
-impl Books {
+impl LocalHeap {
     /// `align` divides every PE's base.
     pub(super) fn new(memory: Span, align: usize, strategy: Strategy) -> Result<Self, Error> {
         let was_refused = Arc::default();
         let mut heap = Heap::new(strategy, Whole(memory), Private(Arc::clone(&was_refused)), 0);
         heap.grow(memory.len(), align)?;
-        let bytes = Carver::storage_bytes(memory.len(), 1);
-        let pages = Pages::new(bytes)?;
-        // SAFETY: the pages are fresh, do not move, and are dropped after the heap.
-        let storage = unsafe { Storage::from_zeroed(pages.start(), bytes) };
-        let heap = Carver::new(heap, memory, 1, memory.len() / 256, storage)
-            .ok_or(OutOfMemory { bytes })?;
-        Ok(Self { heap, was_refused, _storage: pages })
+        let bytes = BlockHeap::storage_bytes(memory.len(), 1);
+        let make = |storage| {
+            let heap = BlockHeap::new(heap, memory, 1, memory.len() / 256, storage);
+            Ok(heap.ok_or(OutOfMemory { bytes })?)
+        };
+        // SAFETY: the heap keeps its storage to itself.
+        Ok(Self { heap: unsafe { WithStorage::new(bytes, InChild::Copied, make) }?, was_refused })
     }
 }
 
 impl Collective {
-    pub(super) fn new(books: Books, team: Team, base: usize, checks: bool) -> Self {
-        Self { books, team, base, checks }
+    pub(super) fn new(local: LocalHeap, team: Team, base: usize, checks: bool) -> Self {
+        Self { local, team, base, checks }
     }
 
     #[inline]
     fn place(&mut self, size: usize, align: usize) -> Result<NonNull<u8>, heap::Error> {
-        let address = match self.books.heap.try_allocate(READER, size, align) {
+        let address = match self.local.heap.try_allocate(READER, size, align) {
             Some(address) => address,
-            None => self.books.heap.allocate(READER, size, align).or_else(|_| {
-                self.books.heap.drain(READER);
-                self.books.heap.allocate(READER, size, align)
+            None => self.local.heap.allocate(READER, size, align).or_else(|_| {
+                self.local.heap.drain(READER);
+                self.local.heap.allocate(READER, size, align)
             })?,
         };
         Ok(NonNull::with_exposed_provenance(address))
@@ -113,17 +112,20 @@ impl Collective {
     #[inline]
     fn in_step<T>(&mut self, outcome: Result<T, heap::Error>) -> Result<T, Error> {
         // Relaxed: as in `Private`.
-        if self.team.size > 1 && self.books.was_refused.load(Relaxed) {
-            let message = "this PE has no memory for the symmetric heap's books, so it is out of step \
-                           for good; free some memory, or raise ulimit -v, and start the job again";
-            return Err(self.team.leave(Error::new(ErrorKind::OutOfMemory, message)));
+        if self.team.size > 1 && self.local.was_refused.load(Relaxed) {
+            return Err(self.team.leave(error!(
+                OutOfMemory,
+                "this PE has no memory for the symmetric heap's metadata, so it is out of step \
+                 for good",
+                "free some memory, or raise ulimit -v, and start the job again"
+            )));
         }
         Ok(outcome?)
     }
 
     /// The barrier of a call, which under `check_collectives` also compares the PEs' arguments.
     #[inline]
-    pub(super) fn meet(
+    pub(super) fn synchronise(
         &mut self,
         call: Call,
         block: usize,
@@ -163,25 +165,30 @@ impl Collective {
                 4 => "barrier".into(),
                 _ => "register".into(),
             });
-        Err(invalid(format_args!(
-            "PE 0 called {usual}, but PE {first} called {other}; {} PEs differ from PE 0, starting with {:?}; make the same calls in all",
-            differing.len(),
-            &differing[..differing.len().min(8)]
-        )))
+        Err(error!(
+            InvalidInput,
+            (
+                "PE 0 called {usual}, but PE {first} called {other}; {} PEs differ from PE 0, \
+             starting with {:?}",
+                differing.len(),
+                &differing[..differing.len().min(8)]
+            ),
+            "make the same calls in all"
+        ))
     }
 
     #[inline]
     pub(super) fn allocate(&mut self, size: usize, align: usize) -> Result<NonNull<u8>, Error> {
-        self.meet(Call::Allocate, 0, size, align)?;
+        self.synchronise(Call::Allocate, 0, size, align)?;
         let placed = self.place(size, align);
         self.in_step(placed)
     }
 
     #[inline]
     pub(super) fn free(&mut self, block: usize) -> Result<(), Error> {
-        self.meet(Call::Free, block, 0, 0)?;
-        if block != 0 && !self.books.heap.try_free(READER, block) {
-            self.books.heap.free(READER, block)?;
+        self.synchronise(Call::Free, block, 0, 0)?;
+        if block != 0 && !self.local.heap.try_free(READER, block) {
+            self.local.heap.free(READER, block)?;
         }
         Ok(())
     }
@@ -194,18 +201,18 @@ impl Collective {
         size: usize,
         align: usize,
     ) -> Result<NonNull<u8>, Error> {
-        self.meet(Call::Reallocate, block.addr(), size, align)?;
+        self.synchronise(Call::Reallocate, block.addr(), size, align)?;
         let Some(block) = NonNull::new(block) else {
             let placed = self.place(size, align);
             return self.in_step(placed);
         };
         let moved =
-            self.books.heap.resize_in_place(block.addr().get(), size, align).and_then(|outcome| {
-                let Err(old_size) = outcome else { return Ok(block) };
+            self.local.heap.resize_in_place(block.addr().get(), size, align).and_then(|outcome| {
+                let Resized::HasToMove { size: old } = outcome else { return Ok(block) };
                 let new = self.place(size, align)?;
+                let free = |block: NonNull<u8>| self.local.heap.free(READER, block.addr().get());
                 // SAFETY: both are blocks of the heap that hold that much, and the caller's promise.
-                unsafe { new.copy_from_nonoverlapping(block, old_size.min(size)) };
-                self.books.heap.free(READER, block.addr().get()).map(|()| new)
+                unsafe { relocate((block, block), (new, new), old.min(size), free) }
             });
         // No peer may write the new block before its old contents are there.
         self.team.barrier()?;

@@ -1,13 +1,13 @@
 //! One PE's memory, from the first back end that works.
 
 use pindown_core::shared::Backing;
-use pindown_hal::{Pages, Process, Segment, host};
+use pindown_hal::{Pages, Process, Segment, error, host};
 
-use crate::registration::{Registration, announce_release};
-use crate::shared::backend::{self, first_that_works};
-use crate::statistics::Fallbacks;
+use crate::caches::{Registration, announce_release};
+use crate::diagnostics::Fallbacks;
+use crate::shared::backend;
 use crate::{
-    Access, Backend, Context, Error, ErrorKind, Keys, Monitor, PageSize, Settings, Span, Switch,
+    Access, Backend, Context, Error, Keys, Monitor, PageSize, Settings, Span, Switch,
     SymmetricBackend,
 };
 
@@ -54,12 +54,10 @@ pub(super) struct Place {
 impl Place {
     fn take(&mut self) -> Result<Pages, Error> {
         self.reserved.take().map_or_else(|| Pages::reserve_at(self.span), Ok).map_err(|cause| {
-            Error::new(
-                ErrorKind::Busy,
-                format_args!(
-                    "cannot have the addresses {}: {cause}; change start_address",
-                    self.span
-                ),
+            error!(
+                Busy,
+                ("cannot have the addresses {}: {cause}", self.span),
+                "change start_address"
             )
         })
     }
@@ -90,9 +88,10 @@ impl Maker<'_> {
 
     fn private(&mut self) -> Result<Mapping, Error> {
         if self.settings.use_hugepages == Switch::On {
-            return Err(Error::new(
-                ErrorKind::Unavailable,
-                "a heap that is not shareable has no huge pages; change shared_mr or use_hugepages",
+            return Err(error!(
+                Unavailable,
+                "a heap that is not shareable has no huge pages",
+                "change shared_mr or use_hugepages"
             ));
         }
         let pages = self.place.take()?.into_writable(self.len);
@@ -118,11 +117,11 @@ impl Maker<'_> {
             Ok(memory)
         };
         let share = || {
-            first_that_works(&[Backing::Sysv, Backing::Mmap], fallbacks, |it| {
+            fallbacks.first_that_works(&[Backing::Sysv, Backing::Mmap], |it| {
                 self.shareable(it).and_then(registered)
             })
         };
-        let mut memory = match crate::monitor::obtain(wish, "shared_mr", fallbacks, share)? {
+        let mut memory = match fallbacks.obtain(wish, "shared_mr", share)? {
             Some(memory) => memory,
             None => self.private().and_then(registered)?,
         };
@@ -149,7 +148,7 @@ impl Memory {
             &[settings.symmetric_backend]
         };
         let mut maker = Maker { place, len, settings, fallbacks };
-        first_that_works(candidates, fallbacks, |backend| match backend {
+        fallbacks.first_that_works(candidates, |backend| match backend {
             Verbs => maker.verbs(),
             Sysv => maker.shareable(Backing::Sysv).map(|it| Self::new(it, Sysv)),
             _ => maker.shareable(Backing::Mmap).map(|it| Self::new(it, Mmap)),
@@ -157,9 +156,10 @@ impl Memory {
     }
 
     pub(super) fn register(&mut self, context: &Context) -> Result<(), Error> {
-        self.current = self.registrations.iter().take_while(|it| !it.is_with(context)).count();
+        self.current =
+            self.registrations.iter().take_while(|it| !it.is_with(&context.caches)).count();
         if self.current == self.registrations.len() {
-            self.registrations.push(Registration::new(context, self.span(), RIGHTS)?);
+            self.registrations.push(Registration::new(&context.caches, self.span(), RIGHTS)?);
         }
         Ok(())
     }

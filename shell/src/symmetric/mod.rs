@@ -14,14 +14,13 @@ use std::ptr::{self, NonNull};
 use std::sync::{Mutex, MutexGuard};
 
 use pindown_core::symmetric::{Peer, Translation};
-use pindown_hal::{Process, locked};
+use pindown_hal::{Process, error, locked};
 
-use crate::statistics::Fallbacks;
+use crate::diagnostics::Fallbacks;
 use crate::{
-    Context, Error, ErrorKind, Exchange, Keys, PageSize, Remote, Settings, Span, SymmetricBackend,
-    Target,
+    Context, Error, Exchange, Keys, PageSize, Remote, Settings, Span, SymmetricBackend, Target,
 };
-use collective::{Books, Call, Collective};
+use collective::{Call, Collective, LocalHeap};
 use memory::Memory;
 use setup::Attached;
 use team::Team;
@@ -85,20 +84,21 @@ impl SymmetricHeap {
             Ok((
                 setup::peers(&all, (rank, span), &attached)?,
                 attached,
-                Books::new(span, align, strategy)?,
+                LocalHeap::new(span, align, strategy)?,
                 Process::current()?,
             ))
         });
-        let (peers, attached, books, process) = team.agree(finished)?;
+        let (peers, attached, local, process) = team.agree(finished)?;
         // With no name left, a crash leaks nothing.
         team.agree(memory.segment().map_or(Ok(()), |segment| segment.remove()))?;
         if all.iter().any(|it| it.base() != span.start() as u64) {
-            fallbacks.report(
-                "the heaps have different addresses, since start_address differs between the PEs",
-            );
+            fallbacks.report(error!(
+                Unavailable,
+                "the heaps have different addresses, since start_address differs between the PEs"
+            ));
         }
         let collective =
-            Mutex::new(Collective::new(books, team, span.start(), settings.check_collectives));
+            Mutex::new(Collective::new(local, team, span.start(), settings.check_collectives));
         Ok(Self { span, peers, rank, collective, attached, memory, fallbacks, process })
     }
 
@@ -116,10 +116,11 @@ impl SymmetricHeap {
         self.register_or_refuse(Ok(context))
     }
 
-    /// For the C library, where one PE may have no context, and the others must not wait for it.
-    #[doc(hidden)]
-    pub fn register_or_refuse(&mut self, context: Result<&Context, Error>) -> Result<(), Error> {
-        self.collective()?.meet(Call::Register, 0, 0, 0)?;
+    pub(crate) fn register_or_refuse(
+        &mut self,
+        context: Result<&Context, Error>,
+    ) -> Result<(), Error> {
+        self.collective()?.synchronise(Call::Register, 0, 0, 0)?;
         let (memory, team) = (&mut self.memory, &mut locked(&self.collective).team);
         let (count, current) = (memory.registrations.len(), memory.current);
         let registered = context.and_then(|context| memory.register(context));
@@ -134,13 +135,7 @@ impl SymmetricHeap {
 
     #[inline]
     fn require_own(&self) -> Result<(), Error> {
-        if self.process.is_inherited() {
-            return Err(Error::new(
-                ErrorKind::Inherited,
-                "this symmetric heap was inherited through fork; a child is no PE",
-            ));
-        }
-        Ok(())
+        self.process.require_own("symmetric heap", "a child is no PE")
     }
 
     #[inline]
@@ -160,7 +155,7 @@ impl SymmetricHeap {
         self.allocate_aligned(size, 1)
     }
 
-    /// The same, aligned to `align`, a power of two.
+    /// A block of at least `size` bytes, aligned to `align`, a power of two. Collective.
     #[doc(alias = "shmem_align")]
     #[inline]
     pub fn allocate_aligned(&self, size: usize, align: usize) -> Result<NonNull<u8>, Error> {
@@ -192,7 +187,7 @@ impl SymmetricHeap {
 
     /// Returns once every PE has called it. Then each sees what the others have `put`.
     pub fn barrier(&self) -> Result<(), Error> {
-        self.collective()?.meet(Call::Barrier, 0, 0, 0)
+        self.collective()?.synchronise(Call::Barrier, 0, 0, 0)
     }
 
     /// Where PE `pe` has the `len` bytes that are at `address` here. It takes constant time.
@@ -207,7 +202,9 @@ impl SymmetricHeap {
         Ok(self.translation()?.target(address.addr(), len, pe)?)
     }
 
-    /// The same, but through the network even if the PE is attached, as its atomics may need.
+    /// How to reach a range of PE `pe` through the network, even if that PE is attached.
+    ///
+    /// Atomics need this, where the card's are not coherent with the processor's.
     #[inline]
     pub fn translate_remote(
         &self,
@@ -222,11 +219,9 @@ impl SymmetricHeap {
     fn attached_at(&self, address: *const u8, len: usize, pe: usize) -> Result<*mut u8, Error> {
         match self.translate(address, len, pe)? {
             Target::Local(address) => Ok(address),
-            Target::Remote(_) => Err(Error::new(
-                ErrorKind::Unavailable,
-                format_args!(
-                    "the heap of PE {pe} is not attached; translate the address, and use RDMA"
-                ),
+            Target::Remote(_) => Err(error!(
+                Unavailable,
+                "the heap of PE {pe} is not attached", "translate the address, and use RDMA"
             )),
         }
     }
@@ -248,7 +243,7 @@ impl SymmetricHeap {
             .map(|destination| unsafe { ptr::copy(source, destination, len) })
     }
 
-    /// The same the other way: from PE `pe`'s object at `symmetric` to `destination`.
+    /// Copies `len` bytes from PE `pe`'s object at `symmetric` to `destination`.
     ///
     /// # Safety
     /// `destination` can be written, and nothing else uses it or writes the source meanwhile.
@@ -302,6 +297,6 @@ impl SymmetricHeap {
 
     /// Each thing that was tried and could not be had, with the reason. They are logged too.
     pub fn fallbacks(&self) -> Vec<String> {
-        self.fallbacks.all()
+        self.fallbacks.messages()
     }
 }

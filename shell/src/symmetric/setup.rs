@@ -1,16 +1,15 @@
 //! From nothing to a heap in every PE, or to the same failure in all.
 
 use pindown_core::heap::Strategy;
-use pindown_core::symmetric::{self, HeapDescriptor, Peer};
-use pindown_hal::{Pages, Segment, host};
+use pindown_core::symmetric::{HeapDescriptor, Peer};
+use pindown_core::unstable::candidates;
+use pindown_hal::{Pages, Segment, error, host};
 
 use super::memory::{Memory, Place};
 use super::team::Team;
-use crate::monitor::obtain;
-use crate::registration::announce_release;
-use crate::settings::invalid;
-use crate::statistics::Fallbacks;
-use crate::{Error, ErrorKind, Settings, Span, Switch};
+use crate::caches::announce_release;
+use crate::diagnostics::Fallbacks;
+use crate::{Error, Settings, Span, Switch};
 
 /// A multiple of every ordinary page size, so that all hosts round alike.
 const UNIT: usize = 64 << 10;
@@ -40,15 +39,16 @@ pub(super) fn terms(
         .max(1)
         .checked_next_multiple_of(UNIT)
         .filter(|&len| len as u64 <= 63 << 30);
-    let len =
-        len.ok_or_else(|| invalid("a symmetric heap has at most 63 GiB; lower symmetric_size"));
+    let len = len.ok_or_else(|| {
+        error!(InvalidInput, "a symmetric heap has at most 63 GiB", "lower symmetric_size")
+    });
     let is_aligned = settings
         .start_address
         .is_none_or(|start| start != 0 && start.is_multiple_of(host::page_size().bytes()));
     let len = len.and_then(|len| {
         is_aligned
             .then_some(len)
-            .ok_or_else(|| invalid("start_address has to be a page's start, above 0"))
+            .ok_or_else(|| error!(InvalidInput, "start_address has to be a page's start, above 0"))
     });
     let say = |len: &usize| {
         format!(
@@ -62,9 +62,10 @@ pub(super) fn terms(
         None => Ok((len, strategy)),
         Some(rank) => {
             let [first, other] = [0, rank].map(|rank| String::from_utf8_lossy(&all[rank]));
-            Err(invalid(format_args!(
-                "PE 0 has {first}, and PE {rank} has {other}; give every PE the same"
-            )))
+            Err(error!(
+                InvalidInput,
+                "PE 0 has {first}, and PE {rank} has {other}", "give every PE the same"
+            ))
         }
     }
 }
@@ -76,7 +77,7 @@ pub(super) fn place(team: &mut Team, len: usize, settings: &Settings) -> Result<
         .filter(|_| settings.use_hugepages != Switch::Off)
         .map_or(UNIT, |it| it.bytes());
     let mut refuser = 0;
-    for candidate in symmetric::candidates(len) {
+    for candidate in candidates(len) {
         let start = settings.start_address.unwrap_or(candidate.start());
         let roomy =
             Span::new(start, len.next_multiple_of(page)).filter(|_| start.is_multiple_of(page));
@@ -91,16 +92,20 @@ pub(super) fn place(team: &mut Team, len: usize, settings: &Settings) -> Result<
             Some(rank) => refuser = rank,
             None => {
                 let span = span.ok_or_else(|| {
-                    invalid("the heap would pass the end of the address space; lower start_address")
+                    error!(
+                        InvalidInput,
+                        "the heap would pass the end of the address space", "lower start_address"
+                    )
                 });
                 return team.agree(span.map(|span| Place { span, reserved }));
             }
         }
     }
-    let message = format_args!(
-        "no address for {len} bytes is free in every PE, lastly in PE {refuser}; set start_address, or raise ulimit -v"
-    );
-    Err(Error::new(ErrorKind::Unavailable, message))
+    Err(error!(
+        Unavailable,
+        "no address for {len} bytes is free in every PE, lastly in PE {refuser}",
+        "set start_address, or raise ulimit -v"
+    ))
 }
 
 /// Tells everyone about this PE's heap, unless `ready` is a failure, and hears about theirs.
@@ -119,18 +124,17 @@ pub(super) fn describe(
             &rkeys,
             segment,
         )
-        .ok_or_else(|| invalid("the heap cannot be described; check start_address"))
+        .ok_or_else(|| error!(InvalidInput, "the heap cannot be described", "check start_address"))
     });
     let (_, all) = team.share(mine, |descriptor| descriptor.to_bytes().to_vec())?;
     let read = |(rank, bytes): (usize, &Vec<u8>)| match HeapDescriptor::from_bytes(bytes)
         .map_err(Error::from)
     {
         Ok(descriptor) if descriptor.size() == len as u64 => Ok(descriptor),
-        Ok(_) => Err(Error::new(
-            ErrorKind::Corrupt,
-            format_args!("PE {rank} describes a heap of another size; check the exchange"),
-        )),
-        Err(error) => Err(Error::new(error.kind(), format_args!("from PE {rank}: {error}"))),
+        Ok(_) => {
+            Err(error!(Corrupt, "PE {rank} describes a heap of another size", "check the exchange"))
+        }
+        Err(error) => Err(error.with_context(format_args!("from PE {rank}"))),
     };
     team.agree(all.iter().enumerate().map(read).collect())
 }
@@ -149,18 +153,14 @@ pub(super) fn attach(
     {
         let attach = || {
             let unshareable = || {
-                Error::new(
-                    ErrorKind::Unavailable,
-                    format_args!("the heap of PE {peer} is not shareable; change shared_mr"),
-                )
+                error!(Unavailable, "the heap of PE {peer} is not shareable", "change shared_mr")
             };
             Segment::attach(all[peer].segment().ok_or_else(unshareable)?, settings.timeout)
                 .inspect(Segment::accept)
         };
-        let segment = obtain(
+        let segment = fallbacks.obtain(
             settings.attach_peers,
             &format!("the memory of PE {peer} directly"),
-            fallbacks,
             attach,
         )?;
         attached.extend(segment.map(|segment| (peer, Attached(segment))));
@@ -182,9 +182,6 @@ pub(super) fn peers(
     let peers =
         all.iter().zip(mappings).map(|(descriptor, mapping)| Peer::new(descriptor, mapping));
     peers.collect::<Option<_>>().ok_or_else(|| {
-        Error::new(
-            ErrorKind::Corrupt,
-            "a PE's segment is smaller than its heap; check the exchange",
-        )
+        error!(Corrupt, "a PE's segment is smaller than its heap", "check the exchange")
     })
 }

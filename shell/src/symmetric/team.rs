@@ -1,12 +1,10 @@
 //! Steps that all PEs take together, and fail together.
 
 use pindown_core::symmetric::Exchange;
+use pindown_core::unstable::FrameHeader;
+use pindown_hal::error;
 
-use crate::settings::invalid;
-use crate::{Error, ErrorKind};
-
-const LONGEST: usize = 4096;
-const HAS_FAILED: u16 = 1 << 15;
+use crate::Error;
 
 pub(super) struct Team {
     exchange: Box<dyn Exchange<Error = Error> + Send>,
@@ -22,9 +20,11 @@ impl Team {
             (rank, size) if rank < size && size <= 1 << 24 => {
                 Ok(Self { exchange, rank, size, failure: None })
             }
-            (rank, size) => Err(invalid(format_args!(
-                "the exchange has rank {rank} of {size}; give a rank below a size of at most 16777216"
-            ))),
+            (rank, size) => Err(error!(
+                InvalidInput,
+                "the exchange has rank {rank} of {size}",
+                "give a rank below a size of at most 16777216"
+            )),
         }
     }
 
@@ -64,29 +64,35 @@ impl Team {
         outcome: Result<T, Error>,
         say: impl FnOnce(&T) -> Vec<u8>,
     ) -> Result<(T, Vec<Vec<u8>>), Error> {
-        let mut mine = outcome.as_ref().map_or_else(|error| error.to_string().into_bytes(), say);
-        mine.truncate(LONGEST);
-        let heading = mine.len() as u16 | if outcome.is_err() { HAS_FAILED } else { 0 };
-        let shared = self.gather(&heading.to_le_bytes()).and_then(|headings| {
-            let headings: Vec<_> =
-                headings.as_chunks().0.iter().copied().map(u16::from_le_bytes).collect();
-            let len = |heading: u16| usize::from(heading & !HAS_FAILED).min(LONGEST);
-            mine.resize(headings.iter().copied().map(len).max().unwrap_or(0), 0);
-            let all = self.gather(&mine)?;
-            let message =
-                |(rank, &heading): (usize, &u16)| match &all[rank * mine.len()..][..len(heading)] {
-                    reason if heading & HAS_FAILED != 0 => Err(Error::new(
-                        ErrorKind::Peer,
-                        format_args!("PE {rank} failed: {}", String::from_utf8_lossy(reason)),
-                    )),
-                    message => Ok(message.to_vec()),
-                };
-            headings.iter().enumerate().map(message).collect()
-        });
+        let mine = outcome.as_ref().map_or_else(|error| error.to_string().into_bytes(), say);
+        let shared = self.gather_frames(mine, outcome.is_err());
         Ok((outcome?, shared?))
     }
 
-    /// The same with nothing to say.
+    fn gather_frames(
+        &mut self,
+        mut mine: Vec<u8>,
+        has_failed: bool,
+    ) -> Result<Vec<Vec<u8>>, Error> {
+        let headers = self.gather(&FrameHeader { len: mine.len(), has_failed }.to_bytes())?;
+        let headers = headers.as_chunks().0.iter().copied().map(FrameHeader::from_bytes);
+        // After a header that cannot be read, nobody knows how much the others will gather.
+        let headers = headers.collect::<Result<Vec<_>, _>>().map_err(|it| self.leave(it.into()))?;
+        mine.resize(headers.iter().map(|header| header.len).max().unwrap_or(0), 0);
+        let all = self.gather(&mine)?;
+        let message = |(rank, header): (usize, &FrameHeader)| {
+            let message = &all[rank * mine.len()..][..header.len];
+            match header.has_failed {
+                true => {
+                    Err(error!(Peer, ("PE {rank} failed: {}", String::from_utf8_lossy(message))))
+                }
+                false => Ok(message.to_vec()),
+            }
+        };
+        headers.iter().enumerate().map(message).collect()
+    }
+
+    /// Returns `outcome` if every PE has succeeded, and otherwise a failure in all.
     pub(super) fn agree<T>(&mut self, outcome: Result<T, Error>) -> Result<T, Error> {
         self.share(outcome, |_| Vec::new()).map(|(value, _)| value)
     }

@@ -6,9 +6,9 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use pindown_core::address_space::{AddressSpace, Kind, Record, System};
 use pindown_core::cache::{Cache, Config, Environment, Reader};
 use pindown_core::journal::{Entry, Event, Journal};
+use pindown_core::unstable::{AddressSpace, Kind, Record, System};
 use pindown_core::{Access, PageSize, Span, SpinLock, Storage};
 
 use crate::Script;
@@ -82,10 +82,10 @@ pub fn check(bytes: &[u8]) {
     let (capacity, goes_round) = (script.one_of(&[1, 2, 3, PAGES]), script.flag());
     let (ring, mut environment) = (Journal::<[Entry; 8]>::new(), Environment::BARE);
     environment.journal = &ring;
-    let mut books = Vec::new();
+    let mut metadata = Vec::new();
     let mut storage = Box::new_uninit_slice(Space::storage_bytes(capacity));
     let config = Config::new(PageSize::KIB_4, 64, usize::MAX);
-    let cache = rig::cache::<Registrar>(Scripted(|_| Ok(())), config, environment, &mut books);
+    let cache = rig::cache::<Registrar>(Scripted(|_| Ok(())), config, environment, &mut metadata);
     let machine = Machine { pages: Rc::default(), cache: &cache };
     let space = Space::new(machine.clone(), &ring, capacity, Storage::new(&mut storage)).unwrap();
     // With room and with the lock, the record has to know all that the hooks saw.

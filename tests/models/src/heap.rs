@@ -125,7 +125,7 @@ impl Model<'_> {
         assert_eq!(self.heap.free(offset), Err(Error::NotAllocated));
     }
 
-    fn step(&mut self, script: &mut Script<'_>, books: &Counted) {
+    fn step(&mut self, script: &mut Script<'_>, metadata: &Counted) {
         let (size, align, picked) = (script.size(), script.alignment(), self.pick(script));
         let refused =
             |error| assert_eq!(matches!(error, Error::Alignment { .. }), !align.is_power_of_two());
@@ -152,7 +152,7 @@ impl Model<'_> {
                 );
             }
             (8, _) => drop(self.heap.trim()),
-            (9, _) => books.limit.set(if script.below(4) == 0 { 0 } else { usize::MAX }),
+            (9, _) => metadata.limit.set(if script.below(4) == 0 { 0 } else { usize::MAX }),
             _ => {
                 for _ in 0..script.one_of(&[1, 1, 1, 1, 1, 3, 70]) {
                     self.heap
@@ -166,12 +166,13 @@ impl Model<'_> {
 
 fn replay(strategy: Strategy, bytes: &[u8]) -> Vec<Offset> {
     let mut script = Script(bytes);
-    let (source, books) =
+    let (source, metadata) =
         (Counted::new(script.one_of(&[20_000, 300_000, 2 << 20])), Counted::new(usize::MAX));
-    let heap = Heap::new(strategy, &source, &books, script.one_of(&[1, 12_288, 100_000, 1 << 20]));
+    let heap =
+        Heap::new(strategy, &source, &metadata, script.one_of(&[1, 12_288, 100_000, 1 << 20]));
     let mut model = Model { heap, live: BTreeMap::new(), trace: Vec::new() };
     while !script.is_over() {
-        model.step(&mut script, &books);
+        model.step(&mut script, &metadata);
         assert_eq!(model.heap.audit(), Ok(()));
         let expected = model.live.iter().map(|(&offset, shadow)| (offset, shadow.size));
         assert!(model.heap.blocks().map(|block| (block.offset, block.size)).eq(expected));
@@ -188,7 +189,7 @@ fn replay(strategy: Strategy, bytes: &[u8]) -> Vec<Offset> {
     let held = source.bytes();
     assert_eq!((model.heap.trim(), source.bytes()), (held, 0));
     drop(model.heap);
-    assert_eq!(books.bytes(), 0);
+    assert_eq!(metadata.bytes(), 0);
     model.trace
 }
 

@@ -50,7 +50,7 @@ pub fn check(bytes: &[u8]) {
     let _ = (
         text.parse::<Hints>(),
         settings.apply(&text),
-        pindown_core::symmetric::parse_shmem_size(&text),
+        pindown_core::unstable::parse_shmem_size(&text),
     );
     for _ in 0..bytes.len().min(4) {
         let value: String = (0..script.below(4)).map(|_| script.one_of(&WORDS)).collect();

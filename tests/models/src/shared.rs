@@ -17,7 +17,7 @@ use crate::heap::{Counted, STRATEGIES};
 use crate::rig::reader;
 
 const BYTES: usize = 256 << 10;
-/// All of the books lie below this.
+/// All of the metadata lie below this.
 const BOOKS: usize = 112 << 10;
 const LAYOUT: Layout = match Layout::from_size_align(BYTES, 4096) {
     Ok(layout) => layout,
@@ -31,7 +31,7 @@ pub struct Node {
     start: NonNull<u8>,
     held: Cell<u32>,
     first_slot: Cell<u32>,
-    /// While it is there, the books as they were before each store.
+    /// While it is there, the metadata as they were before each store.
     film: RefCell<Option<Vec<Vec<u8>>>>,
 }
 
@@ -67,7 +67,7 @@ unsafe impl Attachment for Process<'_> {
 
     fn before_store(&self) {
         if let Some(film) = &mut *self.0.film.borrow_mut() {
-            film.push(self.0.books());
+            film.push(self.0.metadata());
         }
     }
 }
@@ -111,8 +111,8 @@ impl Node {
         };
     }
 
-    /// A copy of the books.
-    pub fn books(&self) -> Vec<u8> {
+    /// A copy of the metadata.
+    pub fn metadata(&self) -> Vec<u8> {
         // SAFETY: it is inside the memory, which nothing writes during the copy.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), BOOKS) }.to_vec()
     }
@@ -130,11 +130,11 @@ impl Node {
         Heap::attach(self.process(), 1, Storage::new(&mut bytes)).map(|heap| work(&heap))
     }
 
-    /// The books before each store that `work` makes, and after the last.
+    /// The metadata before each store that `work` makes, and after the last.
     pub fn film(&self, work: impl FnOnce()) -> Vec<Vec<u8>> {
         self.film.replace(Some(Vec::new()));
         work();
-        self.film.take().into_iter().flatten().chain([self.books()]).collect()
+        self.film.take().into_iter().flatten().chain([self.metadata()]).collect()
     }
 }
 
@@ -204,9 +204,15 @@ fn step(heap: &Heap<'_, Process<'_>>, live: &mut Live, script: &mut Script<'_>) 
     picked
 }
 
-/// Checks what a survivor finds in `books`. Returns the books before each store of its repair.
-fn survive(books: &[u8], certain: &Live, in_doubt: usize, slot: u32, films: bool) -> Vec<Vec<u8>> {
-    let (node, mut live) = (Node::new(books), certain.clone());
+/// Checks what a survivor finds in `metadata`. Returns the metadata before each store of its repair.
+fn survive(
+    metadata: &[u8],
+    certain: &Live,
+    in_doubt: usize,
+    slot: u32,
+    films: bool,
+) -> Vec<Vec<u8>> {
+    let (node, mut live) = (Node::new(metadata), certain.clone());
     node.first_slot.set(slot);
     let check = |heap: &Heap<'_, Process<'_>>| {
         heap.reclaim().unwrap();
@@ -265,7 +271,7 @@ fn replay(strategy: Strategy, bytes: &[u8], dies_once_in: usize, moments: Moment
                     let repair = &repair[moments(&mut script, repair.len())];
                     repair
                         .iter()
-                        .for_each(|books| _ = survive(books, &certain, in_doubt, 3, false));
+                        .for_each(|metadata| _ = survive(metadata, &certain, in_doubt, 3, false));
                     deaths += 1 + repair.len();
                 }
             } else {
@@ -329,11 +335,11 @@ pub fn check_overwritten(bytes: &[u8]) {
             poke(heap, &mut script, &mut known);
             if script.below(4) == 0 {
                 // Words that are in use, or next to one, matter most.
-                let books = node.books();
-                let lines = books.chunks(256).enumerate().filter(|(_, line)| *line != [0; 256]);
+                let metadata = node.metadata();
+                let lines = metadata.chunks(256).enumerate().filter(|(_, line)| *line != [0; 256]);
                 let used: Vec<_> = lines
                     .flat_map(|(line, _)| 64 * line..64 * (line + 1))
-                    .filter(|word| books[4 * word..][..4] != [0; 4])
+                    .filter(|word| metadata[4 * word..][..4] != [0; 4])
                     .collect();
                 let word = used[(script.below(256) << 8 | script.below(256)) % used.len()]
                     + script.below(2);

@@ -75,8 +75,8 @@ fn a_segment_is_not_released_twice() {
             fail()
         }
     }
-    let [source, books] = [(); 2].map(|()| Counted::new(usize::MAX));
-    let mut heap = Heap::new(Strategy::Tlsf, Once(&source), &books, 0);
+    let [source, metadata] = [(); 2].map(|()| Counted::new(usize::MAX));
+    let mut heap = Heap::new(Strategy::Tlsf, Once(&source), &metadata, 0);
     heap.grow(PAGE, 1).unwrap();
     assert!(panics(|| heap.trim()) && !panics(|| drop(heap)));
 }

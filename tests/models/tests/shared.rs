@@ -29,7 +29,7 @@ fn attaching_tells_an_unfinished_pool_from_another_version_and_from_other_bytes(
     let mut film =
         node.film(|| shared::format(&node.process(), Strategy::Buddy, PageSize::KIB_4).unwrap());
     assert_eq!(outcome(&Node::new(&film.pop().unwrap())), None);
-    assert!(film.iter().all(|books| outcome(&Node::new(books)) == Some(Error::NotReady)));
+    assert!(film.iter().all(|metadata| outcome(&Node::new(metadata)) == Some(Error::NotReady)));
     assert!(shared::format(&node.process(), Strategy::Buddy, PageSize::KIB_4).is_err());
 
     for (offset, expected) in [(20, Error::Corrupt), (8, Error::Version(9)), (0, Error::NotAPool)] {
@@ -45,9 +45,9 @@ fn a_live_holder_of_the_lock_is_waited_for_and_never_repaired() {
     let node = Node::new(&film[film.len() / 2]);
     let stopped = node.process();
     let wait = |heap: &shared::Heap<'_, Process<'_>>| {
-        let before = node.books();
+        let before = node.metadata();
         assert!(matches!(heap.allocate(reader(0), 5000, 1), Err(Error::TimedOut { slot: 0, .. })));
-        assert!(node.books() == before);
+        assert!(node.metadata() == before);
         drop(stopped);
         heap.allocate(reader(0), 5000, 1).unwrap();
     };

@@ -5,9 +5,8 @@ use std::sync::atomic::AtomicU32;
 
 use pindown_core::Span;
 use pindown_core::shared::Attachment;
-use pindown_core::symmetric::{
-    Board, BoardError, Error, HeapDescriptor, Peer, Target, Translation, candidates,
-};
+use pindown_core::symmetric::{Error, HeapDescriptor, Peer, Target, Translation};
+use pindown_core::unstable::{ExchangeError, SegmentExchange, candidates};
 
 const OWN: usize = 0x1000_0000;
 const SIZE: usize = 1 << 20;
@@ -130,10 +129,10 @@ unsafe impl Attachment for Seats {
 
 #[test]
 fn a_board_refuses_a_pe_of_another_version() {
-    for (version, expected) in [(1, None), (2, Some(BoardError::Version(1)))] {
-        let mut words = vec![0; Board::<Seats>::BYTES / 4];
+    for (version, expected) in [(1, None), (2, Some(ExchangeError::Version(1)))] {
+        let mut words = vec![0; SegmentExchange::<Seats>::BYTES / 4];
         words[128..132].copy_from_slice(&[2, 2, 1, version]);
         let seats = Seats(words.into_iter().map(AtomicU32::new).collect());
-        assert_eq!(Board::join(seats, 0, 2).err(), expected);
+        assert_eq!(SegmentExchange::join(seats, 0, 2).err(), expected);
     }
 }

@@ -41,11 +41,11 @@ fn suites() -> Outcome {
 #[allow(unsafe_code, reason = "lends static storage")]
 fn cache() -> Outcome {
     static mut BOOKS: [MaybeUninit<u8>; CONFIG.storage_bytes::<u32>()] = [MaybeUninit::uninit(); _];
-    let books = &raw mut BOOKS;
+    let metadata = &raw mut BOOKS;
     // SAFETY: this runs once, on the only processor, and no interrupt handler uses the cache.
-    let (books, reader) = unsafe { (&mut *books, Reader::new(0)) };
+    let (metadata, reader) = unsafe { (&mut *metadata, Reader::new(0)) };
     let card = Card::new();
-    let cache: Cache<_> = Cache::new(&card, CONFIG, Environment::BARE, Storage::new(books))?;
+    let cache: Cache<_> = Cache::new(&card, CONFIG, Environment::BARE, Storage::new(metadata))?;
     let pin = |index: usize| {
         cache.pin(reader, BUFFER + index * 2 * PAGE.bytes(), 100, Access::REMOTE_WRITE)
     };

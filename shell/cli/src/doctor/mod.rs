@@ -46,11 +46,9 @@ impl Finding {
         if is_well { self } else { Self { status, fix: Some(fix.to_string()), ..self } }
     }
 
-    /// The library's errors end with their remedy.
-    fn failed(topic: impl Display, status: Status, error: impl Display) -> Self {
-        let message = error.to_string();
-        let (cause, remedy) = message.rsplit_once("; ").unwrap_or((&message, "choose another"));
-        Self::ok(topic, cause).unless(false, status, remedy)
+    fn failed(topic: impl Display, status: Status, error: &pindown::Error) -> Self {
+        let remedy = error.remedy().unwrap_or("choose another");
+        Self::ok(topic, error.reason()).unless(false, status, remedy)
     }
 }
 

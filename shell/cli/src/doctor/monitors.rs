@@ -29,7 +29,7 @@ pub(super) fn all(settings: &Settings) -> Vec<Finding> {
     findings
 }
 
-/// With a registrar that cannot fail, so that only the monitor is tried.
+/// Opens a context with a registrar that cannot fail, so that only the monitor is tried.
 fn open(mut settings: Settings) -> Result<Statistics, Error> {
     (settings.backend, settings.device, settings.rails) = (Backend::Mlock, None, None);
     Ok(Context::open(&settings)?.statistics()?)
@@ -45,7 +45,7 @@ fn under(monitor: Monitor) -> Result<Statistics, Error> {
 fn selection(settings: &Settings, at_work: Result<Statistics, Error>) -> Finding {
     let monitor = match at_work {
         Ok(statistics) => statistics.monitor,
-        Err(error) => return Finding::failed("selected monitor", Status::Problem, error),
+        Err(error) => return Finding::failed("selected monitor", Status::Problem, &error),
     };
     let finding = Finding::ok("selected monitor", monitor);
     if monitor != Monitor::None || settings.monitor == Monitor::None {
@@ -79,10 +79,12 @@ fn trial(
 ) -> Finding {
     let topic = format!("monitor {monitor}");
     match under(monitor) {
-        Err(error) => return Finding::failed(topic, status, error),
+        Err(error) => return Finding::failed(topic, status, &error),
         Ok(statistics) if statistics.monitor != monitor => {
-            let reason = statistics.fallbacks.iter().find(|it| it.contains("userfaultfd"));
-            return Finding::failed(topic, status, reason.map_or("it falls back", String::as_str));
+            let mut fallbacks = statistics.fallback_errors.into_iter();
+            let reason = fallbacks.find(|it| it.reason().contains("userfaultfd"));
+            let unknown = || Error::new(pindown::ErrorKind::Unavailable, "it falls back");
+            return Finding::failed(topic, status, &reason.unwrap_or_else(unknown));
         }
         Ok(_) => {}
     }

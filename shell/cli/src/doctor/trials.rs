@@ -38,7 +38,7 @@ pub(super) fn all(settings: &Settings) -> Vec<Finding> {
 fn of_trial(topic: String, is_needed: bool, outcome: Result<&str, Error>) -> Finding {
     let status = if is_needed { Status::Problem } else { Status::Note };
     outcome.map_or_else(
-        |error| Finding::failed(&topic, status, error),
+        |error| Finding::failed(&topic, status, &error),
         |found| Finding::ok(&topic, found),
     )
 }
@@ -57,11 +57,11 @@ fn devices() -> Vec<Finding> {
                 "check the cable, the link and the subnet manager",
             )
         }
-        Err(error) => Finding::failed("device", Status::Problem, error),
+        Err(error) => Finding::failed("device", Status::Problem, &error),
     };
     match pindown_hal::Port::all() {
         Ok(ports) => ports.into_iter().map(of_port).collect(),
-        Err(error) => vec![Finding::failed("devices", Status::Note, error)],
+        Err(error) => vec![Finding::failed("devices", Status::Note, &error)],
     }
 }
 

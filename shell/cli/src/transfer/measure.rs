@@ -37,7 +37,7 @@ impl Memory {
     }
 }
 
-/// Only pinning, copying and releasing are timed. Filling and checking are not.
+/// Measures one row. Only pinning, copying and releasing are timed. Filling and checking are not.
 pub(super) fn row(
     sender: &mut Sender<'_>,
     mode: Mode,

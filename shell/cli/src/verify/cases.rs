@@ -152,13 +152,13 @@ fn is_over_limit(error: &anyhow::Error) -> bool {
 pub(super) fn run_from(first: usize, settings: &Settings, reports: bool) -> Column {
     let context = match open(settings) {
         Ok(context) => context,
-        Err(error) => return Column::Unavailable(format!("{error:#}")),
+        Err(error) => return Column::Unavailable(crate::describe(&error)),
     };
     let at_work = || context.statistics().ok().map(|statistics| statistics.monitor);
     let at_first = at_work();
     let outcome = |case: Case| {
         case.outcome(&context, settings.monitor, reports)
-            .unwrap_or_else(|error| (Outcome::Error, Some(format!("{error:#}"))))
+            .unwrap_or_else(|error| (Outcome::Error, Some(crate::describe(&error))))
     };
     Column::Done(all().skip(first).take_while(|_| at_work() == at_first).map(outcome).collect())
 }

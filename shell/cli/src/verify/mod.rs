@@ -113,7 +113,7 @@ fn column(settings: &Settings, backend: &str, monitor: Monitor, withholds: bool)
             Ok(Column::Done(more)) if more.is_empty() => break,
             Ok(Column::Done(more)) => results.extend(more),
             Ok(other) => return other,
-            Err(error) => return Column::Failed(format!("{error:#}")),
+            Err(error) => return Column::Failed(crate::describe(&error)),
         }
     }
     Column::Done(results)

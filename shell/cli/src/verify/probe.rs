@@ -47,7 +47,7 @@ impl<'c> Probe<'c> {
         })
     }
 
-    /// One for another thread.
+    /// A probe for another thread.
     pub(super) fn sibling(&self) -> anyhow::Result<Self> {
         Self::new(self.context, self.way, self.reports)
     }

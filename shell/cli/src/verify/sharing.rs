@@ -73,7 +73,8 @@ pub(super) fn truncate(probe: &mut Probe<'_>, flags: i32) -> Result<()> {
     })
 }
 
-/// While a child shares them, a write would move unprotected pages away from under their key.
+/// Forks with pinned pages. While a child shares them, a write would move unprotected pages away
+/// from under their key.
 pub(super) fn fork(probe: &mut Probe<'_>) -> Result<()> {
     let mut child = None;
     let result = around_private(probe, |_, _| {

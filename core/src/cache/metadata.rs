@@ -1,0 +1,254 @@
+//! What the lock guards: the tree, and the phase of every region.
+
+use bytemuck::Zeroable;
+
+use super::Statistics;
+use crate::journal::Cursor;
+use crate::tree::{IntervalTree, Node};
+use crate::{Span, Storage};
+
+/// The id of no region. Its entry stays closed, so that a zeroed hint fails like a stale one.
+pub(super) const NONE: u32 = 0;
+
+/// Where a region is in its life, which decides the list that it is on and if it is in the tree.
+///
+/// ```text
+/// Free ─┬▶ Pending ────────┬▶ Cached ⇄ Parked ─┐
+///       │                  └▶ Transient ───────┤ invalidated, merged
+///       ├▶ PendingVouched ──▶ Persistent ──────┤ or revoked
+///       ├▶ PendingOwned ────▶ Owned ───────────┤
+///       │     any pending one,                 ▼
+///       │       │ if invalidated            Garbage ◀────────────┐ collect
+///       │       ▼                  leased ▼ ▲   │ idle           │
+///       └──▶ SingleUse ─────────────────▶ Held ─┴▶ Leaving ─┬▶ Stuck
+///                                     last release          └▶ Free
+/// ```
+///
+/// Three short cuts are not drawn. A registration that fails goes straight back to `Free`, and
+/// one that no monitor vouches for goes from `Pending` to `Held`. An evicted region goes from
+/// `Cached` to `Leaving`, as a `Transient` one does at its last release.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Zeroable)]
+#[repr(u8)]
+pub(super) enum Phase {
+    #[expect(dead_code, reason = "it is what zeroed storage reads as")]
+    Unused = 0,
+    Free,
+    /// Being registered. It is in the tree already, so that an invalidation finds it.
+    Pending,
+    /// Being registered, to become `Persistent`.
+    PendingVouched,
+    /// Being registered, to become `Owned`.
+    PendingOwned,
+    /// Being registered for one use: a bypass, or invalidated meanwhile.
+    SingleUse,
+    /// Valid, and may be evicted.
+    Cached,
+    /// Valid, but set aside while leased, so that the clock need not pass it on every turn.
+    Parked,
+    /// Valid until its last lease ends, because `leave_pinned` is off.
+    Transient,
+    /// Valid until the caller says otherwise.
+    Persistent,
+    /// Valid until its owner says otherwise, whatever anyone else reports.
+    Owned,
+    /// Invalid, and not yet checked for leases.
+    Garbage,
+    /// Invalid and leased.
+    Held,
+    /// Being deregistered.
+    Leaving,
+    /// The registrar refused to deregister it.
+    Stuck,
+}
+
+/// On whose word regions are invalidated, from the weakest.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Authority {
+    Suspicion,
+    Report,
+    Owner,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum List {
+    Free,
+    /// Eviction takes from the front.
+    Clock,
+    Garbage,
+    /// Out of the tree, but the registrar holds it or soon will.
+    Detached,
+}
+
+impl Phase {
+    pub(super) fn is_valid(self) -> bool {
+        self.is_evictable() || matches!(self, Self::Transient | Self::Persistent | Self::Owned)
+    }
+
+    pub(super) fn is_evictable(self) -> bool {
+        matches!(self, Self::Cached | Self::Parked)
+    }
+
+    fn is_in_tree(self) -> bool {
+        self.is_valid() || matches!(self, Self::Pending | Self::PendingVouched | Self::PendingOwned)
+    }
+
+    /// What it takes to invalidate a region in the tree.
+    pub(super) fn yields_to(self) -> Authority {
+        match self {
+            Self::PendingOwned | Self::Owned => Authority::Owner,
+            Self::PendingVouched | Self::Persistent => Authority::Report,
+            _ => Authority::Suspicion,
+        }
+    }
+
+    #[inline(always)]
+    fn list(self) -> Option<List> {
+        match self {
+            Self::Free => Some(List::Free),
+            Self::Cached => Some(List::Clock),
+            Self::Garbage => Some(List::Garbage),
+            Self::SingleUse | Self::Held | Self::Leaving | Self::Stuck => Some(List::Detached),
+            _ => None,
+        }
+    }
+}
+
+/// The part of a region that is used only under the lock.
+#[derive(Zeroable)]
+pub(super) struct Record {
+    previous: u32,
+    next: u32,
+    /// The epoch in which slots must last be assumed to have changed unseen; 0 if it was never hit.
+    pub(super) marked_in: u32,
+    phase: Phase,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Ends {
+    first: u32,
+    last: u32,
+    len: usize,
+}
+
+pub(super) struct CacheMetadata<'s> {
+    pub(super) tree: IntervalTree<&'s mut [Node]>,
+    records: &'s mut [Record],
+    lists: [Ends; 4],
+    /// The first id that was never used. Storage from there on is untouched.
+    pub(super) unused: u32,
+    /// Regions that count against `max_regions`: the registered, and those about to be.
+    pub(super) charged: usize,
+    /// Deregistrations that some thread is in the middle of.
+    pub(super) leaving: usize,
+    /// Counts the regions that have given up their charge, and wraps.
+    pub(super) freed: usize,
+    /// Counts barriers, and is never 0.
+    pub(super) epoch: u32,
+    /// One more than the highest reader that has opened its slots.
+    pub(super) readers: usize,
+    pub(super) cursor: Cursor,
+    pub(super) statistics: Statistics,
+}
+
+impl<'s> CacheMetadata<'s> {
+    pub(super) const fn storage_bytes(entries: usize) -> usize {
+        Storage::bytes_for::<Node>(entries).saturating_add(Storage::bytes_for::<Record>(entries))
+    }
+
+    pub(super) fn new(entries: usize, cursor: Cursor, storage: &mut Storage<'s>) -> Option<Self> {
+        Some(Self {
+            tree: IntervalTree::new(storage.take(entries)?),
+            records: storage.take(entries)?,
+            lists: Default::default(),
+            unused: NONE + 1,
+            charged: 0,
+            leaving: 0,
+            freed: 0,
+            epoch: 1,
+            readers: 0,
+            cursor,
+            statistics: Statistics::default(),
+        })
+    }
+
+    #[inline]
+    pub(super) fn record(&mut self, id: u32) -> &mut Record {
+        &mut self.records[id as usize]
+    }
+
+    #[inline]
+    pub(super) fn phase(&self, id: u32) -> Phase {
+        self.records[id as usize].phase
+    }
+
+    /// Starts a region's life in a pending or the single-use `phase`, if an id is free.
+    #[inline]
+    pub(super) fn reserve(&mut self, pages: Span, phase: Phase) -> Option<u32> {
+        let id = self.first(List::Free).unwrap_or(self.unused);
+        self.records.get_mut(id as usize)?.marked_in = 0;
+        if phase.is_in_tree() {
+            self.tree.insert(id, pages).ok()?;
+        }
+        self.unused = self.unused.max(id + 1);
+        self.set_phase(id, phase);
+        Some(id)
+    }
+
+    /// Moves `id` to the back of the list for `phase`, and out of the tree if it has to leave.
+    #[inline(always)]
+    pub(super) fn set_phase(&mut self, id: u32, phase: Phase) {
+        let old = core::mem::replace(&mut self.record(id).phase, phase);
+        if let Some(list) = old.list() {
+            self.unlink(list, id);
+        }
+        if !phase.is_in_tree() && old.is_in_tree() {
+            self.tree.remove(id);
+        }
+        if let Some(list) = phase.list() {
+            self.append(list, id);
+        }
+    }
+
+    #[inline]
+    pub(super) fn first(&self, list: List) -> Option<u32> {
+        Some(self.lists[list as usize].first).filter(|&id| id != NONE)
+    }
+
+    #[inline]
+    pub(super) fn len(&self, list: List) -> usize {
+        self.lists[list as usize].len
+    }
+
+    pub(super) fn iter(&self, list: List) -> impl Iterator<Item = u32> {
+        let next = |&id: &u32| Some(self.records[id as usize].next).filter(|&id| id != NONE);
+        core::iter::successors(self.first(list), next)
+    }
+
+    #[inline(always)]
+    fn unlink(&mut self, list: List, id: u32) {
+        let Record { previous, next, .. } = *self.record(id);
+        let ends = &mut self.lists[list as usize];
+        ends.len -= 1;
+        match previous {
+            NONE => ends.first = next,
+            _ => self.records[previous as usize].next = next,
+        }
+        match next {
+            NONE => ends.last = previous,
+            _ => self.records[next as usize].previous = previous,
+        }
+    }
+
+    #[inline(always)]
+    fn append(&mut self, list: List, id: u32) {
+        let ends = &mut self.lists[list as usize];
+        ends.len += 1;
+        let previous = core::mem::replace(&mut ends.last, id);
+        match previous {
+            NONE => ends.first = id,
+            _ => self.records[previous as usize].next = id,
+        }
+        let record = self.record(id);
+        (record.previous, record.next) = (previous, NONE);
+    }
+}

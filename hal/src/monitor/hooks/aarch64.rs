@@ -1,0 +1,155 @@
+//! On aarch64, a site is `svc #0`. It becomes a branch, which the architecture allows while other
+//! threads run it.
+
+use std::arch::naked_asm;
+use std::ptr;
+
+use pindown_core::Span;
+
+use super::chain::dispatch;
+use super::intercept::CALLS;
+use super::site::{Entrance, Site};
+use crate::monitor::uffd::REGISTER;
+
+pub(super) const REACH: usize = 1 << 27;
+pub(super) const STUB_BYTES: usize = 64;
+
+const SVC: u32 = 0xD400_0001;
+
+fn instructions(code: &[u8]) -> Vec<u32> {
+    code.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect()
+}
+
+fn branch(from: usize, to: usize) -> u32 {
+    0x1400_0000 | (to.wrapping_sub(from) >> 2) as u32 & 0x03FF_FFFF
+}
+
+fn branch_target(from: usize, instruction: u32) -> Option<usize> {
+    let offset = (instruction << 6) as i32 >> 4;
+    (instruction >> 26 == 0b101).then(|| from.wrapping_add_signed(offset as isize))
+}
+
+/// If the function at `address` leaves itself at once, where it goes: 0 if that is not plain.
+pub(super) fn diversion(code: &[u8], address: usize) -> Option<usize> {
+    let start = instructions(code.get(..24).unwrap_or(code));
+    let is_branch_to_register = |&instruction: &u32| instruction & !0x3E0 == 0xD61F_0000;
+    let direct = start.first().and_then(|&first| branch_target(address, first));
+    direct.or(start.iter().any(is_branch_to_register).then_some(0))
+}
+
+/// Whether the function can be followed as far as the kernel: it has no breakpoint.
+pub(super) fn is_legible(code: &[u8], address: usize) -> bool {
+    let is_breakpoint = |instruction: u32| instruction == 0xD420_0000;
+    !entrances(code, address).is_empty() && !instructions(code).into_iter().any(is_breakpoint)
+}
+
+/// Where the function at `address` enters the kernel.
+pub(super) fn entrances(code: &[u8], address: usize) -> Vec<Entrance> {
+    let all = instructions(code);
+    let entrance = |(index, &instruction): (usize, &u32)| {
+        let at = address + 4 * index;
+        if instruction != SVC {
+            let stub = branch_target(at, instruction)?;
+            return (stub.wrapping_sub(address) >= code.len()).then_some(Entrance::Hooked { stub });
+        }
+        // `mov x8` or `mov w8`, with a constant.
+        let loads_number = |&&it: &&u32| it & 0x7FE0_001F == 0x5280_0008;
+        let load =
+            all[..index].iter().rev().take(12).take_while(|&&it| it != SVC).find(loads_number);
+        let site = Site { address: at, bytes: SVC.to_le_bytes().to_vec() };
+        Some(Entrance::Open { number: load.map(|it| (it >> 5 & 0xFFFF).into()), site: Some(site) })
+    };
+    all.iter().enumerate().filter_map(entrance).collect()
+}
+
+/// The code of the stub that starts at `address`. A call that `entry` leaves is made with the
+/// stack as it was, which `clone` needs.
+pub(super) fn stub(site: &Site, address: usize) -> Vec<u8> {
+    const RESTORE: u32 = 0xA8C1_7BF0; // ldp x16, x30, [sp], #16
+    let code = [
+        0xA9BF_7BF0, // stp x16, x30, [sp, #-16]!
+        0x5800_0130, // ldr x16, the address at the end
+        0xD63F_0200, // blr x16
+        0xB400_0070, // cbz x16, the second restore
+        RESTORE,
+        branch(address + 20, site.address + 4),
+        RESTORE,
+        SVC,
+        branch(address + 32, site.address + 4),
+        0,
+    ];
+    let entry = (entry as *const () as usize).to_ne_bytes();
+    code.into_iter().flat_map(u32::to_le_bytes).chain(entry).collect()
+}
+
+/// # Safety
+/// `site` came from `entrances` and is writable, and `stub` is its stub.
+pub(super) unsafe fn write_jump(site: &Site, stub: usize, synchronise: fn() -> bool) {
+    let place = ptr::with_exposed_provenance_mut::<u32>(site.address);
+    // SAFETY: the caller's promise. An aligned store of one instruction is atomic.
+    unsafe { place.write_volatile(branch(site.address, stub).to_le()) };
+    Span::new(site.address, 4).into_iter().for_each(flush);
+    synchronise();
+}
+
+/// Makes what was stored in `code` visible to instruction fetches.
+pub(super) fn flush(code: Span) {
+    unsafe extern "C" {
+        fn __clear_cache(start: usize, end: usize);
+    }
+    // SAFETY: the range is mapped, and its contents do not change.
+    unsafe { __clear_cache(code.start(), code.end()) };
+}
+
+/// Stands in for the `svc` of a memory call, and returns in x16 whether it did. It keeps the flags
+/// and every other register but x0. The stub keeps x16 and x30.
+#[unsafe(naked)]
+unsafe extern "C" fn entry() {
+    naked_asm!(
+        "hint #34", // bti c
+        ".irp number, {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8}, {9}, {10}",
+        "sub w16, w8, #\\number",
+        "cbz w16, 3f",
+        ".endr",
+        "sub w16, w8, #{ioctl}",
+        "cbnz w16, 2f",
+        "movz w16, #({register} & 0xFFFF)",
+        "movk w16, #({register} >> 16), lsl #16",
+        "eor w16, w16, w1",
+        "cbz w16, 3f",
+        "2: mov x16, #0",
+        "ret",
+        "3:",
+        // A `Call` at 0, which is x8 and then x0 to x5. The flags at 80, x30 at 168, vectors at 176.
+        "sub sp, sp, #688",
+        "str x8, [sp]",
+        ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12, 13, 14, 15, 17, 18",
+        "str x\\n, [sp, #8 + 8 * \\n]",
+        ".endr",
+        "mrs x16, nzcv",
+        "str x16, [sp, #80]",
+        "stp x9, x30, [sp, #160]",
+        ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31",
+        "str q\\n, [sp, #176 + 16 * \\n]",
+        ".endr",
+        "mov x0, sp",
+        "bl {dispatch}",
+        ".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31",
+        "ldr q\\n, [sp, #176 + 16 * \\n]",
+        ".endr",
+        "ldp x9, x30, [sp, #160]",
+        "ldr x16, [sp, #80]",
+        "msr nzcv, x16",
+        ".irp n, 1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12, 13, 14, 15, 17, 18",
+        "ldr x\\n, [sp, #8 + 8 * \\n]",
+        ".endr",
+        "add sp, sp, #688",
+        "mov x16, #1",
+        "ret",
+        const CALLS[0], const CALLS[1], const CALLS[2], const CALLS[3], const CALLS[4], const CALLS[5],
+        const CALLS[6], const CALLS[7], const CALLS[8], const CALLS[9], const CALLS[10],
+        ioctl = const libc::SYS_ioctl,
+        register = const REGISTER as u32,
+        dispatch = sym dispatch,
+    )
+}

@@ -1,0 +1,68 @@
+//! Proof that the program's calls reach the hooks.
+
+use std::ffi::c_long;
+use std::ptr;
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use pindown_core::Span;
+
+use crate::Tracker;
+use crate::system::raw::Call;
+
+/// The system call that the test is waiting to see. Relaxed: the test's own thread will do.
+static AWAITED: AtomicI64 = AtomicI64::new(NOTHING);
+const NOTHING: c_long = -1;
+/// No mapping is this high, so every call fails and changes nothing.
+const NOWHERE: usize = usize::MAX << 16;
+
+#[inline]
+pub(super) fn observe(number: c_long, call: &Call) {
+    // The address tells the test's calls from those of other threads.
+    if AWAITED.load(Relaxed) == number && call.arguments.contains(&NOWHERE) {
+        AWAITED.store(NOTHING, Relaxed);
+    }
+}
+
+/// Calls each function as the program would, so that a sanitizer or a preloaded library that goes
+/// round libc is found out. `brk` is left out, since any call of it would race with `malloc`.
+/// The error is the function that failed.
+pub(super) fn run() -> Result<(), &'static str> {
+    let nowhere = ptr::without_provenance_mut(NOWHERE);
+    // SAFETY: see `NOWHERE`. With a length, or as `mmap`'s address, a sanitizer would act on it.
+    let calls: [(_, _, &dyn Fn()); 7] = unsafe {
+        [
+            ("munmap", libc::SYS_munmap, &|| _ = libc::munmap(nowhere, 0)),
+            ("mmap", libc::SYS_mmap, &|| {
+                _ = libc::mmap(ptr::null_mut(), 0, 0, libc::MAP_PRIVATE, -1, NOWHERE as _)
+            }),
+            ("mremap", libc::SYS_mremap, &|| _ = libc::mremap(nowhere, 0, 0, 0)),
+            ("madvise", libc::SYS_madvise, &|| _ = libc::madvise(nowhere, 0, libc::MADV_NORMAL)),
+            ("mprotect", libc::SYS_mprotect, &|| _ = libc::mprotect(nowhere, 0, libc::PROT_READ)),
+            ("shmat", libc::SYS_shmat, &|| _ = libc::shmat(-1, nowhere, 0)),
+            ("shmdt", libc::SYS_shmdt, &|| _ = libc::shmdt(nowhere)),
+        ]
+    };
+    calls.into_iter().try_for_each(|(name, system_call, call)| {
+        AWAITED.store(system_call, Relaxed);
+        call();
+        match AWAITED.swap(NOTHING, Relaxed) {
+            NOTHING => Ok(()),
+            _ => Err(name),
+        }
+    })
+}
+
+/// Whether a large block from `malloc` lies in memory that the hooks saw being mapped.
+pub(super) fn sees_malloc(tracker: &Tracker) -> bool {
+    /// More than an allocator keeps in hand. None of it is touched.
+    const LARGE: usize = 65 << 20;
+    // SAFETY: the block is only freed. The black box keeps the compiler from eliding it.
+    unsafe {
+        let block = std::hint::black_box(libc::malloc(LARGE));
+        let last = Span::new(block.addr() + LARGE - 1, 1).filter(|_| !block.is_null());
+        let is_seen = last.and_then(|last| tracker.record()?.origin(last)).is_some();
+        libc::free(block);
+        is_seen
+    }
+}

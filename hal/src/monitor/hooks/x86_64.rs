@@ -1,0 +1,365 @@
+//! On x86-64, `syscall` is too short to become a jump. So a longer instruction before it does, and
+//! the stub runs what lay between the two.
+
+use std::arch::{asm, naked_asm};
+use std::ffi::c_long;
+
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
+use pindown_core::Span;
+
+use super::chain::dispatch;
+use super::intercept::CALLS;
+use super::site::{Entrance, Site};
+use crate::monitor::uffd::REGISTER;
+
+pub(super) const REACH: usize = 1 << 31;
+pub(super) const STUB_BYTES: usize = 128;
+/// The most that a stub copies. A split site then has its `syscall` within one cache line.
+const RUN_BYTES: usize = 60;
+
+const SYSCALL: [u8; 2] = [0x0F, 0x05];
+const JUMP: u8 = 0xE9;
+const JUMP_BYTES: usize = 5;
+const SHORT_JUMP: u8 = 0xEB;
+
+impl Site {
+    fn syscall(&self) -> usize {
+        self.address + self.bytes.len() - SYSCALL.len()
+    }
+
+    /// Whether its first two bytes lie in two cache lines, so that they cannot change at once.
+    fn is_split(&self) -> bool {
+        is_split(self.address)
+    }
+}
+
+fn is_split(address: usize) -> bool {
+    address % 64 == 63
+}
+
+/// Decodes a function's instructions. It stops at padding, and at a debugger's breakpoint, after
+/// which nothing can be trusted.
+fn decode(code: &[u8], address: usize) -> impl Iterator<Item = Instruction> {
+    let instructions = Decoder::with_ip(64, code, address as u64, DecoderOptions::NONE).into_iter();
+    instructions.take_while(|it| !it.is_invalid() && it.mnemonic() != Mnemonic::Int3)
+}
+
+/// If the function at `address` leaves itself at once, where it goes: 0 if that is not plain.
+pub(super) fn diversion(code: &[u8], address: usize) -> Option<usize> {
+    let mut loaded = 0;
+    for instruction in decode(code, address) {
+        let target = instruction.near_branch_target() as usize;
+        match instruction.flow_control() {
+            FlowControl::Next if instruction.op1_kind() == OpKind::Immediate64 => {
+                loaded = instruction.immediate64() as usize;
+            }
+            FlowControl::Next => {}
+            FlowControl::IndirectBranch => return Some(loaded),
+            // One further in is a hook of ours.
+            FlowControl::UnconditionalBranch if instruction.ip() as usize - address <= 4 => {
+                return (target.wrapping_sub(address) >= code.len()).then_some(target);
+            }
+            _ => break,
+        }
+    }
+    None
+}
+
+/// Whether the function can be followed as far as the kernel, or a stub.
+pub(super) fn is_legible(code: &[u8], address: usize) -> bool {
+    let leaves = |it: &Instruction| {
+        it.is_jmp_near() && (it.near_branch_target() as usize).wrapping_sub(address) >= code.len()
+    };
+    decode(code, address).any(|it| it.mnemonic() == Mnemonic::Syscall || leaves(&it))
+}
+
+/// Where the function at `address` enters the kernel.
+pub(super) fn entrances(code: &[u8], address: usize) -> Vec<Entrance> {
+    if !code.array_windows().any(|&pair| pair == SYSCALL) {
+        return Vec::new();
+    }
+    let all: Vec<_> = decode(code, address).collect();
+    let is_target = |it: &Instruction| all.iter().any(|jump| jump.near_branch_target() == it.ip());
+    let entrance = |index: usize| {
+        let is_straight = |it: &&Instruction| it.flow_control() == FlowControl::Next;
+        let first = index - all[..index].iter().rev().take_while(is_straight).count();
+        let jump =
+            all[..first].last().filter(|it| it.flow_control() == FlowControl::UnconditionalBranch);
+        let stub = jump.map(|jump| jump.near_branch_target() as usize);
+        if let Some(stub) = stub.filter(|stub| stub.wrapping_sub(address) >= code.len())
+            && !all[first..=index].iter().any(is_target)
+        {
+            return Entrance::Hooked { stub };
+        }
+        let offset = |index: usize| all[index].ip() as usize - address;
+        let can_move = |&start: &usize| {
+            !all[start].is_ip_rel_memory_operand()
+                && !is_target(&all[start + 1])
+                && offset(index) - offset(start) <= RUN_BYTES
+        };
+        let start = (first..index).rev().take_while(can_move).find(|&start| {
+            all[start].len() >= JUMP_BYTES
+                && (!is_split(address + offset(start)) || can_repeat(&all[start..index]))
+        });
+        let site = start.map(|start| Site {
+            address: address + offset(start),
+            bytes: code[offset(start)..offset(index) + SYSCALL.len()].to_vec(),
+        });
+        Entrance::Open { number: constant_in_eax(&all[first..index]), site }
+    };
+    (0..all.len())
+        .filter(|&index| all[index].mnemonic() == Mnemonic::Syscall)
+        .map(entrance)
+        .collect()
+}
+
+fn register(instruction: &Instruction, operand: u32) -> Register {
+    instruction.op_register(operand).full_register()
+}
+
+fn constant_in_eax(run: &[Instruction]) -> Option<c_long> {
+    let mut wanted = Register::RAX;
+    for instruction in run.iter().rev() {
+        if register(instruction, 0) == wanted {
+            match (instruction.mnemonic(), instruction.op1_kind()) {
+                (Mnemonic::Mov, OpKind::Register) => wanted = register(instruction, 1),
+                (Mnemonic::Mov, _) => {
+                    return instruction.try_immediate(1).ok().map(|it| it as c_long);
+                }
+                _ => break,
+            }
+        }
+    }
+    None
+}
+
+/// Whether `run` starts by loading a constant, and does no harm if it runs again and again with a
+/// wrong one, and then once with the right one.
+fn can_repeat(run: &[Instruction]) -> bool {
+    let is_harmless = |(index, it): (usize, &Instruction)| {
+        let (target, source) = (register(it, 0), register(it, 1));
+        let is_simple = match it.mnemonic() {
+            Mnemonic::Mov | Mnemonic::Movsxd => it.op1_kind() != OpKind::Memory,
+            Mnemonic::Or => source == Register::None && it.op1_kind() != OpKind::Memory,
+            Mnemonic::Xor => source == target,
+            _ => false,
+        };
+        let is_overwritten = |later: &Instruction| [source, target].contains(&register(later, 0));
+        is_simple && target != Register::None && !run[index + 1..].iter().any(is_overwritten)
+    };
+    run.first()
+        .is_some_and(|it| it.code() == iced_x86::Code::Mov_r32_imm32 && it.len() == JUMP_BYTES)
+        && run.iter().enumerate().all(is_harmless)
+}
+
+/// The code of the stub that starts at `address`. It gives `entry` a `syscall` instruction in rcx,
+/// which like r11 that instruction would destroy anyway.
+///
+/// That is libc's own if it is left whole, so that a thread which sleeps there can be unwound.
+pub(super) fn stub(site: &Site, address: usize) -> Vec<u8> {
+    const LOADS_BYTES: usize = 23;
+    let run = &site.bytes[..site.bytes.len() - SYSCALL.len()];
+    let own = address + run.len() + LOADS_BYTES;
+    let back = site.syscall().wrapping_sub(own + JUMP_BYTES) as u32;
+    let parts: [&[u8]; 9] = [
+        run,
+        &[0x48, 0xB9], // mov rcx
+        &(if site.is_split() { own } else { site.syscall() }).to_le_bytes(),
+        &[0x49, 0xBB], // mov r11
+        &(entry as *const () as usize).to_le_bytes(),
+        &[0x41, 0xFF, 0xE3], // jmp r11
+        &SYSCALL,
+        &[JUMP],
+        &back.to_le_bytes(),
+    ];
+    parts.concat()
+}
+
+/// Threads that arrive meanwhile go round a loop: a jump to itself, or at a split site a jump from
+/// the place of `syscall` back to the start, which stays.
+///
+/// # Safety
+/// `site` came from `entrances` and is writable, and `stub` is its stub.
+pub(super) unsafe fn write_jump(site: &Site, stub: usize, synchronise: fn() -> bool) {
+    let store = |address: usize, bytes: &[u8]| {
+        // SAFETY: the caller's promise. Every instruction is whole or unreachable after each store.
+        unsafe {
+            match *bytes {
+                [byte] => {
+                    asm!("mov byte ptr [{}], {}", in(reg) address, in(reg_byte) byte, options(nostack))
+                }
+                [low, high] => {
+                    asm!("mov word ptr [{}], {:x}", in(reg) address, in(reg) u16::from_le_bytes([low, high]), options(nostack))
+                }
+                _ => {}
+            }
+        }
+        synchronise();
+    };
+    let [a, b, c, d] = (stub.wrapping_sub(site.address + JUMP_BYTES) as u32).to_le_bytes();
+    if site.is_split() {
+        store(site.syscall(), &[SHORT_JUMP, site.bytes.len().wrapping_neg() as u8]);
+        store(site.address + 1, &[a, b]);
+        store(site.address + 3, &[c, d]);
+        store(site.address, &[JUMP]);
+    } else {
+        store(site.address, &[SHORT_JUMP, 0xFE]);
+        store(site.address + 3, &[c, d]);
+        store(site.address + 2, &[b]);
+        store(site.address, &[JUMP, a]);
+    }
+}
+
+/// The instruction cache follows stores by itself.
+pub(super) fn flush(_: Span) {}
+
+/// Goes to the `syscall` at rcx, or for a memory call stands in for it. It keeps the red zone and
+/// every register but rax, rcx and r11.
+#[unsafe(naked)]
+unsafe extern "C" fn entry() {
+    naked_asm!(
+        "endbr64",
+        ".irp number, {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8}, {9}, {10}",
+        "cmp eax, \\number",
+        "je 3f",
+        ".endr",
+        "cmp eax, {ioctl}",
+        "jne 2f",
+        "cmp esi, {register}",
+        "je 3f",
+        "2: notrack jmp rcx",
+        "3: lea rsp, [rsp - 128]",
+        // The last seven are a `Call`.
+        ".irp register, rcx, rbp, r9, r8, r10, rdx, rsi, rdi, rax",
+        "push \\register",
+        ".endr",
+        "mov rbp, rsp",
+        "mov rdi, rsp",
+        "and rsp, -16",
+        "sub rsp, 256",
+        ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
+        "movaps [rsp + 16 * \\n], xmm\\n",
+        ".endr",
+        "call {dispatch}",
+        ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
+        "movaps xmm\\n, [rsp + 16 * \\n]",
+        ".endr",
+        "lea rsp, [rbp + 8]",
+        ".irp register, rdi, rsi, rdx, r10, r8, r9, rbp, rcx",
+        "pop \\register",
+        ".endr",
+        "lea rsp, [rsp + 128]",
+        "add rcx, 2",
+        "notrack jmp rcx",
+        const CALLS[0], const CALLS[1], const CALLS[2], const CALLS[3], const CALLS[4], const CALLS[5],
+        const CALLS[6], const CALLS[7], const CALLS[8], const CALLS[9], const CALLS[10],
+        ioctl = const libc::SYS_ioctl,
+        register = const REGISTER as i32,
+        dispatch = sym dispatch,
+    )
+}
+
+#[cfg(test)]
+#[expect(clippy::unwrap_used, reason = "a test")]
+mod tests {
+    use std::sync::Mutex;
+    use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+    use std::thread::JoinHandle;
+
+    use super::*;
+    use crate::system::raw::{RawPages, protect};
+
+    const ADDRESS: usize = 0x1000;
+
+    /// The call's number and the site's offset, for a function with one entrance.
+    fn only_site(code: &[u8], address: usize) -> (Option<c_long>, Option<usize>) {
+        match &entrances(code, address)[..] {
+            [Entrance::Open { number, site }] => {
+                (*number, site.as_ref().map(|it| it.address - address))
+            }
+            _ => (None, Some(usize::MAX)),
+        }
+    }
+
+    #[test]
+    fn the_site_is_the_nearest_long_instruction_that_every_path_takes() {
+        let site = |code: &[u8]| only_site(code, ADDRESS);
+        // mov ecx, 12; mov rsi, rdi; mov eax, ecx; syscall
+        assert_eq!(
+            site(&[0xB9, 12, 0, 0, 0, 0x48, 0x89, 0xFE, 0x89, 0xC8, 0x0F, 0x05]),
+            (Some(12), Some(0))
+        );
+        // mov eax, 0x50F; syscall, whose constant looks like another
+        assert_eq!(site(&[0xB8, 0x0F, 0x05, 0, 0, 0x0F, 0x05]), (Some(0x50F), Some(0)));
+        // jz to the syscall; mov eax, 9; syscall
+        assert_eq!(site(&[0x74, 5, 0xB8, 9, 0, 0, 0, 0x0F, 0x05]), (Some(9), None));
+        // mov eax, 9; lea rdi, [rip]; syscall
+        assert_eq!(
+            site(&[0xB8, 9, 0, 0, 0, 0x48, 0x8D, 0x3D, 0, 0, 0, 0, 0x0F, 0x05]),
+            (Some(9), None)
+        );
+        // mov eax, 9; add edi, eax; syscall, which must not be repeated
+        let counts = [0xB8, 9, 0, 0, 0, 0x01, 0xC7, 0x0F, 0x05];
+        assert_eq!([site(&counts).1, only_site(&counts, ADDRESS + 63).1], [Some(0), None]);
+    }
+
+    #[test]
+    fn other_libraries_jumps_are_recognised() {
+        let far = |register: [u8; 2], jump: &[u8]| {
+            [&register, &0x1234_usize.to_le_bytes()[..], jump].concat()
+        };
+        assert_eq!(diversion(&[JUMP, 0xFB, 0, 0, 0, 0x0F, 0x05], ADDRESS), Some(ADDRESS + 0x100));
+        assert_eq!(diversion(&far([0x48, 0xB8], &[0xFF, 0xE0]), ADDRESS), Some(0x1234));
+        assert_eq!(diversion(&far([0x49, 0xBB], &[0x41, 0xFF, 0xE3]), ADDRESS), Some(0x1234));
+        assert_eq!(diversion(&[0xB8, 11, 0, 0, 0, 0x0F, 0x05, 0xC3], ADDRESS), None);
+    }
+
+    #[test]
+    fn a_breakpoint_makes_a_function_illegible() {
+        assert!(is_legible(&[0xB8, 12, 0, 0, 0, 0x0F, 0x05], ADDRESS));
+        assert!(!is_legible(&[0xCC, 12, 0, 0, 0, 0x0F, 0x05], ADDRESS));
+    }
+
+    #[test]
+    fn a_thread_that_arrives_after_any_step_of_a_patch_makes_the_right_call() {
+        // mov eax, getpid; or r10d, 0x40; syscall; ret
+        const CODE: [u8; 12] = [0xB8, 39, 0, 0, 0, 0x41, 0x83, 0xCA, 0x40, 0x0F, 0x05, 0xC3];
+        static FUNCTION: AtomicUsize = AtomicUsize::new(0);
+        static CALLERS: Mutex<Vec<JoinHandle<u32>>> = Mutex::new(Vec::new());
+        fn send_a_thread() -> bool {
+            // SAFETY: the address holds that function.
+            let function: extern "C" fn() -> u32 =
+                unsafe { std::mem::transmute(FUNCTION.load(SeqCst)) };
+            let (arriving, arrival) = std::sync::mpsc::channel();
+            CALLERS
+                .lock()
+                .unwrap()
+                .push(std::thread::spawn(move || (arriving.send(()), function()).1));
+            arrival.recv().unwrap();
+            std::thread::sleep(std::time::Duration::from_millis(5));
+            true
+        }
+        for offset in [0, 59, 62, 63] {
+            let pages = RawPages::map(0, 4096).unwrap();
+            let [address, stub_address] = [offset, 1024].map(|it| pages.span().start() + it);
+            let Some(Entrance::Open { site: Some(site), .. }) = entrances(&CODE, address).pop()
+            else {
+                unreachable!("it has a site at {offset}")
+            };
+            FUNCTION.store(address, SeqCst);
+            // SAFETY: the pages are ours, and outlive the threads that run them.
+            unsafe {
+                protect(pages.span(), libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC)
+                    .unwrap();
+                for (at, code) in [(address, &CODE[..]), (stub_address, &stub(&site, stub_address))]
+                {
+                    std::ptr::copy(code.as_ptr(), at as *mut u8, code.len());
+                }
+                write_jump(&site, stub_address, send_a_thread);
+            }
+            let callers = std::mem::take(&mut *CALLERS.lock().unwrap());
+            let results: Vec<_> = callers.into_iter().map(|it| it.join().unwrap()).collect();
+            assert_eq!(results, [std::process::id(); 4]);
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Reading the kernel's list of all mappings.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+
+use pindown_core::Span;
+
+use super::{HUGE_ANONYMOUS, Mapping, PATH};
+use crate::system::thread::Uncancellable;
+
+/// The mappings in order. Once it is open, it allocates nothing.
+pub(crate) struct List {
+    reader: BufReader<File>,
+    line: Vec<u8>,
+    /// Last, since closing is a cancellation point like opening and reading.
+    _uncancellable: Uncancellable,
+}
+
+impl List {
+    pub(crate) fn open() -> io::Result<Self> {
+        let _uncancellable = Uncancellable::new();
+        // The kernel may write each byte of a path as four.
+        let line = Vec::with_capacity(4 * libc::PATH_MAX as usize + 256);
+        Ok(Self { reader: BufReader::with_capacity(2048, File::open(PATH)?), line, _uncancellable })
+    }
+
+    /// The next mapping, and its name.
+    pub(crate) fn next(&mut self) -> io::Result<Option<(Mapping, &[u8])>> {
+        self.line.clear();
+        match self.reader.read_until(b'\n', &mut self.line)? {
+            0 => Ok(None),
+            _ => Ok(Some(parse(&self.line).ok_or(io::ErrorKind::InvalidData)?)),
+        }
+    }
+}
+
+/// Reads `start-end rwxp offset major:minor inode name`.
+fn parse(line: &[u8]) -> Option<(Mapping, &[u8])> {
+    let mut fields = line.splitn(6, |&byte| byte == b' ');
+    let (start, end) = str::from_utf8(fields.next()?).ok()?.split_once('-')?;
+    let [start, end] = [start, end].map(|number| usize::from_str_radix(number, 16).ok());
+    let (rights, device, inode) = (fields.next()?, fields.nth(1)?, fields.next()?.trim_ascii());
+    let name = fields.next().unwrap_or_default().trim_ascii();
+    let is_anonymous = device == b"00:00" && inode == b"0" || name == HUGE_ANONYMOUS;
+    let mapping = Mapping {
+        span: Span::between(start?, end?)?,
+        is_private: rights.ends_with(b"p") && is_anonymous,
+        is_accessible: !rights.starts_with(b"---"),
+    };
+    Some((mapping, name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_kind_of_line_is_told_apart() {
+        let kind = |line: &[u8]| {
+            parse(line).map(|(mapping, _)| (mapping.is_private, mapping.is_accessible))
+        };
+        assert_eq!(kind(b"1000-3000 rw-p 00000000 00:00 0 \n"), Some((true, true)));
+        assert_eq!(kind(b"1000-3000 rw-p 00000000 00:00 0      [heap]\n"), Some((true, true)));
+        assert_eq!(kind(b"1000-3000 ---p 00000000 00:00 0\n"), Some((true, false)));
+        assert_eq!(
+            kind(b"1000-3000 rw-p 00000000 00:0f 91   /anon_hugepage (deleted)\n"),
+            Some((true, true))
+        );
+        assert_eq!(
+            kind(b"1000-3000 rw-s 00000000 00:01 0    /SYSV00000000 (deleted)\n"),
+            Some((false, true))
+        );
+        assert_eq!(kind(b"1000-3000 rw-p 00000000 fe:00 17   /a b\xff\n"), Some((false, true)));
+        assert_eq!(kind(b"nonsense\n"), None);
+    }
+}

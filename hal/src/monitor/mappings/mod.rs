@@ -1,0 +1,190 @@
+//! What the kernel has mapped where.
+
+mod list;
+mod query;
+mod search;
+
+pub(crate) use list::List;
+
+use std::fs::File;
+use std::io;
+use std::ops::ControlFlow;
+
+use pindown_core::Span;
+
+use crate::Error;
+use search::Search;
+
+/// Not `/proc/self`, whose maps are empty once the first thread has exited.
+const PATH: &str = "/proc/thread-self/maps";
+/// The file that stands behind anonymous huge pages. Nobody else can reach it.
+pub(crate) const HUGE_ANONYMOUS: &[u8] = b"/anon_hugepage (deleted)";
+
+/// One mapping of this process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Mapping {
+    /// All of it.
+    pub span: Span,
+    /// Whether it is private and anonymous, so that only this process can take its pages away.
+    pub is_private: bool,
+    /// Whether it is anything but `PROT_NONE`.
+    pub is_accessible: bool,
+}
+
+/// Looks mappings up, at a cost that does not grow with their number wherever the kernel allows.
+#[derive(Debug)]
+pub struct Mappings(Method);
+
+#[derive(Debug)]
+enum Method {
+    Query(File),
+    Search(Search),
+    List,
+}
+
+impl Mappings {
+    /// Opens the mappings of the calling process. A forked child has to open its own.
+    pub fn open() -> Result<Self, Error> {
+        let file = File::open(PATH)
+            .map_err(|cause| Error::system(format_args!("open {PATH}"), cause, "mount /proc"))?;
+        Ok(Self(match query::query(&file, 0) {
+            Ok(_) => Method::Query(file),
+            Err(_) => Search::tested().map_or(Method::List, Method::Search),
+        }))
+    }
+
+    /// Whether a look-up has to read the list of all mappings.
+    pub fn is_slow(&self) -> bool {
+        matches!(self.0, Method::List)
+    }
+
+    /// Shows `visit` each mapping that overlaps `span`, in order, until it breaks. It may read
+    /// from `span`.
+    pub fn visit<B>(
+        &self,
+        span: Span,
+        mut visit: impl FnMut(Mapping) -> ControlFlow<B>,
+    ) -> io::Result<Option<B>> {
+        self.walk(span, true, &mut visit)
+    }
+
+    /// Shows `visit` every mapping.
+    pub fn visit_all<B>(
+        &self,
+        mut visit: impl FnMut(Mapping) -> ControlFlow<B>,
+    ) -> io::Result<Option<B>> {
+        match self.0 {
+            Method::Query(_) => self.walk(Span::ALL, false, &mut visit),
+            _ => walk_list(Span::ALL, &mut visit),
+        }
+    }
+
+    /// The extent of each mapping that overlaps `span`.
+    pub fn extents(&self, span: Span) -> io::Result<Vec<Span>> {
+        let mut extents = Vec::new();
+        self.walk(span, false, &mut |mapping| {
+            extents.push(mapping.span);
+            ControlFlow::<()>::Continue(())
+        })?;
+        Ok(extents)
+    }
+
+    /// The mapping at `address`, if it is anonymous and may be `PROT_NONE`: a guard, or room to grow.
+    pub fn reservation_at(&self, address: usize) -> Option<Span> {
+        let mapping = match &self.0 {
+            Method::Search(search) => search.at(address, false)?,
+            _ => self.walk(Span::new(address, 1)?, false, &mut ControlFlow::Break).ok()??,
+        };
+        (mapping.is_private && !mapping.is_accessible).then_some(mapping.span)
+    }
+
+    /// Visits the mappings in `rest`. Without `may_read`, a search takes memory that was never
+    /// touched to be inaccessible.
+    fn walk<B>(
+        &self,
+        mut rest: Span,
+        may_read: bool,
+        visit: &mut impl FnMut(Mapping) -> ControlFlow<B>,
+    ) -> io::Result<Option<B>> {
+        loop {
+            let next = match &self.0 {
+                Method::Query(file) => query::query(file, rest.start())?,
+                Method::Search(search) => match search.at(rest.start(), may_read) {
+                    None => return walk_list(rest, visit),
+                    found => found,
+                },
+                Method::List => return walk_list(rest, visit),
+            };
+            let Some(mapping) = next.filter(|it| it.span.overlaps(rest)) else { return Ok(None) };
+            if let ControlFlow::Break(answer) = visit(mapping) {
+                return Ok(Some(answer));
+            }
+            match Span::between(mapping.span.end(), rest.end()) {
+                Some(above) => rest = above,
+                None => return Ok(None),
+            }
+        }
+    }
+}
+
+fn walk_list<B>(
+    span: Span,
+    visit: &mut impl FnMut(Mapping) -> ControlFlow<B>,
+) -> io::Result<Option<B>> {
+    let mut list = List::open()?;
+    while let Some((mapping, _)) = list.next()? {
+        if mapping.span.overlaps(span)
+            && let ControlFlow::Break(answer) = visit(mapping)
+        {
+            return Ok(Some(answer));
+        }
+        if mapping.span.end() >= span.end() {
+            break;
+        }
+    }
+    Ok(None)
+}
+
+#[cfg(test)]
+#[expect(clippy::unwrap_used, reason = "a test")]
+mod tests {
+    use super::*;
+    use crate::host;
+
+    #[test]
+    fn the_list_the_search_and_the_query_agree() {
+        let page = host::page_size().bytes();
+        // Reservations on both sides keep other tests' mappings from merging with the subjects.
+        let window = crate::Window::reserve(5000 * page).unwrap();
+        let part =
+            |first, pages| Span::new(window.span().start() + first * page, pages * page).unwrap();
+        let subjects = [(part(1, 1), true), (part(2, 7), false), (part(9, 4321), true)];
+        for (span, _) in subjects.into_iter().filter(|&(_, is_filled)| is_filled) {
+            #[allow(unsafe_code, reason = "fills a window of its own")]
+            // SAFETY: the part is inside the window, and unused.
+            unsafe {
+                window.fill(span, crate::PageKind::Ordinary, None).unwrap()
+            };
+        }
+        let search = Search::tested().unwrap();
+        assert!(search.at(part(9, 1).start(), true).is_some());
+        for mappings in
+            [Mappings::open().unwrap(), Mappings(Method::Search(search)), Mappings(Method::List)]
+        {
+            let at = |address| {
+                mappings.visit(Span::new(address, 1).unwrap(), ControlFlow::Break).unwrap().unwrap()
+            };
+            for (span, is_accessible) in subjects {
+                for address in [span.start(), span.start() + span.len() / 2, span.end() - 1] {
+                    assert_eq!(at(address), Mapping { span, is_private: true, is_accessible });
+                }
+            }
+            let file = at(PATH.as_ptr().addr());
+            assert!(!file.is_private && file.is_accessible);
+            assert_eq!(mappings.extents(part(1, 9)).unwrap(), subjects.map(|(span, _)| span));
+            assert_eq!(mappings.reservation_at(part(2, 1).start()), Some(part(2, 7)));
+            assert_eq!(mappings.reservation_at(part(1, 1).start()), None);
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! The kernel's userfaultfd interface.
+#![allow(unsafe_code, reason = "makes the userfaultfd system calls")]
+
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::{io, mem, ptr};
+
+use linux_raw_sys::general::{self as kernel, uffdio_range, uffdio_register, uffdio_writeprotect};
+use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WRITEPROTECT};
+use pindown_core::Span;
+
+use crate::system::error::checked;
+use crate::system::raw::{Call, raw};
+
+const EVENTS: u32 = kernel::UFFD_FEATURE_EVENT_REMAP
+    | kernel::UFFD_FEATURE_EVENT_REMOVE
+    | kernel::UFFD_FEATURE_EVENT_UNMAP;
+
+/// The request that starts a watch.
+pub(crate) const REGISTER: libc::Ioctl = UFFDIO_REGISTER as _;
+/// In the `ioctls` field of that request, it tells the hooks that the caller is a copy of pindown.
+pub(crate) const FROM_PINDOWN: u64 = u64::from_be_bytes(*b"pindown?");
+
+/// What the kernel has reported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Report {
+    /// These pages are about to be dropped.
+    Discarding(Span),
+    Unmapped(Span),
+    /// What the move replaced has a report of its own.
+    Moved {
+        from: Span,
+        to: Span,
+    },
+}
+
+/// A userfaultfd that somebody else keeps open.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Descriptor(pub(super) RawFd);
+
+pub(super) fn open() -> io::Result<OwnedFd> {
+    let attempt = |flags: u32, features: u32| {
+        let flags = flags as i32 | libc::O_CLOEXEC | libc::O_NONBLOCK;
+        // SAFETY: the call takes no pointer, and its descriptor is new.
+        let owned = unsafe {
+            OwnedFd::from_raw_fd(checked(libc::syscall(libc::SYS_userfaultfd, flags))? as RawFd)
+        };
+        let (api, features) = (kernel::UFFD_API.into(), features.into());
+        let wish = kernel::uffdio_api { api, features, ioctls: 0 };
+        Descriptor(owned.as_raw_fd()).control(UFFDIO_API, wish).map(|()| owned)
+    };
+    // Before Linux 5.19 there are fewer features, and before 5.11 no flag.
+    let or_older = |error: io::Error, flags| match error.raw_os_error() {
+        Some(libc::EINVAL) => attempt(flags, EVENTS),
+        _ => Err(error),
+    };
+    attempt(kernel::UFFD_USER_MODE_ONLY, EVENTS | kernel::UFFD_FEATURE_WP_HUGETLBFS_SHMEM)
+        .or_else(|error| or_older(error, kernel::UFFD_USER_MODE_ONLY))
+        .or_else(|error| or_older(error, 0))
+}
+
+fn range(span: Span) -> uffdio_range {
+    uffdio_range { start: span.start() as u64, len: span.len() as u64 }
+}
+
+/// Nothing is ever write-protected, so no fault arrives. In missing mode, pinning would raise them.
+fn watch_request(span: Span, ioctls: u64) -> uffdio_register {
+    uffdio_register { range: range(span), mode: kernel::UFFDIO_REGISTER_MODE_WP.into(), ioctls }
+}
+
+impl Descriptor {
+    #[inline]
+    fn control<T>(self, request: u32, mut argument: T) -> io::Result<()> {
+        let argument = (&raw mut argument).expose_provenance();
+        // SAFETY: every request in this file is given its own struct, which holds no pointer that
+        // the kernel follows.
+        unsafe { raw(libc::SYS_ioctl, [self.0 as usize, request as usize, argument]) }.map(drop)
+    }
+
+    pub(crate) fn watch(self, span: Span) -> io::Result<()> {
+        self.control(UFFDIO_REGISTER, watch_request(span, 0))
+    }
+
+    /// Starts a watch by way of the hooks, so that another copy of pindown can let go first.
+    pub(super) fn claim(self, span: Span) -> io::Result<()> {
+        let mut request = watch_request(span, FROM_PINDOWN);
+        // SAFETY: as in `control`.
+        checked(unsafe { libc::ioctl(self.0, REGISTER, &raw mut request) }).map(drop)
+    }
+
+    pub(crate) fn unwatch(self, span: Span) -> io::Result<()> {
+        self.control(UFFDIO_UNREGISTER, range(span))
+    }
+
+    /// The kernel refuses this request with `EAGAIN` from before a watched range is released until
+    /// the event has been read, and otherwise gets as far as objecting to the empty range.
+    #[inline]
+    pub(super) fn is_quiet(self) -> bool {
+        static EMPTY: uffdio_writeprotect =
+            uffdio_writeprotect { range: uffdio_range { start: 0, len: 0 }, mode: 0 };
+        let empty = ptr::from_ref(&EMPTY).expose_provenance();
+        let arguments = [self.0 as usize, UFFDIO_WRITEPROTECT as usize, empty, 0, 0, 0];
+        // SAFETY: the kernel only reads the struct.
+        unsafe { Call { number: libc::SYS_ioctl, arguments }.make() == -libc::EINVAL as isize }
+    }
+
+    /// Waits for an event, for ever if `milliseconds` is negative. Returns whether there is one.
+    pub(super) fn wait(self, milliseconds: i32) -> io::Result<bool> {
+        let mut wanted = libc::pollfd { fd: self.0, events: libc::POLLIN, revents: 0 };
+        // SAFETY: it is given one `pollfd`.
+        while let Err(error) = checked(unsafe { libc::poll(&mut wanted, 1, milliseconds) }) {
+            if !matches!(error.raw_os_error(), Some(libc::EINTR | libc::ENOMEM)) {
+                return Err(error);
+            }
+        }
+        match wanted.revents & !libc::POLLIN {
+            0 => Ok(wanted.revents != 0),
+            _ => Err(io::Error::from_raw_os_error(libc::EBADF)),
+        }
+    }
+
+    /// Takes one event, which lets its thread go on.
+    pub(super) fn read(self) -> Option<Report> {
+        // SAFETY: the call is told the size of the message. If it fails, the zeros are no event.
+        // Every variant of the union is integers.
+        let (event, range, remap) = unsafe {
+            let mut message: kernel::uffd_msg = mem::zeroed();
+            libc::read(self.0, (&raw mut message).cast(), size_of_val(&message));
+            (message.event, message.arg.remove, message.arg.remap)
+        };
+        let released = Span::between(range.start as usize, range.end as usize);
+        let moved = |start: u64| Span::new(start as usize, remap.len as usize);
+        match event.into() {
+            kernel::UFFD_EVENT_REMOVE => released.map(Report::Discarding),
+            kernel::UFFD_EVENT_UNMAP => released.map(Report::Unmapped),
+            kernel::UFFD_EVENT_REMAP => {
+                Some(Report::Moved { from: moved(remap.from)?, to: moved(remap.to)? })
+            }
+            _ => None,
+        }
+    }
+}

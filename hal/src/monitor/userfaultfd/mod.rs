@@ -1,0 +1,105 @@
+//! The kernel's own reports of released pages.
+#![allow(unsafe_code, reason = "its self-test leaks a page rather than hang")]
+
+mod reader;
+mod self_test;
+
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use pindown_core::Span;
+
+use super::uffd::Descriptor;
+use crate::system::lock::locked;
+use crate::system::process::PerProcess;
+use crate::{Error, Process, Tracker};
+use reader::{Orders, Reader};
+
+/// The process's one reader, and how many hold it.
+#[derive(Default)]
+struct Users {
+    reader: Option<Reader>,
+    count: usize,
+}
+
+/// A share in the process's userfaultfd, whose events go to the [`Tracker`].
+///
+/// The first starts a thread. Dropping the last removes every watch, and ends the thread.
+pub struct Userfaultfd {
+    descriptor: Descriptor,
+    is_probe_sound: bool,
+    orders: Arc<Orders>,
+    users: &'static Mutex<Users>,
+    process: &'static Process,
+}
+
+impl Userfaultfd {
+    /// Fails unless the kernel passes a test of all that the monitor relies on.
+    pub fn open() -> Result<Self, Error> {
+        static USERS: PerProcess<Mutex<Users>> = PerProcess::new();
+        let (process, users) = (Process::current()?, USERS.get_or_default()?);
+        let (tracker, mut guard) = (Tracker::current()?, locked(users));
+        if guard.reader.as_ref().is_some_and(|reader| reader.orders.has_failed()) {
+            let remedy = "leave its descriptor open, and close every context to start it again";
+            return Err(Error::system(
+                "use userfaultfd",
+                io::Error::other("its thread has failed"),
+                remedy,
+            ));
+        }
+        let reader = guard.reader.take().map_or_else(|| Reader::start(tracker), Ok);
+        let reader = reader.map_err(|cause| {
+            let remedy =
+                "it needs Linux 5.11 (6.10 on Arm) and a container profile that allows it, so otherwise set monitor=fastest";
+            Error::system("use userfaultfd", cause, remedy)
+        })?;
+        let (descriptor, orders) = (reader.descriptor, Arc::clone(&reader.orders));
+        let is_probe_sound = reader.is_probe_sound;
+        guard.reader = Some(reader);
+        guard.count += 1;
+        Ok(Self { descriptor, is_probe_sound, orders, users, process })
+    }
+
+    /// Has another copy of pindown give up its watch on `pages`, if none of its regions needs it.
+    /// Returns whether they are ours now, which the [`Tracker`] has yet to learn.
+    pub fn claim(&self, pages: Span) -> bool {
+        !self.has_failed() && self.descriptor.claim(pages).is_ok()
+    }
+
+    /// Whether [`is_quiet`](Self::is_quiet) is right while several releases are pending. Before
+    /// Linux 5.15, reading the first hid the rest.
+    pub fn is_probe_sound(&self) -> bool {
+        self.is_probe_sound
+    }
+
+    /// The probe: whether every release of watched memory so far has been reported, or is being.
+    /// It costs one system call.
+    #[inline]
+    pub fn is_quiet(&self) -> bool {
+        self.descriptor.is_quiet() && !self.has_failed()
+    }
+
+    /// Whether its thread has ended untold, so that it will never be quiet again.
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        self.orders.has_failed()
+    }
+}
+
+impl Drop for Userfaultfd {
+    fn drop(&mut self) {
+        if !self.process.is_inherited() {
+            let mut users = locked(self.users);
+            users.count -= 1;
+            if users.count == 0 {
+                users.reader = users.reader.take().and_then(|reader| reader.stop().err());
+            }
+        }
+    }
+}
+
+impl std::fmt::Debug for Userfaultfd {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.descriptor.fmt(f)
+    }
+}

@@ -1,0 +1,16 @@
+//! Real transfers through a device's keys, for the command, the examples and the tests.
+
+pub(crate) mod loopback;
+#[cfg(feature = "verbs")]
+pub(crate) mod queue_pair;
+
+use crate::Keys;
+
+/// One end of a copy: an address inside a region, and the region's keys.
+#[derive(Clone, Copy, Debug)]
+pub struct Endpoint {
+    /// Where the bytes are.
+    pub address: *mut u8,
+    /// The keys of a region that holds them.
+    pub keys: Keys,
+}

@@ -1,0 +1,128 @@
+//! What pins memory: verbs, io_uring and mlock, and one type that is any of them.
+#![allow(unsafe_code, reason = "every registrar makes system calls, and has a raw handle")]
+
+pub(crate) mod fixed_buffers;
+pub(crate) mod mlock;
+mod slots;
+#[cfg(feature = "verbs")]
+pub(crate) mod verbs;
+
+use std::ffi::c_void;
+use std::fmt;
+
+use pindown_core::rails::Link;
+use pindown_core::{Access, DeviceError, DeviceLimits, Registrar, Span};
+
+use crate::{FixedBuffers, Mlock};
+
+/// What a transfer needs in order to name a region.
+///
+/// | Device | `lkey` | `rkey` | `handle` |
+/// | --- | --- | --- | --- |
+/// | verbs | the local key | the remote key | the `ibv_mr` |
+/// | io_uring | the buffer's index | the same | null |
+/// | mlock | a number for the region | the same | null |
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(C)]
+pub struct Keys {
+    /// For local work requests.
+    pub lkey: u64,
+    /// For a peer.
+    pub rkey: u64,
+    /// The registrar's own object.
+    pub handle: *mut c_void,
+}
+
+// SAFETY: the handle is only carried. Whoever dereferences it does so in an unsafe block.
+unsafe impl Send for Keys {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Keys {}
+
+impl Keys {
+    /// Keys that are both `number`, with no handle.
+    pub const fn numbered(number: u64) -> Self {
+        Self { lkey: number, rkey: number, handle: std::ptr::null_mut() }
+    }
+}
+
+/// A built-in registrar, or the program's own.
+#[non_exhaustive]
+pub enum Device {
+    /// A protection domain of an RDMA card.
+    #[cfg(feature = "verbs")]
+    Verbs(crate::Verbs),
+    /// The fixed buffers of an io_uring.
+    IoUring(FixedBuffers),
+    /// Locked pages.
+    Mlock(Mlock),
+    /// Anything else.
+    Custom(Box<dyn Registrar<Key = Keys> + Send>),
+}
+
+impl Device {
+    /// Wraps the program's own registrar.
+    pub fn custom(registrar: impl Registrar<Key = Keys> + Send + 'static) -> Self {
+        Self::Custom(Box::new(registrar))
+    }
+
+    /// `verbs`, `io_uring`, `mlock` or `custom`.
+    pub fn backend(&self) -> &'static str {
+        match self {
+            #[cfg(feature = "verbs")]
+            Self::Verbs(_) => "verbs",
+            Self::IoUring(_) => "io_uring",
+            Self::Mlock(_) => "mlock",
+            Self::Custom(_) => "custom",
+        }
+    }
+
+    /// What it can carry, as far as that is known.
+    pub fn link(&self) -> Link {
+        match self {
+            #[cfg(feature = "verbs")]
+            Self::Verbs(verbs) => verbs.link(),
+            _ => Link::UNKNOWN,
+        }
+    }
+
+    #[inline]
+    fn registrar(&self) -> &dyn Registrar<Key = Keys> {
+        match self {
+            #[cfg(feature = "verbs")]
+            Self::Verbs(verbs) => verbs,
+            Self::IoUring(buffers) => buffers,
+            Self::Mlock(mlock) => mlock,
+            Self::Custom(custom) => &**custom,
+        }
+    }
+}
+
+impl Registrar for Device {
+    type Key = Keys;
+
+    #[inline]
+    fn register(&self, pages: Span, access: Access) -> Result<Keys, DeviceError> {
+        self.registrar().register(pages, access)
+    }
+
+    #[inline]
+    unsafe fn deregister(&self, keys: Keys, pages: Span) -> Result<(), DeviceError> {
+        // SAFETY: the keys are this registrar's own, so the caller's promise carries over.
+        unsafe { self.registrar().deregister(keys, pages) }
+    }
+
+    #[inline]
+    fn check(&self, pages: Span) -> Result<(), DeviceError> {
+        self.registrar().check(pages)
+    }
+
+    fn limits(&self) -> DeviceLimits {
+        self.registrar().limits()
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.backend()).finish()
+    }
+}

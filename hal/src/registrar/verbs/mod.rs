@@ -1,0 +1,191 @@
+//! A protection domain of libibverbs, as a registrar.
+#![allow(unsafe_code, reason = "calls libibverbs")]
+
+mod discovery;
+mod fork;
+
+pub use discovery::Port;
+pub use fork::ForkSafety;
+
+use std::ffi::c_void;
+use std::io;
+use std::ptr::NonNull;
+use std::sync::OnceLock;
+
+use ibverbs_sys as sys;
+use pindown_core::rails::Link;
+use pindown_core::{Access, DeviceError, DeviceLimits, Registrar, Span, Switch};
+
+use crate::system::error::{checked, device_error};
+use crate::system::memory::{pointer_to, require_mapped};
+use crate::{Error, Keys, Process, error};
+use discovery::Card;
+
+/// Registers memory with an RDMA card.
+#[derive(Debug)]
+pub struct Verbs {
+    pub(crate) domain: NonNull<sys::ibv_pd>,
+    /// The card and its port, if pindown opened them and so owns the domain.
+    pub(crate) own: Option<(Card, u8)>,
+    limits: DeviceLimits,
+    fork_safety: ForkSafety,
+    /// Whether libibverbs hides registered pages from children, which it may do unasked.
+    hides_pages: OnceLock<bool>,
+    pub(crate) process: &'static Process,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for Verbs {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Verbs {}
+
+impl Verbs {
+    /// Opens `name`, such as `mlx5_0` or `mlx5_0:1`, or else the first device with an active port.
+    pub fn open(name: Option<&str>, fork_support: Switch) -> Result<Self, Error> {
+        discovery::require_sysfs()?;
+        let fork_safety = ForkSafety::init(fork_support)?;
+        let (card, port) = match name {
+            Some(name) => discovery::open(name)?,
+            None => discovery::open(&Port::active(1, fork_support)?[0].name())?,
+        };
+        let (limits, process) = (limits(card.context())?, Process::current()?);
+        // SAFETY: the context is open.
+        let domain = NonNull::new(unsafe { sys::ibv_alloc_pd(card.context()) })
+            .ok_or_else(|| failure("allocate a protection domain", io::Error::last_os_error()))?;
+        let own = Some((card, port));
+        Ok(Self { domain, own, limits, fork_safety, hides_pages: OnceLock::new(), process })
+    }
+
+    /// Registers in the program's own `ibv_pd`, which stays the program's.
+    ///
+    /// # Safety
+    /// `domain` is null or a live `ibv_pd` that outlives this value, which a context keeps until its
+    /// last owned lease, pool, block and registered heap are gone too. The program lets peers use a
+    /// region's remote rights only while that is safe for the memory in it.
+    #[doc(alias = "ibv_pd")]
+    pub unsafe fn adopt(domain: *mut c_void, fork_support: Switch) -> Result<Self, Error> {
+        let domain = NonNull::new(domain.cast::<sys::ibv_pd>()).ok_or_else(|| {
+            error!(InvalidInput, "the protection domain is null", "pass what ibv_alloc_pd returned")
+        })?;
+        let fork_safety = ForkSafety::init(fork_support)?;
+        // SAFETY: the caller's promise.
+        let (limits, process) = (limits(unsafe { domain.as_ref() }.context)?, Process::current()?);
+        Ok(Self { domain, own: None, limits, fork_safety, hides_pages: OnceLock::new(), process })
+    }
+
+    /// The `ibv_pd`, in which the program makes its queue pairs.
+    pub fn protection_domain(&self) -> *mut c_void {
+        self.domain.as_ptr().cast()
+    }
+
+    /// The device's name and the port, if pindown opened them.
+    pub fn port(&self) -> Option<(&str, u8)> {
+        self.own.as_ref().map(|(card, port)| (card.name(), *port))
+    }
+
+    /// What its port can carry. For an adopted domain, that is the first that is active.
+    pub(crate) fn link(&self) -> Link {
+        // SAFETY: the domain is live.
+        let context = unsafe { self.domain.as_ref() }.context;
+        let numbers = self.port().map_or(1..=u8::MAX, |(_, number)| number..=number);
+        let mut ports = numbers.map_while(|number| Port::query(context, "", number));
+        ports.find(|port| port.is_active).map_or(Link::UNKNOWN, |port| port.link)
+    }
+
+    /// What keeps registered pages with this process when it forks.
+    pub fn fork_safety(&self) -> &ForkSafety {
+        &self.fork_safety
+    }
+
+    fn register_raw(&self, pages: Span, access: Access) -> io::Result<NonNull<sys::ibv_mr>> {
+        use sys::ibv_access_flags as Flags;
+        let flags = [
+            (Access::LOCAL_WRITE, Flags::IBV_ACCESS_LOCAL_WRITE),
+            (Access::REMOTE_READ, Flags::IBV_ACCESS_REMOTE_READ),
+            (Access::REMOTE_WRITE, Flags::IBV_ACCESS_REMOTE_WRITE),
+            (Access::ATOMIC, Flags::IBV_ACCESS_REMOTE_ATOMIC),
+            (Access::RELAXED_ORDERING, Flags::IBV_ACCESS_RELAXED_ORDERING),
+        ];
+        let wanted = flags.iter().filter(|(right, _)| access.with_implied().contains(*right));
+        let flags = wanted.fold(0, |all, (_, flag)| all | flag.0);
+        let (domain, address) = (self.domain.as_ptr(), pages.start() as u64);
+        // SAFETY: the domain is live, and the kernel checks the range. Unlike `ibv_reg_mr`, this
+        // call drops the optional flag where the kernel lacks it.
+        let region = unsafe {
+            sys::ibv_reg_mr_iova2(domain, pointer_to(pages), pages.len(), address, flags)
+        };
+        NonNull::new(region).ok_or_else(io::Error::last_os_error)
+    }
+}
+
+fn limits(context: *mut sys::ibv_context) -> Result<DeviceLimits, Error> {
+    let device = discovery::attributes(context)?;
+    let largest = usize::try_from(device.max_mr_size).unwrap_or(usize::MAX);
+    Ok(DeviceLimits::new(device.max_mr.max(1) as usize, largest))
+}
+
+pub(crate) fn failure(action: &str, cause: io::Error) -> Error {
+    let remedy = "check the device with ibv_devinfo, the access to /dev/infiniband, and ulimit -l";
+    Error::system(action, cause, remedy)
+}
+
+/// Most verbs return their error code. A few providers return -1 and set `errno`.
+pub(crate) fn returned(code: i32) -> io::Result<()> {
+    match checked(code)? {
+        0 => Ok(()),
+        code => Err(io::Error::from_raw_os_error(code)),
+    }
+}
+
+impl Registrar for Verbs {
+    type Key = Keys;
+
+    fn register(&self, pages: Span, access: Access) -> Result<Keys, DeviceError> {
+        self.process.require_own_device()?;
+        let hides_pages = *self.hides_pages.get_or_init(|| fork::hides_pages(self));
+        let region = self.register_raw(pages, access).map_err(|cause| {
+            // Hiding a hole fails first, and with the code for "out of memory".
+            require_mapped(pages).err().unwrap_or(device_error(cause))
+        })?;
+        // SAFETY: it was just made.
+        let sys::ibv_mr { lkey, rkey, .. } = *unsafe { region.as_ref() };
+        let keys = Keys { lkey: lkey.into(), rkey: rkey.into(), handle: region.as_ptr().cast() };
+        if hides_pages && let Err(cause) = fork::hide(pages) {
+            // SAFETY: the keys were just made.
+            unsafe { self.deregister(keys, pages)? };
+            return Err(device_error(cause));
+        }
+        Ok(keys)
+    }
+
+    unsafe fn deregister(&self, keys: Keys, _: Span) -> Result<(), DeviceError> {
+        self.process.require_own_device()?;
+        // SAFETY: the caller promises that the handle is a live `ibv_mr`.
+        returned(unsafe { sys::ibv_dereg_mr(keys.handle.cast()) }).map_err(device_error)
+    }
+
+    fn check(&self, pages: Span) -> Result<(), DeviceError> {
+        require_mapped(pages)
+    }
+
+    fn limits(&self) -> DeviceLimits {
+        let mut limits = self.limits;
+        // Hiding a region splits its mapping in three.
+        if self.fork_safety == ForkSafety::Hidden || fork::is_asked_to_hide() {
+            limits.max_regions = limits.max_regions.min(crate::host::max_map_count() / 4);
+        }
+        limits
+    }
+}
+
+impl Drop for Verbs {
+    fn drop(&mut self) {
+        let Some(own) = self.own.take() else { return };
+        // SAFETY: the domain is ours, and is not used again.
+        let free = || unsafe { sys::ibv_dealloc_pd(self.domain.as_ptr()) } == 0;
+        // A forked child shares the parent's objects. A domain that is still in use needs its card.
+        if self.process.is_inherited() || !free() {
+            std::mem::forget(own);
+        }
+    }
+}

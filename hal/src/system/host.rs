@@ -1,0 +1,169 @@
+//! Facts about this host, and small services of its kernel.
+#![allow(unsafe_code, reason = "calls libc")]
+
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+use std::{fs, io};
+
+use pindown_core::PageSize;
+use procfs_core::{FromBufRead, Meminfo};
+use rustix::fs::{Access, AtFlags, CWD};
+use rustix::process::Resource;
+use rustix::system::uname;
+use rustix::thread::CapabilitySet;
+
+pub use crate::system::pinned_pages::mprotect_moves_pinned_pages;
+use crate::system::raw::raw;
+
+/// The size of an ordinary page.
+#[inline]
+pub fn page_size() -> PageSize {
+    /// Kept, since the hooks need it at every call. Relaxed: it guards no memory.
+    static BYTES: AtomicUsize = AtomicUsize::new(0);
+    if BYTES.load(Relaxed) == 0 {
+        // SAFETY: it only reads.
+        BYTES.store(unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize, Relaxed);
+    }
+    PageSize::new(BYTES.load(Relaxed)).unwrap_or(PageSize::KIB_4)
+}
+
+/// The size of the host's memory.
+pub fn physical_bytes() -> usize {
+    // SAFETY: it only reads.
+    let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) };
+    (pages as usize).saturating_mul(page_size().bytes())
+}
+
+/// How many bytes this process may pin, or `None` if it has no limit or is exempt from it.
+#[doc(alias = "RLIMIT_MEMLOCK")]
+pub fn memlock_limit() -> Option<usize> {
+    limit(Resource::Memlock).filter(|_| !may_lock_anything())
+}
+
+pub(crate) fn limit(resource: Resource) -> Option<usize> {
+    rustix::process::getrlimit(resource).current.map(|it| it.try_into().unwrap_or(usize::MAX))
+}
+
+/// Parses a file under `/proc`, in which paths need not be UTF-8.
+pub(crate) fn read_proc<T: FromBufRead>(name: &str) -> Option<T> {
+    let bytes = fs::read(Path::new("/proc").join(name)).ok()?;
+    T::from_buf_read(String::from_utf8_lossy(&bytes).as_bytes()).ok()
+}
+
+/// The size of the huge pages that are given unless another is asked for.
+pub fn huge_page_size() -> Option<PageSize> {
+    PageSize::new(read_proc::<Meminfo>("meminfo")?.hugepagesize?.try_into().ok()?)
+}
+
+/// Fails unless this user may create files in `directory`.
+pub fn can_create_in(directory: &Path) -> io::Result<()> {
+    let rights = Access::WRITE_OK | Access::EXEC_OK;
+    Ok(rustix::fs::accessat(CWD, directory.join("."), rights, AtFlags::EACCESS)?)
+}
+
+fn may_lock_anything() -> bool {
+    // The capability counts only in the first user namespace, which maps every id.
+    let is_contained = fs::read_to_string("/proc/self/uid_map")
+        .is_ok_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"]));
+    let capabilities = rustix::thread::capabilities(None);
+    capabilities.is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK)) && !is_contained
+}
+
+/// How many mappings a process may have.
+pub fn max_map_count() -> usize {
+    let text = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
+    text.trim().parse().unwrap_or(65_530)
+}
+
+/// Where the heap of `brk` ends.
+pub fn heap_end() -> usize {
+    // SAFETY: with 0 it only reports the break.
+    unsafe { raw(libc::SYS_brk, [0]) }.unwrap_or(0).next_multiple_of(page_size().bytes())
+}
+
+/// The host's name.
+pub fn name() -> String {
+    uname().nodename().to_string_lossy().into_owned()
+}
+
+/// What tells this host from every other, and is the same in all its containers.
+pub fn identity() -> [u8; 16] {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let from_name = |_| {
+        name().bytes().fold(0, |hash: u128, byte| hash.wrapping_mul(257).wrapping_add(byte.into()))
+    };
+    u128::from_str_radix(&boot.trim().replace('-', ""), 16).unwrap_or_else(from_name).to_le_bytes()
+}
+
+/// Whether a fork leaves pinned pages with the parent, as it does for all mappings from Linux 5.12.
+pub fn copies_pinned_pages_on_fork() -> bool {
+    let release = uname().release().to_string_lossy().into_owned();
+    let numbers = release.split(|c: char| !c.is_ascii_digit()).take(2);
+    numbers.map(|number| number.parse().unwrap_or(0)).ge([5, 12])
+}
+
+/// A number above 0 that no other living thread of this process has.
+#[inline(always)]
+pub fn thread_identity() -> usize {
+    let identity;
+    // SAFETY: each only reads the thread pointer, which every thread has.
+    unsafe {
+        std::cfg_select! {
+            target_arch = "x86_64" => {
+                std::arch::asm!("mov {}, fs:0", out(reg) identity, options(nostack, readonly, preserves_flags));
+            }
+            target_arch = "aarch64" => {
+                std::arch::asm!("mrs {}, tpidr_el0", out(reg) identity, options(nostack, nomem, preserves_flags));
+            }
+            _ => { identity = libc::pthread_self() as usize; }
+        }
+    }
+    identity
+}
+
+/// Makes every other thread of this process pass a full memory fence. Returns whether it could.
+#[doc(alias = "membarrier")]
+pub fn barrier() -> bool {
+    membarrier(
+        libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED,
+        libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED,
+    )
+}
+
+/// Runs `command`, registering the process for it if that is still to be done.
+pub(crate) fn membarrier(command: i32, registration: i32) -> bool {
+    // SAFETY: the call touches no memory. Not libc's `syscall`, which may be half patched.
+    let run = |command: i32| unsafe { raw(libc::SYS_membarrier, [command as usize]).is_ok() };
+    run(command) || run(registration) && run(command)
+}
+
+/// Waits a little, and longer as `round` grows. It ends up asleep, so that a waiter of high
+/// priority cannot starve the thread that it waits for.
+pub fn pause(round: u32) {
+    match round {
+        0..8 => std::hint::spin_loop(),
+        8..64 => std::thread::yield_now(),
+        _ => {
+            let time = libc::timespec { tv_sec: 0, tv_nsec: 50_000 };
+            // SAFETY: it only reads the time. Unlike libc's, the call cannot cancel a hook's thread.
+            let _ = unsafe { raw(libc::SYS_nanosleep, [(&raw const time).expose_provenance()]) };
+        }
+    }
+}
+
+/// Waits a little for another process, which may take long. Returns the least time that the rounds
+/// before this one took.
+pub fn nap(round: u32) -> Duration {
+    const LONGEST: Duration = Duration::from_millis(1);
+    let long_naps = round.checked_sub(128);
+    long_naps.map_or_else(|| pause(round), |_| std::thread::sleep(LONGEST));
+    LONGEST * long_naps.unwrap_or(0)
+}
+
+/// The size of a transparent huge page, if the kernel has them.
+pub fn transparent_page_size() -> Option<PageSize> {
+    let text =
+        std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size").ok()?;
+    PageSize::new(text.trim().parse().ok()?)
+}

@@ -1,0 +1,75 @@
+//! Storage for the core's metadata, in pages that become resident only as they are used.
+#![allow(unsafe_code, reason = "a value borrows the pages that are kept beside it")]
+
+use std::ops::Deref;
+
+use pindown_core::{OutOfMemory, Storage};
+
+use crate::{Error, Pages};
+
+/// What a forked child sees in [`ZeroedPages`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InChild {
+    /// A copy of the parent's.
+    Copied,
+    /// Zeros, which close every fast path that reads them. Before Linux 4.14 it sees a copy.
+    Wiped,
+}
+
+/// The pages behind a [`Storage`].
+#[derive(Debug)]
+pub struct ZeroedPages(#[expect(dead_code, reason = "they are only dropped")] Pages);
+
+impl ZeroedPages {
+    /// Maps `bytes` of storage.
+    ///
+    /// # Safety
+    /// Whatever is given the storage is not used, or dropped, after the pages are dropped.
+    pub unsafe fn new(
+        bytes: usize,
+        child: InChild,
+    ) -> Result<(Self, Storage<'static>), OutOfMemory> {
+        let pages = Pages::new(bytes)?;
+        if child == InChild::Wiped {
+            let _ = pages.advise(libc::MADV_WIPEONFORK);
+        }
+        // SAFETY: the pages are fresh and never move, and the caller's promise covers the lifetime.
+        let storage = unsafe { Storage::from_zeroed(pages.start(), bytes) };
+        Ok((Self(pages), storage))
+    }
+}
+
+/// A value of the core, together with the storage that it borrows.
+///
+/// The value is held inline, so that a fast path reaches it with no further load.
+#[derive(Debug)]
+pub struct WithStorage<T> {
+    /// It comes first, and so is dropped first.
+    value: T,
+    _pages: ZeroedPages,
+}
+
+impl<T> WithStorage<T> {
+    /// Has `make` build the value in `bytes` of storage.
+    ///
+    /// # Safety
+    /// Only the value keeps the storage, and it lends no part of it for longer than it is borrowed.
+    pub unsafe fn new(
+        bytes: usize,
+        child: InChild,
+        make: impl FnOnce(Storage<'static>) -> Result<T, Error>,
+    ) -> Result<Self, Error> {
+        // SAFETY: the caller's promise, and the value is dropped before the pages.
+        let (_pages, storage) = unsafe { ZeroedPages::new(bytes, child) }?;
+        Ok(Self { value: make(storage)?, _pages })
+    }
+}
+
+impl<T> Deref for WithStorage<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}

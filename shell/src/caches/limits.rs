@@ -1,0 +1,58 @@
+//! What the settings, the kernel and the devices allow a cache.
+
+use pindown_core::Registrar;
+use pindown_core::cache::Config;
+use pindown_hal::{Device, Error, error, host};
+
+use crate::readers::MAX_READERS;
+use crate::settings::Settings;
+
+const DEFAULT_MAX_REGIONS: usize = 1 << 20;
+
+pub(crate) fn config(settings: &Settings, device: &Device) -> Result<Config, Error> {
+    let page_size = settings.page_size.unwrap_or_else(host::page_size);
+    if page_size < host::page_size() {
+        let least = host::page_size().bytes();
+        return Err(error!(InvalidInput, "page_size must be at least this system's, {least}"));
+    }
+    let max_regions = match settings.max_regions {
+        Some(usize::MAX) => Config::MAX_REGIONS,
+        other => other.unwrap_or(DEFAULT_MAX_REGIONS),
+    };
+    let max_bytes = settings.max_bytes.unwrap_or_else(|| {
+        host::memlock_limit().unwrap_or(usize::MAX).min(host::physical_bytes() / 4 * 3)
+    });
+
+    let mut config =
+        Config::new(page_size, max_regions.min(device.limits().max_regions), max_bytes);
+    config.widen_rights = settings.widen_rights;
+    // With no slots there is no shortest hit, which could not track its lease.
+    config.max_readers = if settings.check_leases { 0 } else { MAX_READERS };
+    // Four times what can be pinned, since buffers are scattered. Only what is used is resident.
+    config.index_pages = (max_bytes / 4096 * 4).clamp(1 << 16, 1 << 24).next_power_of_two();
+    config.validate()?;
+    Ok(config)
+}
+
+/// Why a fork can take pinned pages from this process, if it can.
+pub(super) fn fork_hazard(device: &Device) -> Option<String> {
+    match device {
+        #[cfg(feature = "verbs")]
+        Device::Verbs(verbs) => match verbs.fork_safety() {
+            pindown_hal::ForkSafety::Unprotected(reason) => Some(reason.clone()),
+            _ => None,
+        },
+        _ if host::copies_pinned_pages_on_fork() => None,
+        _ => Some("this kernel is older than 5.12".into()),
+    }
+}
+
+/// Whether `mprotect` would move a pool's private pages, and shared ones can take their place.
+///
+/// On the kernels in question only verbs is known to take shared pages. They also have to be hidden
+/// from children, which costs nothing only where a child lacks the pools' memory anyway.
+pub(super) fn needs_shared_pages(devices: &[Device]) -> bool {
+    devices.iter().all(|device| device.backend() == "verbs")
+        && !host::copies_pinned_pages_on_fork()
+        && host::mprotect_moves_pinned_pages()
+}

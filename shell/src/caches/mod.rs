@@ -1,0 +1,136 @@
+//! One context's registration caches: one for each rail, under one monitor and one budget.
+#![allow(unsafe_code, reason = "the caches borrow from the set that holds them")]
+
+mod lease;
+mod leased;
+mod limits;
+mod registration;
+mod user;
+
+pub(crate) use lease::CoreLease;
+pub use lease::{Lease, OwnedLease};
+pub(crate) use limits::config;
+pub(crate) use registration::{Registration, announce_release};
+pub(crate) use user::User;
+
+use std::cell::UnsafeCell;
+use std::fmt::Debug;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use pindown_core::cache::{self, Budget, Host};
+use pindown_hal::{FutexLock, Process, Subscription, ZeroedPages, host};
+
+use crate::diagnostics::Fallbacks;
+use crate::monitor::Monitors;
+use crate::{Access, CacheError, Device, DeviceError, Keys, Limit, PageSize, Span};
+use leased::LeasedRanges;
+
+pub(crate) type Cache = cache::Cache<'static, Device, FutexLock>;
+
+/// Memory that stays registered until its owner says otherwise, as the pools' does.
+pub(crate) trait OwnedMemory: Debug + Send + Sync {
+    /// Deregisters some that is not in use, and returns whether it did.
+    fn make_room(&self, caches: &Caches) -> bool;
+
+    /// Deregisters all of it, since the caches' last user has gone.
+    fn shut_down(&self, caches: &Caches);
+}
+
+/// The caches, and everything that they borrow. Only a [`User`] lends it out.
+#[derive(Debug)]
+pub(crate) struct Caches {
+    /// Written only by [`User::open`] and by the drop of the last user, when nothing else has it.
+    open: UnsafeCell<Open>,
+    users: AtomicUsize,
+    /// The users that are a [`Registration`]. Each is counted here for a moment longer than there.
+    registrations: Arc<AtomicUsize>,
+    owned: Arc<dyn OwnedMemory>,
+    pub(crate) monitors: Monitors,
+    pub(crate) budget: Budget,
+    pub(crate) process: &'static Process,
+    pub(crate) fallbacks: Arc<Fallbacks>,
+    /// Present under `check_leases`.
+    pub(crate) leased: Option<LeasedRanges>,
+    pub(crate) page_size: PageSize,
+    /// Whether a fork can take pinned pages from this process.
+    pub(crate) needs_fork_protection: bool,
+    /// Whether pools are made of shared pages, which `mprotect` cannot move.
+    pub(crate) needs_shared_pages: bool,
+}
+
+// SAFETY: `open` is only read while more than one thread can reach it.
+unsafe impl Sync for Caches {}
+
+/// The fields are dropped in this order, since each borrows the next.
+#[derive(Debug, Default)]
+struct Open {
+    /// What lets the hooks and the userfaultfd reach the caches.
+    subscriptions: Vec<Subscription>,
+    /// One for each rail that has a device.
+    caches: Vec<Cache>,
+    storage: Vec<ZeroedPages>,
+}
+
+impl Caches {
+    /// Each rail's cache, in order.
+    #[inline]
+    pub(crate) fn all(&self) -> &[Cache] {
+        // SAFETY: see the field.
+        unsafe { &(*self.open.get()).caches }
+    }
+
+    /// Registers memory of pindown's own with every rail. After a failure, revoke it.
+    pub(crate) fn pin_owned(&self, span: Span, access: Access) -> Result<Vec<Keys>, CacheError> {
+        self.all().iter().map(|cache| Ok(cache.pin_owned(span, access)?.key())).collect()
+    }
+
+    /// Does `work` with every cache, even after a failure, and returns the first failure.
+    pub(crate) fn on_every_rail(
+        &self,
+        work: impl Fn(&Cache) -> Result<(), CacheError>,
+    ) -> Result<(), CacheError> {
+        self.all().iter().map(work).fold(Ok(()), Result::and)
+    }
+
+    /// Notes a new lease, and returns whether leases are being checked.
+    #[inline(always)]
+    pub(crate) fn track(&self, address: usize, len: usize) -> bool {
+        let leased = self.leased.as_ref().filter(|_| !self.process.is_inherited());
+        leased.inspect(|leased| leased.add(address, len)).is_some()
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn untrack(&self, address: usize, len: usize) {
+        // In a forked child, a thread that is gone may hold the lock.
+        if let Some(leased) = self.leased.as_ref().filter(|_| !self.process.is_inherited()) {
+            leased.remove(address, len);
+        }
+    }
+}
+
+// SAFETY: `membarrier` returns only when every running thread of the process has fenced.
+unsafe impl Host for Caches {
+    fn barrier(&self) -> bool {
+        host::barrier()
+    }
+
+    fn pause(&self, round: u32) {
+        host::pause(round);
+    }
+
+    fn is_inherited(&self) -> bool {
+        self.process.is_inherited()
+    }
+
+    fn relieve(&self, limit: Limit) -> bool {
+        let is_shared = !matches!(limit, Limit::Regions(_));
+        is_shared && self.all().iter().any(|cache| cache.evict() == Ok(true))
+            || self.owned.make_room(self)
+    }
+
+    fn deregistration_failed(&self, pages: Span, cause: DeviceError) {
+        log::error!("cannot deregister {pages}, which stays pinned: {cause}");
+    }
+}

@@ -1,0 +1,265 @@
+//! The handle that a program holds, which wires the monitor, the caches and the pools together.
+
+mod backend;
+mod pools;
+mod rails;
+mod statistics;
+
+pub use rails::Rail;
+pub use statistics::Statistics;
+
+use std::sync::Arc;
+
+use pindown_core::rails::Network;
+use pindown_hal::error;
+
+use crate::caches::{self, Cache, User};
+use crate::diagnostics::Fallbacks;
+use crate::monitor::Monitors;
+use crate::pool::Pools;
+use crate::{Access, CacheError, Device, Error, Lease, Request, Settings, Span, Switch, readers};
+
+/// A device, its registration cache and its pools of registered memory, for any number of threads.
+///
+/// It may have up to eight devices, which are called rails. Calls that name none use the first.
+///
+/// Pinning reads and writes no memory, so it is safe. Using a key is not: while a transfer runs,
+/// or a peer holds an rkey, the memory belongs to the device. A key covers whole pages.
+///
+/// In a forked child, every call on an inherited context fails or does nothing.
+///
+/// ```
+/// use pindown::{Access, Context, Settings};
+///
+/// let mut settings = Settings::default();
+/// settings.set("monitor", "manual")?;
+/// let context = Context::open(&settings)?;
+/// let buffer = vec![0_u8; 8192];
+/// for _ in 0..3 {
+///     let _lease = context.pin(buffer.as_ptr(), buffer.len(), Access::REMOTE_READ)?;
+/// }
+/// assert_eq!(context.statistics()?.cache.hits, 2);
+/// // Under `manual`, the program says when a buffer goes.
+/// context.revoke(buffer.as_ptr(), buffer.len())?;
+/// # Ok::<(), pindown::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Context {
+    pools: Arc<Pools>,
+    pub(crate) caches: User,
+    /// With a monitor, and once it has been lost.
+    networks: Box<[Network; 2]>,
+}
+
+#[inline(always)]
+fn request(address: *const u8, len: usize, access: Access) -> Request {
+    Request::new(address.expose_provenance(), len, access)
+}
+
+impl Context {
+    /// Opens the back end that `settings` ask for.
+    pub fn open(settings: &Settings) -> Result<Self, Error> {
+        let fallbacks = Fallbacks::default();
+        let rails = backend::open(settings, &fallbacks)?.into_iter().map(Rail::from).collect();
+        Self::new(rails, settings, fallbacks)
+    }
+
+    fn new(rails: Vec<Rail>, settings: &Settings, fallbacks: Fallbacks) -> Result<Self, Error> {
+        // Whatever can be refused comes before the monitors, since hooks cannot be taken back.
+        let links: Vec<_> = rails.iter().map(|rail| rail.link).collect();
+        let unmonitored = Network::new(&links, rails::policy(settings))?;
+        let is_in_order = rails.is_sorted_by_key(|rail| rail.device.is_none());
+        let devices: Vec<_> = rails.into_iter().filter_map(|rail| rail.device).collect();
+        let configs = devices.iter().map(|device| caches::config(settings, device));
+        let mut configs = configs.collect::<Result<Vec<_>, _>>()?;
+        if devices.is_empty() || !is_in_order {
+            return Err(error!(
+                InvalidInput,
+                "the first rail needs a device, and those without one come last"
+            ));
+        }
+
+        let fallbacks = Arc::new(fallbacks);
+        let monitors = Monitors::start(settings, Arc::clone(&fallbacks))?;
+        let mut policy = *unmonitored.policy();
+        (policy.leave_pinned, policy.leave_pinned_pipeline) = monitors.what_stays(settings);
+        let networks = Box::new([Network::new(&links, policy)?, unmonitored]);
+        // Without a monitor the cache keeps nothing anyway, and counts the reason.
+        let leaves_pinned = settings.leave_pinned != Switch::Off && !policy.leave_pinned_pipeline;
+        configs.iter_mut().for_each(|config| config.leave_pinned = leaves_pinned);
+
+        let pools = Arc::new(Pools::new(settings, &fallbacks));
+        let caches = User::open(
+            (devices, configs),
+            monitors,
+            pools.clone(),
+            fallbacks,
+            settings.check_leases,
+        )?;
+        Ok(Self { pools, caches, networks })
+    }
+
+    /// Opens a context over `device`: an adopted protection domain or ring, or the program's own
+    /// registrar. The settings that choose a device play no part.
+    pub fn with_device(device: Device, settings: &Settings) -> Result<Self, Error> {
+        Self::with_rails([device], settings)
+    }
+
+    /// Opens a context over one to eight rails.
+    ///
+    /// Each device has its own cache, and they share the monitor and the limit on pinned bytes.
+    /// Rails that need no key come last.
+    pub fn with_rails(
+        rails: impl IntoIterator<Item = impl Into<Rail>>,
+        settings: &Settings,
+    ) -> Result<Self, Error> {
+        Self::new(rails.into_iter().map(Into::into).collect(), settings, Fallbacks::default())
+    }
+
+    /// The device of each rail.
+    pub fn devices(&self) -> impl Iterator<Item = &Device> {
+        self.caches.all().iter().map(Cache::registrar)
+    }
+
+    /// The device that the keys are for.
+    pub fn device(&self) -> &Device {
+        self.caches.first().registrar()
+    }
+
+    /// Leases a region that covers the `len` bytes at `address`, registering one if need be.
+    #[inline(always)]
+    pub fn pin(
+        &self,
+        address: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Lease<'_>, CacheError> {
+        self.caches.pin(request(address, len, access))
+    }
+
+    /// Pins every one of `requests` or none, with at most one system call for all the hits.
+    pub fn pin_batch(&self, requests: &[Request]) -> Result<Vec<Lease<'_>>, CacheError> {
+        let mut leases = Vec::with_capacity(requests.len());
+        self.caches.first().pin_batch(readers::assigned(), requests, |request, lease| {
+            leases.push(Lease::new(lease, &self.caches, request));
+        })?;
+        Ok(leases)
+    }
+
+    /// Leases a region that covers the buffer, if there is one. It never registers.
+    pub fn lookup(
+        &self,
+        address: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Option<Lease<'_>>, CacheError> {
+        let lease = self.caches.first().lookup(readers::assigned(), address.addr(), len, access)?;
+        Ok(lease.map(|lease| Lease::new(lease, &self.caches, request(address, len, access))))
+    }
+
+    /// Registers the buffer for this lease alone, past the cache but within its limits.
+    #[doc(alias = "bypass")]
+    pub fn pin_uncached(
+        &self,
+        address: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Lease<'_>, CacheError> {
+        let lease = self.caches.first().pin_uncached(address.expose_provenance(), len, access)?;
+        Ok(Lease::new(lease, &self.caches, request(address, len, access)))
+    }
+
+    /// Leases a region that outlasts its leases and is never evicted.
+    ///
+    /// That holds under any monitor and in any kind of mapping. The caller vouches for the pages,
+    /// and calls [`revoke`](Self::revoke) or [`invalidate`](Self::invalidate) before it releases
+    /// them.
+    pub fn pin_persistent(
+        &self,
+        address: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Lease<'_>, CacheError> {
+        let lease = self.caches.first().pin_persistent(address.expose_provenance(), len, access)?;
+        Ok(Lease::new(lease, &self.caches, request(address, len, access)))
+    }
+
+    /// Reports that these bytes are about to be released, so that no region touching them is used
+    /// again. Leases keep their keys.
+    ///
+    /// It does not allocate, log or deregister, so an allocator or a registrar may call it.
+    pub fn invalidate(&self, address: *const u8, len: usize) {
+        if let Some(span) = clipped(address, len) {
+            self.caches.all().iter().for_each(|cache| cache.invalidate(span));
+        }
+    }
+
+    /// Deregisters every region that touches these bytes. After `Ok`, none of their keys works.
+    pub fn revoke(&self, address: *const u8, len: usize) -> Result<(), CacheError> {
+        let Some(span) = clipped(address, len) else { return Ok(()) };
+        let outcome = self.caches.on_every_rail(|cache| cache.revoke(span));
+        self.caches.monitors.end_idle_watches(span);
+        outcome
+    }
+
+    /// Revokes everything but the keys of pools, and stops watching what no context has cached.
+    pub fn flush(&self) -> Result<(), CacheError> {
+        let outcome = self.caches.on_every_rail(Cache::flush);
+        self.caches.monitors.end_idle_watches(Span::ALL);
+        outcome
+    }
+
+    /// Deregisters what was invalidated and is not leased, and returns how many regions that was.
+    /// Misses do this too, so only a program that never misses needs to call it.
+    pub fn collect(&self) -> Result<usize, CacheError> {
+        self.caches.all().iter().map(Cache::collect).sum()
+    }
+
+    /// The counters, the monitor and the fallbacks.
+    pub fn statistics(&self) -> Result<Statistics, CacheError> {
+        let (cache, monitor) = (self.caches.first().statistics()?, self.caches.monitors.kind());
+        let fallback_errors = self.caches.fallbacks.errors();
+        Ok(Statistics {
+            cache,
+            rails: self.caches.all().iter().map(Cache::statistics).collect::<Result<_, _>>()?,
+            monitor,
+            leave_pinned: self.network().policy().leave_pinned,
+            leave_pinned_pipeline: self.network().policy().leave_pinned_pipeline,
+            fallbacks: fallback_errors.iter().map(Error::to_string).collect(),
+            fallback_errors,
+        })
+    }
+
+    /// Whether this is a forked child's copy, on which every call fails or does nothing.
+    pub fn is_inherited(&self) -> bool {
+        self.caches.process.is_inherited()
+    }
+
+    /// Closes the context, as dropping it does, and says whether everything was deregistered.
+    ///
+    /// Owned leases, pools and blocks keep their regions and the device until they are dropped.
+    pub fn close(self) -> Result<(), CacheError> {
+        let flushed = self.flush();
+        let pools = match self.caches.is_last() && !self.is_inherited() {
+            true => self.pools.close(&self.caches),
+            false => self.pools.trim(&self.caches).map(drop),
+        };
+        match flushed.and(pools) {
+            Err(CacheError::Inherited) => Ok(()),
+            result => result,
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        self.pools.show_leaks(&self.caches);
+        // Failures are logged, and what is leased goes with its last lease.
+        let _ = self.flush();
+    }
+}
+
+/// A range that wraps still releases whatever lies up to the end.
+fn clipped(address: *const u8, len: usize) -> Option<Span> {
+    Span::between(address.addr(), address.addr().saturating_add(len))
+}

@@ -1,0 +1,183 @@
+//! Spreading a large message over several devices.
+
+use std::cell::Cell;
+
+use pindown_core::cache::Reader;
+use pindown_core::rails::{self, Link, Network, Policy, Rails};
+use pindown_hal::FutexLock;
+
+use super::{Context, request};
+use crate::caches::CoreLease;
+use crate::transfer::Tracked;
+use crate::{
+    Access, CacheError, Choice, Device, Lease, Pipeline, Plan, RailKey, Request, Route, Settings,
+    readers,
+};
+
+/// One way out of the host, for [`Context::with_rails`]. A [`Device`] converts into one.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Rail {
+    /// What registers memory for it, unless it needs no key.
+    pub device: Option<Device>,
+    /// What it can carry. For verbs, that is read from the port.
+    pub link: Link,
+}
+
+impl Rail {
+    /// A rail that needs no key, such as shared memory, with `bandwidth` in Mbit/s.
+    pub fn keyless(bandwidth: u32) -> Self {
+        let mut link = Link::UNKNOWN;
+        link.bandwidth = bandwidth;
+        Self { device: None, link }
+    }
+}
+
+impl From<Device> for Rail {
+    fn from(device: Device) -> Self {
+        Self { link: device.link(), device: Some(device) }
+    }
+}
+
+/// Where this thread's next message starts among the rails.
+#[inline]
+fn turn() -> usize {
+    thread_local!(static TURN: Cell<usize> = const { Cell::new(0) });
+    TURN.replace(TURN.get().wrapping_add(1))
+}
+
+/// The policy of the settings, while nothing stays cached.
+pub(super) fn policy(settings: &Settings) -> Policy {
+    let mut policy = Policy::DEFAULT;
+    (policy.max_rdma_per_request, policy.leave_pinned) = (settings.max_rdma_per_request, false);
+    (policy.min_pipeline_size, policy.fragment_size) =
+        (settings.min_pipeline_size, settings.fragment_size);
+    policy.pipeline_depth = settings.pipeline_depth;
+    policy
+}
+
+impl Context {
+    #[inline]
+    pub(super) fn network(&self) -> &Network {
+        &self.networks[usize::from(self.caches.monitors.is_lost())]
+    }
+
+    #[inline]
+    fn rails(&self) -> Rails<'_, 'static, Device, FutexLock> {
+        Rails::new(self.network(), self.caches.all())
+    }
+
+    /// Plans a cached message with no lock. It cannot track the plan, so `check_leases` stops it.
+    #[inline(always)]
+    fn try_plan(&self, turn: usize, request: Request) -> Option<Plan<'_>> {
+        self.caches.leased.is_none().then_some(())?;
+        Some(Plan {
+            inner: self.rails().try_plan(readers::current(), turn, request)?,
+            _tracked: Tracked::NONE,
+        })
+    }
+
+    /// The best way to send a message: over regions that cover it; else registered whole, if
+    /// `leave_pinned` is in effect and it fits the limits, or it is small; else as fragments.
+    pub fn route(
+        &self,
+        address: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Route<'_>, CacheError> {
+        let (request, turn) = (request(address, len, access), turn());
+        match self.try_plan(turn, request) {
+            Some(plan) => Ok(Route::Direct(plan)),
+            None => self.route_slowly(turn, request),
+        }
+    }
+
+    #[inline(never)]
+    fn route_slowly(&self, turn: usize, request: Request) -> Result<Route<'_>, CacheError> {
+        let route = self.rails().route(readers::assigned(), turn, request)?;
+        let _tracked = Tracked::new(&self.caches, request);
+        Ok(match route {
+            rails::Route::Direct(inner) => Route::Direct(Plan { inner, _tracked }),
+            rails::Route::Pipelined(inner) => {
+                Route::Pipelined(Pipeline { inner: inner.into(), _tracked })
+            }
+        })
+    }
+
+    /// Takes the rails that have the message registered, need no key, or under `leave_pinned` can
+    /// register it. One that fails is skipped, and that is an error only if none is left.
+    pub fn choose_rails(
+        &self,
+        address: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Choice<'_>, CacheError> {
+        let (request, turn) = (request(address, len, access), turn());
+        if let Some(plan) = self.try_plan(turn, request) {
+            return Ok(Choice::Rails(plan));
+        }
+        let choice = self.rails().choose_rails(readers::assigned(), turn, request)?;
+        Ok(choice.map(|inner| Plan { inner, _tracked: Tracked::new(&self.caches, request) }))
+    }
+
+    /// The message as fragments, whatever is registered.
+    pub fn pipeline(
+        &self,
+        address: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Pipeline<'_>, CacheError> {
+        let request = request(address, len, access);
+        let inner = self.rails().pipeline(turn(), request)?.into();
+        Ok(Pipeline { inner, _tracked: Tracked::new(&self.caches, request) })
+    }
+
+    fn on_rail<'c>(
+        &'c self,
+        pin: impl FnOnce(
+            &Rails<'c, 'static, Device, FutexLock>,
+            Reader,
+            usize,
+            Request,
+        ) -> Result<RailKey<CoreLease<'c>>, CacheError>,
+        rail: usize,
+        request: Request,
+    ) -> Result<RailKey<Lease<'c>>, CacheError> {
+        let key = pin(&self.rails(), readers::assigned(), rail, request)?;
+        Ok(key.map(|lease| Lease::new(lease, &self.caches, request)))
+    }
+
+    /// A key on one rail, registered now if need be, whatever `leave_pinned` says.
+    pub fn pin_on(
+        &self,
+        rail: usize,
+        address: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<RailKey<Lease<'_>>, CacheError> {
+        self.on_rail(Rails::pin_on, rail, request(address, len, access))
+    }
+
+    /// A key for one fragment on one rail, as the receiver of a pipeline needs. It stays cached
+    /// only under `leave_pinned_pipeline`.
+    pub fn pin_fragment(
+        &self,
+        rail: usize,
+        address: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<RailKey<Lease<'_>>, CacheError> {
+        self.on_rail(Rails::pin_fragment, rail, request(address, len, access))
+    }
+
+    /// The smallest region of one rail that covers the buffer, or under `leave_pinned` a new one.
+    pub fn pin_tightest(
+        &self,
+        rail: usize,
+        address: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<RailKey<Lease<'_>>, CacheError> {
+        self.on_rail(Rails::pin_tightest, rail, request(address, len, access))
+    }
+}
