@@ -2,10 +2,13 @@
 
 mod calls;
 mod child;
+mod counting;
 mod library;
+pub mod needs;
 
 pub use calls::{Way, is_cached, is_hit_unchecked, key};
 pub use child::{Child, in_child};
+pub use counting::system_calls_of;
 pub use library::Library;
 
 use std::process::Command;
@@ -142,6 +145,9 @@ macro_rules! under_monitors {
         mod $module {
             $(#[test]
             fn $test() {
+                if pindown::Monitor::$monitor != pindown::Monitor::Hooks {
+                    $crate::needs!(Userfaultfd);
+                }
                 $crate::isolated(|| super::$test(pindown::Monitor::$monitor));
             })*
         }
@@ -258,6 +264,7 @@ macro_rules! on_real_devices {
         mod io_uring {
             $(#[test]
             fn $test() {
+                $crate::needs!(IoUring);
                 $crate::isolated(|| super::$test(pindown::Backend::IoUring));
             })*
         }

@@ -10,7 +10,7 @@ use pindown::{
 };
 use pindown_tests::{
     Buffer, Library, Numbering, Way, confine, in_child, is_cached, is_hit_unchecked, is_monitored,
-    isolated, isolated_with, key, numbering, page, under,
+    isolated, isolated_with, key, needs, numbering, page, system_calls_of, under,
 };
 
 fn parsed(text: &str) -> Settings {
@@ -38,6 +38,7 @@ fn assert_gets(settings: &Settings, monitor: Monitor, patches: bool) {
 
 #[test]
 fn with_no_settings_every_kind_of_libcs_memory_hits_with_no_system_call() {
+    needs!(Userfaultfd, SeccompListener);
     isolated(|| {
         static mut STATIC: [u8; 1 << 18] = [0; _];
         let (older, on_stack) = (Buffer::new(1), [1_u8; 100]);
@@ -53,7 +54,8 @@ fn with_no_settings_every_kind_of_libcs_memory_hits_with_no_system_call() {
             on_stack.as_ptr().addr(),
             (&raw const STATIC).addr() + (1 << 17),
         ] {
-            assert!(is_hit_unchecked(&context, address));
+            let first = key(&context, address);
+            assert_eq!(system_calls_of(|| assert_eq!(key(&context, address), first)), []);
         }
         assert_eq!(context.statistics().unwrap().monitor, Monitor::Layered);
     });
@@ -61,6 +63,7 @@ fn with_no_settings_every_kind_of_libcs_memory_hits_with_no_system_call() {
 
 #[test]
 fn releases_that_go_round_libc_are_still_seen() {
+    needs!(Userfaultfd);
     isolated(|| {
         let releases: [fn(usize); 2] = [
             // SAFETY: the page is the test's.
@@ -86,6 +89,7 @@ fn releases_that_go_round_libc_are_still_seen() {
 
 #[test]
 fn a_file_that_was_put_over_libcs_memory_round_libc_is_not_cached() {
+    needs!(Userfaultfd);
     isolated(|| {
         let context = numbering(&Settings::default());
         let (address, flags) =
@@ -96,6 +100,7 @@ fn a_file_that_was_put_over_libcs_memory_round_libc_is_not_cached() {
                 .unwrap()
         };
         assert!(!is_cached(&context, address));
+        assert!(is_cached(&context, Way::Libc.map(1)), "nothing at all is cached");
     });
 }
 
@@ -120,6 +125,7 @@ fn in_a_container_only_fastest_takes_hooks_alone() {
 
 #[test]
 fn two_copies_of_pindown_share_a_mapping_and_neither_goes_stale() {
+    needs!(Userfaultfd);
     isolated(|| {
         let (context, buffer) = (numbering(&Settings::default()), Buffer::new(2));
         let (_, their_key) = Library::plugin_with(c"");
@@ -162,8 +168,11 @@ impl Watcher for Arena {
 fn the_programs_own_watcher_comes_first_and_the_monitor_takes_the_rest() {
     isolated(|| {
         for (monitor, at_work) in
-            [(Monitor::Auto, Monitor::Layered), (Monitor::None, Monitor::Manual)]
+            [(Monitor::None, Monitor::Manual), (Monitor::Auto, Monitor::Layered)]
         {
+            if monitor == Monitor::Auto {
+                needs!(Userfaultfd);
+            }
             // No monitor of pindown's would cache this.
             let (own, other, mut settings) = (Buffer::new(1), Buffer::new(1), under(monitor));
             own.protect(libc::PROT_NONE);
@@ -189,6 +198,7 @@ fn the_programs_own_watcher_comes_first_and_the_monitor_takes_the_rest() {
 #[test]
 #[ignore = "needs GCC's libasan.so.8"]
 fn an_allocator_that_goes_round_libc_never_gets_an_old_key() {
+    needs!(Userfaultfd);
     // With no quarantine, a freed block's address is reused at once.
     let variables =
         [("LD_PRELOAD", "libasan.so.8"), ("ASAN_OPTIONS", "detect_leaks=0:quarantine_size_mb=0")];
@@ -215,6 +225,7 @@ mod checked {
 
     #[test]
     fn the_settings_of_1_0_keep_their_meaning() {
+        needs!(Userfaultfd);
         isolated(|| {
             for (text, monitor, patches) in [
                 ("", Monitor::Layered, true),
@@ -246,6 +257,7 @@ mod checked {
 
     #[test]
     fn memory_of_unknown_origin_is_checked_and_leaves_the_rest_unchecked() {
+        needs!(Userfaultfd);
         isolated(|| {
             let context = numbering(&Settings::default());
             let [known, unknown] = [Way::Libc.map(1), Way::Inline.map(1)];
@@ -259,6 +271,7 @@ mod checked {
 
     #[test]
     fn after_an_unmap_round_libc_everything_is_cached_and_checked() {
+        needs!(Userfaultfd);
         isolated(|| {
             let (context, buffer) = (numbering(&Settings::default()), Buffer::new(2));
             key(&context, buffer.at(0).addr());

@@ -10,7 +10,8 @@ use pindown::{
 use pindown_core::conformance;
 use pindown_hal::{Anonymous, FutexLock, Pages, host};
 use pindown_tests::{
-    Buffer, forbid, hole, isolated, limit_memlock, on_real_devices, page, settings, status_bytes,
+    Buffer, forbid, hole, isolated, limit_memlock, needs, on_real_devices, page, settings,
+    status_bytes,
 };
 
 on_real_devices!(
@@ -137,6 +138,7 @@ fn mlock_is_the_last_resort_and_says_why() {
 
 #[test]
 fn a_range_above_the_devices_largest_is_refused_whole() {
+    needs!(IoUring);
     let mut settings = settings(Backend::IoUring, Monitor::Manual);
     settings.max_bytes = Some(usize::MAX);
     let context = Context::open(&settings).unwrap();
@@ -149,6 +151,7 @@ fn a_range_above_the_devices_largest_is_refused_whole() {
 
 #[test]
 fn an_adopted_ring_submits_with_the_keys() {
+    needs!(IoUring);
     let mut ring = ::io_uring::IoUring::new(2).unwrap();
     // SAFETY: the ring is open during the call.
     let buffers = FixedBuffers::adopt(unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) }).unwrap();

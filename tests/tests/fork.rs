@@ -6,7 +6,8 @@ use std::thread;
 
 use pindown::{Access, Backend, CacheError, Context, DeviceError, Monitor, Registrar};
 use pindown_tests::{
-    Buffer, in_child, is_monitored, isolated, numbering, on_real_devices, settings,
+    Buffer, in_child, is_monitored, isolated, needs, numbering, on_real_devices, patiently,
+    settings,
 };
 
 on_real_devices!(
@@ -16,6 +17,7 @@ on_real_devices!(
 );
 
 fn forking_while_threads_pin_and_unmap(backend: Backend) {
+    needs!(Userfaultfd);
     for monitor in [Monitor::Userfaultfd, Monitor::Hooks, Monitor::Both] {
         let (settings, buffer, is_over) =
             (settings(backend, monitor), Buffer::new(1), AtomicBool::new(false));
@@ -23,7 +25,7 @@ fn forking_while_threads_pin_and_unmap(backend: Backend) {
         let churn = || {
             while !is_over.load(Relaxed) {
                 let buffer = Buffer::new(1);
-                (0..2).for_each(|_| drop(buffer.pin(&context)));
+                (0..2).for_each(|_| drop(patiently(|| buffer.pin(&context))));
             }
         };
         let child = || {
@@ -50,6 +52,7 @@ fn forking_while_threads_pin_and_unmap(backend: Backend) {
 }
 
 fn a_child_that_closes_everything_leaves_the_parents_keys_alone(backend: Backend) {
+    needs!(Userfaultfd);
     let (settings, buffer) = (settings(backend, Monitor::Auto), Buffer::new(1));
     let context = Context::open(&settings).unwrap();
     let owned = buffer.pin(&context).unwrap().into_owned().unwrap();
@@ -71,6 +74,7 @@ fn a_child_that_closes_everything_leaves_the_parents_keys_alone(backend: Backend
 /// Rust's threads take a lock of the whole process as they start and end.
 #[test]
 fn a_child_can_open_a_context_though_threads_were_starting_at_the_fork() {
+    needs!(Userfaultfd);
     isolated(|| {
         let (settings, is_over) =
             (settings(Backend::Auto, Monitor::Userfaultfd), AtomicBool::new(false));
@@ -99,6 +103,7 @@ fn a_child_can_open_a_context_though_threads_were_starting_at_the_fork() {
 
 #[test]
 fn the_parent_can_close_and_unmap_while_a_child_lives_even_after_a_raw_clone() {
+    needs!(Userfaultfd);
     isolated(|| {
         // SAFETY: the children make only system calls and a pin, which does not allocate.
         let ways: [fn() -> i32; 2] = [
@@ -109,10 +114,11 @@ fn the_parent_can_close_and_unmap_while_a_child_lives_even_after_a_raw_clone() {
             let (context, buffer) =
                 (numbering(&settings(Backend::Auto, Monitor::Userfaultfd)), Buffer::new(1));
             drop((
-                buffer.pin(&context),
-                context.pin_persistent(buffer.at(0), 1, Default::default()),
+                buffer.pin(&context).unwrap(),
+                context.pin_persistent(buffer.at(0), 1, Default::default()).unwrap(),
             ));
-            drop(context.pin(buffer.at(0), 1, Default::default()));
+            assert!(context.lookup(buffer.at(0), 1, Default::default()).unwrap().is_some());
+            drop(context.pin(buffer.at(0), 1, Default::default()).unwrap());
             let (mut from_parent, mut to_child) = std::io::pipe().unwrap();
             let child = fork();
             if child == 0 {

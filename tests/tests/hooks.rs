@@ -189,13 +189,17 @@ fn a_signal_handler_may_map_and_unmap_in_the_middle_of_a_hook() {
                 }
                 is_over.store(true, Relaxed);
             });
+            let mut interrupted = 0;
             while !is_over.load(Relaxed) {
                 let (old, handled) = (key(&context, VICTIM.load(Relaxed)), HANDLED.load(Relaxed));
                 other.replace();
-                assert!(
-                    HANDLED.load(Relaxed) == handled || key(&context, VICTIM.load(Relaxed)) != old
-                );
+                if HANDLED.load(Relaxed) != handled {
+                    assert_ne!(key(&context, VICTIM.load(Relaxed)), old);
+                    interrupted += 1;
+                }
             }
+            assert!(interrupted > 0, "no signal arrived during a hooked call");
+            assert!(is_cached(&context, VICTIM.load(Relaxed)));
         });
     });
 }

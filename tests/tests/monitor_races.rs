@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use pindown::{Access, Context, Device, DeviceError, Keys, Monitor, Registrar, Span};
-use pindown_tests::{Buffer, Way, key, numbering, under, under_monitors};
+use pindown_tests::{Buffer, Way, is_hit_unchecked, key, needs, numbering, under, under_monitors};
 
 under_monitors!(layered Layered, userfaultfd Userfaultfd, hooks Hooks, both Both: [
     no_key_is_older_than_its_mapping,
@@ -55,10 +55,13 @@ fn no_key_is_older_than_its_mapping(monitor: Monitor) {
         assert_eq!(context.statistics().unwrap().monitor, monitor, "before {map:?}, {unmap:?}");
         thread::scope(|scope| (0..3).for_each(|_| _ = scope.spawn(|| churn(map, unmap))));
     }
+    // A cache that kept nothing could not give an old key.
+    assert!(context.statistics().unwrap().cache.hits > 0);
 }
 
 fn contexts_come_and_go_while_memory_is_released(monitor: Monitor) {
     let (buffer, is_over) = (Buffer::new(2), AtomicBool::new(false));
+    let was_ever_cached = AtomicBool::new(false);
     thread::scope(|scope| {
         scope.spawn(|| {
             while !is_over.load(SeqCst) {
@@ -70,6 +73,7 @@ fn contexts_come_and_go_while_memory_is_released(monitor: Monitor) {
         let use_one = || {
             let (context, address) = (numbering(&under(monitor)), buffer.at(0).addr());
             let old = key(&context, address);
+            was_ever_cached.fetch_or(key(&context, address) == old, SeqCst);
             // SAFETY: as above.
             unsafe { Way::Libc.discard(address) };
             key(&context, address) != old
@@ -78,11 +82,13 @@ fn contexts_come_and_go_while_memory_is_released(monitor: Monitor) {
         is_over.store(true, SeqCst);
         assert!(outcome.unwrap());
     });
+    assert!(was_ever_cached.load(SeqCst));
     assert_eq!(numbering(&under(monitor)).statistics().unwrap().monitor, monitor);
 }
 
 #[test]
 fn by_default_other_threads_releases_never_cost_a_hit_its_key_or_a_system_call() {
+    needs!(Userfaultfd);
     pindown_tests::isolated(|| {
         let (context, buffer) = (numbering(&under(Monitor::Auto)), Buffer::new(8));
         let (first, is_over) = (key(&context, buffer.at(0).addr()), AtomicBool::new(false));
@@ -109,6 +115,7 @@ fn by_default_other_threads_releases_never_cost_a_hit_its_key_or_a_system_call()
 
 #[test]
 fn by_default_a_program_that_only_uses_libc_never_loses_its_unchecked_hits() {
+    needs!(Userfaultfd);
     pindown_tests::isolated(|| {
         // The second watches whole mappings, with whatever is being unmapped in them.
         let contexts = [Monitor::Auto, Monitor::Userfaultfd].map(|it| numbering(&under(it)));
@@ -125,5 +132,6 @@ fn by_default_a_program_that_only_uses_libc_never_loses_its_unchecked_hits() {
             contexts.iter().cycle().take(4).for_each(|it| _ = scope.spawn(|| churn(it)))
         });
         assert_eq!(contexts[0].statistics().unwrap().monitor, Monitor::Layered);
+        assert!(is_hit_unchecked(&contexts[0], Way::Libc.map(1)));
     });
 }

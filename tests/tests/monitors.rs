@@ -14,7 +14,8 @@ use pindown_core::cache::{Cache, Config, Environment, Host, Reader};
 use pindown_hal::{FutexLock, Process, Tracker, host};
 use pindown_tests::{
     Buffer, Numbering, Way, entries, forbid, forbid_mapping_queries, is_cached, is_monitored,
-    isolated, key, mapping_count, numbering, page, status_bytes, under, under_monitors, until,
+    isolated, key, mapping_count, needs, numbering, page, status_bytes, system_calls_of, under,
+    under_monitors, until,
 };
 
 const WRITE: Access = Access::REMOTE_WRITE;
@@ -69,7 +70,7 @@ fn many_regions_in_one_mapping_all_stay_cached(monitor: Monitor) {
 
 fn a_mapping_can_grow_after_its_middle_was_pinned(monitor: Monitor) {
     let (context, buffer) = (numbering(&under(monitor)), Buffer::new(8));
-    drop(context.pin(buffer.at(3), 1, WRITE).unwrap());
+    assert!(is_cached(&context, buffer.at(3).addr()));
     // SAFETY: the pages are ours, and the buffer is forgotten.
     let grown = unsafe {
         libc::mremap(buffer.at(0).cast(), 8 * page(), 4096 * page(), libc::MREMAP_MAYMOVE)
@@ -247,6 +248,7 @@ fn many_small_mappings_never_reach_the_kernels_limit(monitor: Monitor) {
         drop(context.pin(address.cast(), 1, WRITE).unwrap());
     }
     assert!(mapping_count() < limit / 4 * 3);
+    assert!(context.statistics().unwrap().cache.regions > 1000, "too little was cached");
 }
 
 fn a_miss_does_not_read_the_list_of_mappings(monitor: Monitor) {
@@ -292,6 +294,34 @@ fn releases_of_other_memory_leave_the_cache_alone(monitor: Monitor) {
 
 #[test]
 fn under_userfaultfd_only_foreign_memory_pays_a_system_call_and_a_batch_pays_once() {
+    needs!(Userfaultfd, SeccompListener);
+    isolated(|| {
+        let (context, buffer) = (numbering(&under(Monitor::Userfaultfd)), Buffer::new(6));
+        let block =
+            context.pool(&"access=remote_write".parse().unwrap()).unwrap().block(1).unwrap();
+        let (pooled, persistent) = (block.address().addr(), buffer.at(5).addr());
+        drop(context.pin_persistent(buffer.at(5), 1, WRITE).unwrap());
+        let foreign = [0, 2, 4].map(|index| buffer.at(index).addr());
+
+        let singly = |addresses: &[usize]| {
+            system_calls_of(|| {
+                addresses.iter().for_each(|&it| drop(context.pin(it as _, 1, WRITE).unwrap()));
+            })
+        };
+        let as_batch = |addresses: &[usize]| {
+            let requests: Vec<_> = addresses.iter().map(|&it| Request::new(it, 1, WRITE)).collect();
+            system_calls_of(|| drop(context.pin_batch(&requests).unwrap()))
+        };
+        assert_eq!(singly(&foreign), [libc::SYS_ioctl; 3]);
+        assert_eq!(as_batch(&foreign), [libc::SYS_ioctl]);
+        assert_eq!(singly(&[pooled, persistent]), []);
+        assert_eq!(as_batch(&[pooled, persistent]), []);
+    });
+}
+
+#[test]
+fn under_userfaultfd_foreign_memory_is_registered_afresh_if_the_check_fails() {
+    needs!(Userfaultfd);
     isolated(|| {
         let (context, buffer) = (numbering(&under(Monitor::Userfaultfd)), Buffer::new(4));
         let requests = [0, 2].map(|index| Request::new(buffer.at(index).addr(), 1, WRITE));
@@ -342,6 +372,7 @@ fn without_userfaultfd_auto_caches_nothing_and_says_why() {
 
 #[test]
 fn disable_sbrk_keeps_freed_blocks_cached() {
+    needs!(Userfaultfd);
     pindown_tests::isolated_with(&[("MALLOC_ARENA_MAX", "1")], || {
         let mut settings = under(Monitor::Auto);
         (settings.use_mem_hooks, settings.disable_sbrk) = (Switch::On, Switch::On);
@@ -356,6 +387,7 @@ fn disable_sbrk_keeps_freed_blocks_cached() {
 
 #[test]
 fn under_userfaultfd_a_reader_that_finds_its_descriptor_closed_leaves_no_stale_key() {
+    needs!(Userfaultfd);
     isolated(|| {
         let (context, buffer) = (numbering(&under(Monitor::Userfaultfd)), Buffer::new(1));
         assert!(is_monitored(&context, &buffer));

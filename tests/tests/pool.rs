@@ -13,8 +13,8 @@ use pindown_core::heap::Heap;
 use pindown_hal::{Anonymous, Mappings};
 use pindown_models::heap::STRATEGIES;
 use pindown_tests::{
-    Buffer, arrives, in_child, isolated, limit_memlock, numbering, on_real_devices, page, settings,
-    stderr_of,
+    Buffer, arrives, in_child, isolated, limit_memlock, needs, numbering, on_real_devices, page,
+    settings, stderr_of,
 };
 
 const MIB: usize = 1 << 20;
@@ -295,12 +295,19 @@ fn a_preference_falls_back_and_says_so_and_a_requirement_fails() {
     // No processor has pages of 16 MiB beside those of 4 KiB or 64 KiB.
     assert!(found("page_size=16m").unwrap().pages.size().bytes() < 16 * MIB);
     assert_eq!(found("numa_node=999").unwrap().numa_node, None);
-    assert_eq!(found("numa_node=0").unwrap().numa_node, Some(0));
     let fallbacks = context.statistics().unwrap().fallbacks;
     assert!(fallbacks[0].contains("instead") && fallbacks[1].contains("999"), "{fallbacks:?}");
     assert!(
         found("page_size=16m,require=on").is_err() && found("numa_node=999,require=1").is_err()
     );
+}
+
+#[test]
+fn a_pool_is_bound_to_the_node_that_was_asked_for() {
+    needs!(Mbind);
+    let (context, _) = plain(|_| ());
+    let block = context.allocate(1, &hints("numa_node=0")).unwrap();
+    assert_eq!(context.find(block.as_ptr()).unwrap().numa_node, Some(0));
 }
 
 #[test]

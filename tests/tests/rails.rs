@@ -49,8 +49,8 @@ fn open(rails: impl IntoIterator<Item = Rail>, changes: &str) -> Context {
 
 /// The rail and the length of each piece.
 fn plan(context: &Context, len: usize) -> Vec<(usize, usize)> {
-    let Ok(Choice::Rails(plan)) = context.choose_rails(BUFFER, len, READ) else {
-        return Vec::new();
+    let Choice::Rails(plan) = context.choose_rails(BUFFER, len, READ).unwrap() else {
+        panic!("no rail was chosen for {len} bytes");
     };
     plan.pieces().map(|piece| (piece.rail, piece.len as usize)).collect()
 }
@@ -59,10 +59,10 @@ fn registrations(context: &Context) -> u64 {
     context.statistics().unwrap().rails.iter().map(|rail| rail.misses.total()).sum()
 }
 
-/// The same for each fragment.
+/// The same for each fragment. There are none if the message goes whole.
 fn fragments(context: &Context, offset: usize, len: usize) -> Vec<(usize, usize)> {
-    let Ok(Route::Pipelined(mut pipeline)) = context.route(BUFFER.wrapping_add(offset), len, READ)
-    else {
+    let route = context.route(BUFFER.wrapping_add(offset), len, READ).unwrap();
+    let Route::Pipelined(mut pipeline) = route else {
         return Vec::new();
     };
     let mut all = Vec::new();
@@ -79,7 +79,9 @@ fn bytes_go_by_bandwidth_with_the_heaviest_rail_first_and_the_leftovers() {
     assert_eq!(plan(&context, 700_005), [(1, 400_004), (2, 200_001), (0, 100_000)]);
     assert_eq!(plan(&context, 14_000), [(1, 8000), (2, 6000)]);
     assert_eq!(plan(&context, 8000), [(1, 8000)]);
-    assert!(plan(&open([100, 0, 300].map(rail), ""), 3 * MIB).iter().all(|&(_, len)| len == MIB));
+    let mut even = plan(&open([100, 0, 300].map(rail), ""), 3 * MIB);
+    even.sort();
+    assert_eq!(even, [(0, MIB), (1, MIB), (2, MIB)]);
 }
 
 #[test]

@@ -1,8 +1,9 @@
 //! Making, finding and removing shared segments.
 
+use std::ffi::CString;
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -10,6 +11,7 @@ use std::time::Duration;
 use pindown::{Backing, ErrorKind, SegmentStatus, Settings, SharedPool, ShmBackend, Switch};
 use pindown_core::conformance;
 use pindown_hal::{Blueprint, Location, Segment, host};
+use pindown_tests::needs::report_not_run;
 use pindown_tests::{
     Child, entries, in_child, isolated, isolated_with, own_job, shared_counter, until,
 };
@@ -171,20 +173,29 @@ fn what_a_killed_job_leaves_is_dead_though_its_child_lives_and_is_replaced_or_cl
     });
 }
 
+fn is_on_disk(directory: &Path) -> bool {
+    let path = CString::new(directory.as_os_str().as_encoded_bytes()).unwrap();
+    // SAFETY: the path is a C string, and the answer is only integers.
+    unsafe {
+        let mut answer: libc::statfs = std::mem::zeroed();
+        libc::statfs(path.as_ptr(), &mut answer) == 0 && answer.f_type != libc::TMPFS_MAGIC
+    }
+}
+
 #[test]
 fn liveness_works_on_a_file_system_that_is_not_in_memory() {
+    let places = [std::env::temp_dir(), "/var/tmp".into(), env!("CARGO_TARGET_TMPDIR").into()];
+    let Some(directory) = places.into_iter().find(|it| is_on_disk(it)) else {
+        return report_not_run("a temporary directory that is not in memory");
+    };
     isolated(|| {
         let (mut settings, stage) = (own_job(MIB), shared_counter());
-        settings.shm_directory = Some(std::env::temp_dir());
+        settings.shm_directory = Some(directory.clone());
         let job = Child::fork(|| hold_with_a_child(&settings, stage));
         until(|| stage.load(SeqCst) == 1);
-        let location = Location::new(
-            Backing::Mmap,
-            &std::env::temp_dir(),
-            settings.job.as_ref().unwrap(),
-            "pool",
-        )
-        .unwrap();
+        let location =
+            Location::new(Backing::Mmap, &directory, settings.job.as_ref().unwrap(), "pool")
+                .unwrap();
         assert!(location.clean().unwrap().is_alive);
         job.kill();
         assert!(location.clean().unwrap().was_removed);

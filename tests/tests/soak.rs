@@ -8,7 +8,7 @@ use std::{fs, slice, thread};
 use pindown::{Access, Backend, Context, Hints, Monitor};
 use pindown_hal::{Endpoint, Loopback, Pages};
 use pindown_tests::{
-    Random, entries, in_child, on_real_devices, patiently, settings, soak_time, status_bytes,
+    Random, entries, in_child, needs, on_real_devices, patiently, settings, soak_time, status_bytes,
 };
 
 const PHASES: u32 = 10;
@@ -56,6 +56,7 @@ fn step(context: &Context, loopback: &mut Loopback<'_>, random: &mut Random) {
 }
 
 fn no_byte_is_wrong_and_nothing_grows(backend: Backend) {
+    needs!(Userfaultfd);
     let mut settings = settings(backend, Monitor::Auto);
     settings.apply("max_bytes=4m,max_regions=64").unwrap();
     let (context, steps) = (Context::open(&settings).unwrap(), AtomicU64::new(0));
@@ -90,6 +91,9 @@ fn no_byte_is_wrong_and_nothing_grows(backend: Backend) {
         "{} steps; descriptors, mappings and KiB after each phase: {counts:?}",
         steps.load(Relaxed)
     );
+    // No key can go stale unless some are cached and their memory is then released.
+    let statistics = context.statistics().unwrap().cache;
+    assert!(statistics.hits > 0 && statistics.invalidations > 0, "{statistics:?}");
     let (early, last) = (counts[2], counts[PHASES as usize - 1]);
     assert!(last[0] == early[0] && last[1] <= early[1] + 30 && last[2] <= early[2] + 8192);
 }

@@ -6,7 +6,7 @@ use std::{fs, thread};
 use pindown::{Context, Monitor};
 use pindown_tests::{
     Buffer, Way, forbid_mapping_queries, is_cached, isolated, isolated_with, key, mapping_count,
-    numbering, page, under, under_monitors,
+    needs, numbering, page, under, under_monitors,
 };
 
 under_monitors!(layered Layered, userfaultfd Userfaultfd, both Both: [
@@ -67,6 +67,7 @@ fn a_watch_ends_with_the_last_region_of_any_context(monitor: Monitor) {
         assert!(!is_watched(address) && !is_watched(last));
     }
     key(&first, address);
+    assert!(is_watched(address));
     drop(first);
     assert!(!is_watched(address));
 }
@@ -75,7 +76,10 @@ fn a_watch_that_grew_with_its_mapping_ends_whole(monitor: Monitor) {
     let (context, address) = (numbering(&under(monitor)), alone(4));
     touch(address, 4);
     key(&context, address);
+    assert!(is_watched(address));
     assert_eq!(doubled(address, 4), address);
+    // The hooks end a watch before its mapping is resized. Without them the kernel extends it.
+    assert_eq!(is_watched(address + 7 * page()), monitor == Monitor::Userfaultfd);
     context.flush().unwrap();
     assert!(!is_watched(address) && !is_watched(address + 7 * page()));
     doubled(address, 8);
@@ -153,6 +157,7 @@ fn grow_break(context: &Context) {
 
 #[test]
 fn a_buffer_that_is_mapped_pinned_and_unmapped_in_a_loop_is_watched_from_the_start() {
+    needs!(Userfaultfd);
     isolated(|| {
         let context = numbering(&under(Monitor::Auto));
         for (was_expected, is_pinned) in
@@ -169,6 +174,7 @@ fn a_buffer_that_is_mapped_pinned_and_unmapped_in_a_loop_is_watched_from_the_sta
 
 #[test]
 fn blocks_with_mappings_of_their_own_still_merge() {
+    needs!(Userfaultfd);
     isolated_with(&[("MALLOC_MMAP_THRESHOLD_", "65536")], || {
         grow_heap(&numbering(&under(Monitor::Auto)), 200_000);
     });
@@ -177,6 +183,7 @@ fn blocks_with_mappings_of_their_own_still_merge() {
 #[test]
 #[ignore = "needs root, or no memlock limit"]
 fn heaps_stay_a_few_mappings_under_mlockall() {
+    needs!(Userfaultfd);
     isolated(|| {
         let context = numbering(&under(Monitor::Auto));
         // SAFETY: it changes no contents.
@@ -188,6 +195,7 @@ fn heaps_stay_a_few_mappings_under_mlockall() {
 
 #[test]
 fn a_mapping_that_was_extended_or_partly_replaced_can_grow() {
+    needs!(Userfaultfd);
     isolated(|| {
         let (context, address) = (numbering(&under(Monitor::Auto)), alone(4));
         touch(address, 4);
@@ -209,6 +217,7 @@ fn a_mapping_that_was_extended_or_partly_replaced_can_grow() {
 
 #[test]
 fn the_programs_own_userfaultfd_gets_what_it_asks_for() {
+    needs!(Userfaultfd);
     isolated(|| {
         let (context, buffer) = (numbering(&under(Monitor::Auto)), Buffer::new(3));
         let [kept, taken] = [0, 2].map(|index| buffer.at(index).addr());

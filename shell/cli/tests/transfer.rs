@@ -1,5 +1,9 @@
 //! `pindown transfer`, as a user runs it.
 
+#[path = "../../../tests/src/needs.rs"]
+#[allow(dead_code, unreachable_pub, reason = "it is shared with other crates' tests")]
+mod needs;
+
 use std::process::{Command, Output};
 
 use serde_json::Value;
@@ -8,8 +12,9 @@ fn transfer(arguments: &[&str]) -> Output {
     Command::new(env!("CARGO_BIN_EXE_pindown")).arg("transfer").args(arguments).output().unwrap()
 }
 
-fn caching_registers_once(backend: &str) {
-    let output = transfer(&["--json", "--backend", backend, "--sizes", "1,70001"]);
+fn caching_registers_once(backend: &str, monitor: &str) {
+    let output =
+        transfer(&["--json", "--backend", backend, "--monitor", monitor, "--sizes", "1,70001"]);
     assert!(output.status.success(), "{output:?}");
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
     assert_eq!((&report["backend"], &report["verified"]), (&backend.into(), &true.into()));
@@ -22,22 +27,28 @@ fn caching_registers_once(backend: &str) {
         };
         let [transfers, registrations] = row("uncached");
         assert_eq!(registrations, 2 * transfers);
-        assert_eq!(row("cached")[1], 2);
+        let [transfers, registrations] = row("cached");
+        assert!(transfers > 1 && registrations == 2, "{report:#}");
         assert!((1..=2).contains(&row("pool")[1]));
     }
 }
 
 #[test]
-fn data_moves_on_io_uring_and_mlock() {
-    caching_registers_once("io_uring");
-    caching_registers_once("mlock");
+fn data_moves_on_io_uring() {
+    needs!(IoUring, Userfaultfd);
+    caching_registers_once("io_uring", "auto");
+}
+
+#[test]
+fn data_moves_on_mlock() {
+    caching_registers_once("mlock", "fastest");
 }
 
 #[test]
 #[cfg(feature = "verbs")]
 #[ignore = "needs an RDMA device: run it under tests/softroce-run"]
 fn data_moves_on_verbs() {
-    caching_registers_once("verbs");
+    caching_registers_once("verbs", "auto");
 }
 
 /// The one row of a message that only the pipeline can move.
@@ -72,7 +83,11 @@ fn the_pipeline_works_under_8_mib(backend: &str, mebibytes: u64) {
         "{row}"
     );
 
-    let row = pipeline_row(backend, "1m", &["--set", "leave_pinned_pipeline=on,fragment_size=64k"]);
+    let row = pipeline_row(
+        backend,
+        "1m",
+        &["--set", "leave_pinned_pipeline=on,fragment_size=64k,monitor=fastest"],
+    );
     assert!(
         row["transfers"].as_u64().unwrap() >= 2 && row["registrations"].as_u64().unwrap() <= 2 * 17,
         "{row}"
@@ -96,12 +111,15 @@ fn the_pipeline_works_under_8_mib_on_verbs_and_io_uring() {
 #[test]
 fn the_table_and_the_plot_name_each_size() {
     let path = std::env::temp_dir().join(format!("pindown <plot> {}.svg", std::process::id()));
-    let output = transfer(&["--sizes", "8k", "--plot", path.to_str().unwrap()]);
+    let output = transfer(&["--sizes", "8k,24k", "--plot", path.to_str().unwrap()]);
     let plot = std::fs::read_to_string(&path).unwrap();
     std::fs::remove_file(path).unwrap();
     let table = String::from_utf8(output.stdout).unwrap();
-    assert!(table.contains("8 KiB") && table.contains("Every byte arrived."), "{table}");
-    assert!(plot.starts_with("<svg") && plot.contains("8 KiB") && plot.contains("uncached"));
+    assert!(table.contains("Every byte arrived."), "{table}");
+    assert!(plot.starts_with("<svg") && plot.contains("uncached"));
+    for size in ["8 KiB", "24 KiB"] {
+        assert!(table.contains(size) && plot.contains(size), "{size}: {table}");
+    }
 }
 
 #[test]

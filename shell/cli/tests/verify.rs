@@ -1,17 +1,51 @@
 //! `pindown verify`, as an administrator runs it.
 
+#[path = "../../../tests/src/needs.rs"]
+#[allow(dead_code, unreachable_pub, reason = "it is shared with other crates' tests")]
+mod needs;
+
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::{io, ptr};
 
+use needs::Need;
 use serde_json::Value;
 
-fn verify(arguments: &[&str]) -> (bool, Value) {
-    let output = Command::new(env!("CARGO_BIN_EXE_pindown"))
-        .args(["verify", "--json"])
-        .args(arguments)
-        .output()
-        .unwrap();
+const MONITORS: [&str; 5] = ["layered", "userfaultfd", "hooks", "both", "none"];
+
+/// How many cases there are at least, so that none drops out of the list unnoticed.
+const CASES: usize = 69;
+
+/// The cases whose memory is shared or a file's, which only the manual monitor caches.
+const NEVER_CACHED: [&str; 5] = [
+    "shmdt",
+    "MADV_REMOVE",
+    "punching a hole in the file",
+    "truncating a shared file",
+    "truncating a private file",
+];
+
+/// The cases that the kernel refuses for locked pages, as the `mlock` back end's are while cached.
+const REFUSED_WHEN_LOCKED: [&str; 8] = [
+    "MADV_DONTNEED",
+    "MADV_FREE",
+    "MADV_GUARD_INSTALL",
+    "MADV_PAGEOUT",
+    "MADV_REMOVE",
+    "process_madvise",
+    "madvise by io_uring",
+    "a merge racing MADV_DONTNEED",
+];
+
+fn verify_with(arguments: &[&str], prepare: impl FnOnce(&mut Command)) -> (bool, Value) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_pindown"));
+    prepare(command.args(["verify", "--json"]).args(arguments));
+    let output = command.output().unwrap();
     (output.status.success(), serde_json::from_slice(&output.stdout).unwrap())
+}
+
+fn verify(arguments: &[&str]) -> (bool, Value) {
+    verify_with(arguments, |_| ())
 }
 
 fn cases<'r>(report: &'r Value, monitor: &str, outcome: &str) -> Vec<&'r str> {
@@ -22,35 +56,104 @@ fn cases<'r>(report: &'r Value, monitor: &str, outcome: &str) -> Vec<&'r str> {
         .collect()
 }
 
-fn no_monitor_is_stale_outside_its_blind_spots(backend: &str) {
-    let (has_passed, report) = verify(&["--backend", backend, "--monitor", "manual"]);
-    assert!(has_passed && report["backend"] == backend, "{report:#}");
-    for monitor in ["layered", "userfaultfd", "hooks", "both", "manual", "none"] {
-        let wrong = [cases(&report, monitor, "stale"), cases(&report, monitor, "error")].concat();
-        assert!(wrong.is_empty(), "{monitor}: {wrong:?} {}", report["notes"]);
-        let sound = cases(&report, monitor, if monitor == "none" { "per_use" } else { "ok" });
-        for case in [
-            "munmap",
-            "brk shrinking the heap",
-            "free of a large block",
-            "dlclose",
-            "munmap through syscall()",
-            "three threads reusing addresses",
-        ] {
-            assert!(sound.contains(&case), "{monitor}: {case} {}", report["notes"]);
+/// What a case does, without the way in which it makes the call.
+fn title(case: &str) -> &str {
+    case.trim_start_matches("raw ").trim_end_matches(" through syscall()")
+}
+
+/// Whether this kernel or libc lacks the call that `case` makes, by the test's own trial.
+fn host_lacks(case: &str) -> bool {
+    const MADV_GUARD_INSTALL: i32 = 102;
+    // SAFETY: advice about no bytes changes nothing, though the kernel still checks its number.
+    let knows = |advice| unsafe { libc::madvise(ptr::null_mut(), 0, advice) } == 0;
+    match title(case) {
+        "MADV_DONTNEED_LOCKED" | "posix_madvise" => !knows(libc::MADV_DONTNEED_LOCKED),
+        "MADV_GUARD_INSTALL" => !knows(MADV_GUARD_INSTALL),
+        "madvise by io_uring" => Need::IoUring.probe().is_err(),
+        "process_madvise" => {
+            // SAFETY: the name is a C string.
+            let function = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"process_madvise".as_ptr()) };
+            !can_discard_by_process_madvise() || case == "process_madvise" && function.is_null()
+        }
+        _ => false,
+    }
+}
+
+fn can_discard_by_process_madvise() -> bool {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    // SAFETY: the page and the descriptor are new, and nothing else uses them.
+    unsafe {
+        let page = libc::mmap(ptr::null_mut(), 1, libc::PROT_READ, flags, -1, 0);
+        let process = libc::syscall(libc::SYS_pidfd_open, libc::getpid(), 0);
+        let range = libc::iovec { iov_base: page, iov_len: 1 };
+        let advised = libc::syscall(
+            libc::SYS_process_madvise,
+            process,
+            &range,
+            1_usize,
+            libc::MADV_DONTNEED,
+            0,
+        );
+        libc::close(process as i32);
+        libc::munmap(page, 1);
+        advised > 0
+    }
+}
+
+/// The outcomes that `case` may have. It may be `unsupported` only for a reason that is known here.
+fn expected(backend: &str, monitor: &str, case: &str) -> &'static [&'static str] {
+    let (title, is_raw) = (title(case), case.starts_with("raw "));
+    let is_cached = monitor == "manual" || monitor != "none" && !NEVER_CACHED.contains(&title);
+    if host_lacks(case) || backend == "mlock" && is_cached && REFUSED_WHEN_LOCKED.contains(&title) {
+        return &["unsupported"];
+    }
+    let raises_no_event = ["MADV_GUARD_INSTALL", "shmat with SHM_REMAP"].contains(&title);
+    match (monitor, title) {
+        // Nothing reports the segment that a raw `shmat` put over memory of known origin.
+        ("layered" | "hooks", "shmdt") if is_raw => &["blind"],
+        _ if !is_cached => &["per_use"],
+        ("manual", _) => &["ok"],
+        ("userfaultfd", _) if raises_no_event => &["blind"],
+        (_, _) if is_raw && raises_no_event => &["blind"],
+        // Whether these lose data depends on the kernel, and on how the threads happen to run.
+        ("userfaultfd", "mprotect and back" | "PROT_NONE and back") => &["ok", "blind"],
+        (_, "mprotect and back") if is_raw => &["ok", "blind"],
+        ("hooks", "a merge racing MADV_DONTNEED") if is_raw => &["ok", "blind"],
+        ("hooks", "three threads reusing addresses") if is_raw => &["ok", "blind", "per_use"],
+        ("hooks", _) if is_raw => &["blind"],
+        _ => &["ok"],
+    }
+}
+
+/// Checks the outcome of every case under each of `monitors`.
+fn assert_outcomes(report: &Value, backend: &str, monitors: &[&str]) {
+    assert_eq!(report["backend"], backend);
+    let rows = report["cases"].as_array().unwrap();
+    assert!(rows.len() >= CASES, "there are only {} cases", rows.len());
+    let mut wrong = Vec::new();
+    for row in rows {
+        for monitor in monitors {
+            let (case, found) = (row["case"].as_str().unwrap(), &row["results"][monitor]);
+            let expected = expected(backend, monitor, case);
+            if !expected.iter().any(|outcome| found == outcome) {
+                wrong.push(format!(
+                    "{case} under {monitor} is {found}, and not one of {expected:?}"
+                ));
+            }
         }
     }
-    assert!(cases(&report, "hooks", "blind").contains(&"raw munmap"));
-    for case in ["raw munmap", "raw mremap away", "raw three threads reusing addresses"] {
-        assert!(cases(&report, "layered", "ok").contains(&case), "{case}");
-    }
-    for monitor in ["layered", "hooks", "both"] {
-        assert!(cases(&report, monitor, "blind").iter().all(|case| case.starts_with("raw ")));
-    }
+    assert!(wrong.is_empty(), "{}\n{:#}", wrong.join("\n"), report["notes"]);
+}
+
+fn no_monitor_is_stale_outside_its_blind_spots(backend: &str) {
+    let (has_passed, report) = verify(&["--backend", backend, "--monitor", "manual"]);
+    assert_outcomes(&report, backend, &[&MONITORS[..], &["manual"]].concat());
+    assert!(has_passed);
 }
 
 #[test]
 fn every_case_holds_on_io_uring() {
+    needs!(IoUring, Userfaultfd);
     no_monitor_is_stale_outside_its_blind_spots("io_uring");
 }
 
@@ -62,32 +165,38 @@ fn every_case_holds_on_verbs() {
 }
 
 #[test]
-fn the_default_passes_on_mlock_and_in_64_kib() {
-    let (has_passed, report) = verify(&["--backend", "mlock"]);
-    assert!(has_passed && report["monitor"] == "layered", "{report:#}");
+fn the_monitors_that_a_container_allows_hold_on_mlock() {
+    let (has_passed, report) = verify(&["--backend", "mlock", "--monitor", "manual"]);
+    assert_outcomes(&report, "mlock", &["hooks", "none", "manual"]);
+    assert!(has_passed);
+}
 
-    let mut command = Command::new(env!("CARGO_BIN_EXE_pindown"));
+#[test]
+fn the_default_passes_on_mlock_and_in_64_kib() {
+    needs!(Userfaultfd);
     let limit = || {
         const CAP_IPC_LOCK: libc::c_ulong = 14;
         let limit = libc::rlimit { rlim_cur: 64 << 10, rlim_max: 64 << 10 };
         // SAFETY: they change only attributes of the child. Only root has the capability to drop.
-        unsafe {
-            libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit);
-            libc::prctl(libc::PR_CAPBSET_DROP, CAP_IPC_LOCK);
-        }
-        Ok(())
+        let is_limited = unsafe {
+            libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit) == 0
+                && (libc::geteuid() != 0 || libc::prctl(libc::PR_CAPBSET_DROP, CAP_IPC_LOCK) == 0)
+        };
+        if is_limited { Ok(()) } else { Err(io::Error::last_os_error()) }
     };
-    // SAFETY: the closure makes only system calls.
-    unsafe { command.pre_exec(limit) };
     // Not io_uring, which charges this user's other tests to the same limit.
-    let output = command.args(["verify", "--json", "--backend", "mlock"]).output().unwrap();
-    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
-    assert!(output.status.success(), "{report:#}");
-    assert!(cases(&report, "layered", "ok").contains(&"three threads reusing addresses"));
+    let arguments = ["--backend", "mlock"];
+    // SAFETY: the closure makes only system calls.
+    let limited = verify_with(&arguments, |command| _ = unsafe { command.pre_exec(limit) });
+    for (has_passed, report) in [verify(&arguments), limited] {
+        assert_outcomes(&report, "mlock", &MONITORS);
+        assert!(has_passed && report["monitor"] == "layered", "{report:#}");
+    }
 }
 
 #[test]
 fn withheld_invalidation_is_reported_as_lost_data() {
+    needs!(IoUring);
     let (has_passed, report) = verify(&["--backend", "io_uring", "--withhold-invalidation"]);
     assert!(!has_passed && report["passed"] == false);
     assert!(cases(&report, "manual", "stale").len() > 20);

@@ -1,10 +1,16 @@
 //! Descriptors: what is sent comes back, and what was damaged is refused.
+//!
+//! Damage alone stops at the checksum. So the model also seals arbitrary fields in a sound envelope,
+//! and compares the parsers' verdict with its own reading of the format.
 
-use pindown_core::Span;
 use pindown_core::shared::{Backing, SegmentDescriptor};
 use pindown_core::symmetric::{HeapDescriptor, Peer, Translation};
+use pindown_core::{DescriptorError, Span};
 
 use crate::Script;
+
+const SEGMENT: &[u8; 4] = b"PDSG";
+const HEAP: &[u8; 4] = b"PDSH";
 
 impl Script<'_> {
     pub(crate) fn number(&mut self) -> u64 {
@@ -22,10 +28,91 @@ impl Script<'_> {
         }
         bytes
     }
+
+    /// `fields` after a few edits, each of which sets some bytes, adds some or cuts the rest off.
+    fn forged(&mut self, fields: &[u8]) -> Vec<u8> {
+        let mut fields = fields.to_vec();
+        for _ in 0..self.one_of(&[1, 1, 2, 4]) {
+            // The fields that have rules are at the front.
+            let place = self.below(256) * fields.len().min(self.one_of(&[40, 1000])) / 256;
+            let (any, count) = (self.byte(), self.one_of(&[1, 1, 8]));
+            let run = std::iter::repeat_n(self.one_of(&[0, 255, any % 16, any]), count);
+            match self.below(4) {
+                0 => fields.truncate(place),
+                1 => fields.extend(run),
+                _ => fields[place..].iter_mut().zip(run).for_each(|(old, new)| *old = new),
+            }
+        }
+        fields
+    }
+}
+
+/// The 32-bit FNV-1a hash, which ends every descriptor.
+pub fn checksum(bytes: &[u8]) -> u32 {
+    let step = |hash: u32, &byte: &u8| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
+    bytes.iter().fold(0x811C_9DC5, step)
+}
+
+/// Any `fields` in a sound envelope, which a fuzzer would never find by itself.
+fn sealed(kind: &[u8; 4], fields: &[u8]) -> Vec<u8> {
+    let len = (fields.len() + 12) as u16;
+    let body = [kind, &1_u16.to_le_bytes()[..], &len.to_le_bytes(), fields].concat();
+    [&body[..], &checksum(&body).to_le_bytes()].concat()
+}
+
+/// The fields of a descriptor that is at least as long as its envelope.
+fn unsealed(bytes: &[u8]) -> &[u8] {
+    &bytes[8..bytes.len() - 4]
+}
+
+fn number_at(fields: &[u8], place: usize) -> u64 {
+    u64::from_le_bytes(fields[place..place + 8].try_into().unwrap())
+}
+
+/// Whether `docs/shared-format.md` allows these fields for a segment.
+fn is_segment(fields: &[u8]) -> bool {
+    (26..=500).contains(&fields.len()) && (1..=3).contains(&fields[0]) && !fields[25..].contains(&0)
+}
+
+/// Whether it allows them for a symmetric heap.
+fn is_heap(fields: &[u8]) -> bool {
+    let rails = fields.get(32).map(|&count| usize::from(count)).filter(|&count| count <= 8);
+    let Some(segment) = rails.and_then(|count| fields.get(33 + 8 * count..)) else {
+        return false;
+    };
+    let (base, size) = (number_at(fields, 0), number_at(fields, 8));
+    let holds_the_heap = || {
+        let fields = unsealed(segment);
+        segment == sealed(SEGMENT, fields) && is_segment(fields) && number_at(fields, 1) >= size
+    };
+    base != 0
+        && size != 0
+        && base.checked_add(size).is_some()
+        && (segment.is_empty() || segment.len() >= 12 && holds_the_heap())
+}
+
+/// Checks that sealed `fields` are accepted only where the format allows, and then lose nothing.
+fn check_segment(fields: &[u8]) {
+    let bytes = sealed(SEGMENT, fields);
+    let found = SegmentDescriptor::from_bytes(&bytes);
+    let expected = is_segment(fields).then(|| bytes.clone()).ok_or(DescriptorError::Malformed);
+    assert_eq!(found.clone().map(|it| it.to_bytes().to_vec()), expected);
+    let digit = |nibble: u8| char::from(b"0123456789abcdef"[usize::from(nibble)]);
+    let text: String = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]).map(digit).collect();
+    assert_eq!(text.parse(), found);
+}
+
+/// The same for a symmetric heap.
+fn check_heap(fields: &[u8]) {
+    let bytes = sealed(HEAP, fields);
+    let found = HeapDescriptor::from_bytes(&bytes).map(|it| it.to_bytes().to_vec());
+    assert_eq!(found, is_heap(fields).then_some(bytes).ok_or(DescriptorError::Malformed));
 }
 
 /// Replays `bytes`.
 pub fn check(bytes: &[u8]) {
+    check_segment(bytes);
+    check_heap(bytes);
     let _ = (
         SegmentDescriptor::from_bytes(bytes),
         String::from_utf8_lossy(bytes).parse::<SegmentDescriptor>(),
@@ -39,6 +126,8 @@ pub fn check(bytes: &[u8]) {
     assert_eq!(SegmentDescriptor::from_bytes(&segment.to_bytes()).as_ref(), Ok(&segment));
     assert_eq!(format!("{segment}\r\n").parse().as_ref(), Ok(&segment));
     assert!(SegmentDescriptor::from_bytes(&script.damaged(&segment.to_bytes())).is_err());
+    let forged_segment = script.forged(unsealed(&segment.to_bytes()));
+    check_segment(&forged_segment);
 
     let _ = HeapDescriptor::from_bytes(bytes);
     let rkeys: Vec<_> = (0..script.below(10)).map(|_| script.number()).collect();
@@ -50,6 +139,9 @@ pub fn check(bytes: &[u8]) {
     assert_eq!(HeapDescriptor::from_bytes(&heap.to_bytes()).as_ref(), Ok(&heap));
     assert!(HeapDescriptor::from_bytes(&script.damaged(&heap.to_bytes())).is_err());
     assert!(SegmentDescriptor::from_bytes(&heap.to_bytes()).is_err());
+    let fields = unsealed(&heap.to_bytes()).to_vec();
+    check_heap(&script.forged(&fields));
+    check_heap(&[&fields[..33 + 8 * rkeys.len()], &sealed(SEGMENT, &forged_segment)].concat());
 
     let (own, peers) = (Span::new(4096, 1 << 20).unwrap(), [Peer::new(&heap, None).unwrap()]);
     let (offset, len) = (script.number() as usize, script.number() as usize);

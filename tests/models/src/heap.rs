@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 use pindown_core::heap::{Error, Heap, Offset, Strategy};
 use pindown_core::{OutOfMemory, Source};
 
-use crate::Script;
+use crate::{Audits, Script};
 
 /// Every strategy, once.
 pub const STRATEGIES: [Strategy; 3] = [Strategy::Bucket, Strategy::Tlsf, Strategy::Buddy];
@@ -20,17 +20,18 @@ pub struct Counted {
     /// The most that it lends at one time.
     pub limit: Cell<usize>,
     lent: RefCell<BTreeMap<NonNull<u8>, Layout>>,
+    bytes: Cell<usize>,
 }
 
 impl Counted {
     /// One that lends up to `limit` bytes.
     pub fn new(limit: usize) -> Self {
-        Self { limit: limit.into(), lent: RefCell::default() }
+        Self { limit: limit.into(), ..Self::default() }
     }
 
     /// What is lent now.
     pub fn bytes(&self) -> usize {
-        self.lent.borrow().values().map(Layout::size).sum()
+        self.bytes.get()
     }
 }
 
@@ -44,11 +45,13 @@ unsafe impl Source for Counted {
         // SAFETY: the size is not 0.
         let piece = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).unwrap();
         self.lent.borrow_mut().insert(piece, layout);
+        self.bytes.set(self.bytes() + layout.size());
         Ok(piece)
     }
 
     unsafe fn release(&self, piece: NonNull<u8>, layout: Layout) {
         assert_eq!(self.lent.borrow_mut().remove(&piece), Some(layout));
+        self.bytes.set(self.bytes() - layout.size());
         // SAFETY: it was allocated with this layout.
         unsafe { alloc::dealloc(piece.as_ptr(), layout) };
     }
@@ -60,11 +63,42 @@ struct Shadow {
     byte: u8,
 }
 
+type CountedHeap<'s> = Heap<&'s Counted, &'s Counted>;
+
+/// Something that may change a heap.
+#[derive(Clone, Copy, Debug)]
+enum Call {
+    Allocate { size: usize, align: usize },
+    Reallocate { offset: Offset, size: usize, align: usize },
+    Free(Offset),
+    Trim,
+    LimitBooks(usize),
+}
+
+/// The block that a call gave, if it is one that gives a block.
+type Outcome = Result<Option<Offset>, Error>;
+
+impl Call {
+    fn make(self, heap: &mut CountedHeap<'_>, books: &Counted) -> Outcome {
+        match self {
+            Self::Allocate { size, align } => return heap.allocate(size, align).map(Some),
+            Self::Reallocate { offset, size, align } => {
+                return heap.reallocate(offset, size, align).map(Some);
+            }
+            Self::Free(offset) => heap.free(offset)?,
+            Self::Trim => _ = heap.trim(),
+            Self::LimitBooks(bytes) => books.limit.set(bytes),
+        }
+        Ok(None)
+    }
+}
+
 struct Model<'s> {
-    heap: Heap<&'s Counted, &'s Counted>,
+    heap: CountedHeap<'s>,
+    books: &'s Counted,
     live: BTreeMap<Offset, Shadow>,
-    /// Every offset that was handed out, in order.
-    trace: Vec<Offset>,
+    /// Every call so far, in order.
+    trace: Vec<(Call, Outcome)>,
 }
 
 impl Script<'_> {
@@ -85,13 +119,21 @@ impl Script<'_> {
 }
 
 impl Model<'_> {
+    fn call(&mut self, call: Call) -> Outcome {
+        let outcome = call.make(&mut self.heap, self.books);
+        self.trace.push((call, outcome));
+        outcome
+    }
+
     fn bytes(&mut self, offset: Offset, len: usize) -> &mut [u8] {
         // SAFETY: the heap says that the block is there, and the model is its only user.
         unsafe { std::slice::from_raw_parts_mut(self.heap.address(offset).unwrap().as_ptr(), len) }
     }
 
     fn check(&mut self, offset: Offset, len: usize, byte: u8) {
-        assert!(self.bytes(offset, len).iter().fold(0, |diff, found| diff | found ^ byte) == 0);
+        // Comparing the block with itself is one `memcmp`. A fuzzer would trace each turn of a loop.
+        let bytes = self.bytes(offset, len);
+        assert!(len == 0 || bytes[0] == byte && bytes[1..] == bytes[..len - 1]);
     }
 
     fn adopt(&mut self, offset: Offset, asked: usize, align: usize) {
@@ -105,44 +147,48 @@ impl Model<'_> {
         let last = self.heap.block_at(Offset::new(end.get() - 1)).unwrap();
         assert_eq!((last.offset, last.size), (offset, size));
 
-        let byte = self.trace.len() as u8 | 1;
+        let byte = (2 * self.trace.len() + 1) as u8;
         self.bytes(offset, size).fill(byte);
         self.live.insert(offset, Shadow { size, byte });
-        self.trace.push(offset);
     }
 
-    fn pick(&self, script: &mut Script<'_>) -> Option<(Offset, Shadow)> {
-        let index = script.below(self.live.len().clamp(1, 256));
-        self.live.iter().nth(index).map(|(&offset, &shadow)| (offset, shadow))
+    fn pick(&self, choice: usize) -> (Offset, Shadow) {
+        let (&offset, &shadow) = self.live.iter().nth(choice % self.live.len()).unwrap();
+        (offset, shadow)
     }
 
     fn free(&mut self, offset: Offset) {
         let shadow = self.live.remove(&offset).unwrap();
         self.check(offset, shadow.size, shadow.byte);
-        assert_eq!(self.heap.free(offset), Ok(()));
+        assert_eq!(self.call(Call::Free(offset)), Ok(None));
         // A peer may write free blocks too.
         self.bytes(offset, shadow.size).fill(0xFE);
         assert_eq!(self.heap.free(offset), Err(Error::NotAllocated));
     }
 
-    fn step(&mut self, script: &mut Script<'_>, books: &Counted) {
-        let (size, align, picked) = (script.size(), script.alignment(), self.pick(script));
+    fn step(&mut self, script: &mut Script<'_>) {
+        let (size, align, choice) = (script.size(), script.alignment(), script.below(256));
         let refused =
             |error| assert_eq!(matches!(error, Error::Alignment { .. }), !align.is_power_of_two());
-        match (script.below(16), picked) {
-            (0..4, Some((offset, _))) => self.free(offset),
-            (4..7, Some((offset, shadow))) => match self.heap.reallocate(offset, size, align) {
-                Ok(new) => {
-                    self.live.remove(&offset);
-                    self.check(new, shadow.size.min(size), shadow.byte);
-                    self.adopt(new, size, align);
+        let has_blocks = !self.live.is_empty();
+        match script.below(16) {
+            0..4 if has_blocks => self.free(self.pick(choice).0),
+            4..7 if has_blocks => {
+                let (offset, shadow) = self.pick(choice);
+                match self.call(Call::Reallocate { offset, size, align }).map(Option::unwrap) {
+                    Ok(new) => {
+                        self.live.remove(&offset);
+                        self.check(new, shadow.size.min(size), shadow.byte);
+                        self.adopt(new, size, align);
+                    }
+                    Err(error) => {
+                        refused(error);
+                        self.check(offset, shadow.size, shadow.byte);
+                    }
                 }
-                Err(error) => {
-                    refused(error);
-                    self.check(offset, shadow.size, shadow.byte);
-                }
-            },
-            (7, Some((offset, shadow))) => {
+            }
+            7 if has_blocks => {
+                let (offset, shadow) = self.pick(choice);
                 let inside = Offset::new(offset.get() + 1 + (size % (shadow.size - 1)) as u64);
                 assert!(matches!(self.heap.free(inside), Err(Error::Interior { .. })));
                 assert!(self.heap.reallocate(inside, 1, 1).is_err());
@@ -151,35 +197,51 @@ impl Model<'_> {
                     Err(Error::Foreign)
                 );
             }
-            (8, _) => drop(self.heap.trim()),
-            (9, _) => books.limit.set(if script.below(4) == 0 { 0 } else { usize::MAX }),
+            8 => _ = self.call(Call::Trim),
+            9 => _ = self.call(Call::LimitBooks(script.one_of(&[0, !0, !0, !0]))),
             _ => {
                 for _ in 0..script.one_of(&[1, 1, 1, 1, 1, 3, 70]) {
-                    self.heap
-                        .allocate(size, align)
-                        .map_or_else(refused, |offset| self.adopt(offset, size, align));
+                    match self.call(Call::Allocate { size, align }) {
+                        Ok(offset) => self.adopt(offset.unwrap(), size, align),
+                        Err(error) => return refused(error),
+                    }
                 }
             }
         }
     }
-}
 
-fn replay(strategy: Strategy, bytes: &[u8]) -> Vec<Offset> {
-    let mut script = Script(bytes);
-    let (source, books) =
-        (Counted::new(script.one_of(&[20_000, 300_000, 2 << 20])), Counted::new(usize::MAX));
-    let heap = Heap::new(strategy, &source, &books, script.one_of(&[1, 12_288, 100_000, 1 << 20]));
-    let mut model = Model { heap, live: BTreeMap::new(), trace: Vec::new() };
-    while !script.is_over() {
-        model.step(&mut script, &books);
-        assert_eq!(model.heap.audit(), Ok(()));
-        let expected = model.live.iter().map(|(&offset, shadow)| (offset, shadow.size));
-        assert!(model.heap.blocks().map(|block| (block.offset, block.size)).eq(expected));
-        let statistics = model.heap.statistics();
+    /// Checks all of the heap's books, against each other and against the shadow.
+    fn audit(&self) {
+        assert_eq!(self.heap.audit(), Ok(()));
+        let expected = self.live.iter().map(|(&offset, shadow)| (offset, shadow.size));
+        assert!(self.heap.blocks().map(|block| (block.offset, block.size)).eq(expected));
+        let statistics = self.heap.statistics();
         assert_eq!(
             (statistics.segment_bytes, statistics.blocks),
-            (source.bytes(), model.live.len())
+            (self.heap.source().bytes(), self.live.len())
         );
+    }
+}
+
+fn replay(strategy: Strategy, bytes: &[u8], audits: Audits) {
+    let mut script = Script(bytes);
+    let limit = script.one_of(&[20_000, 300_000, 2 << 20]);
+    let growth = script.one_of(&[1, 12_288, 100_000, 1 << 20]);
+    let (source, books) = (Counted::new(limit), Counted::new(usize::MAX));
+    let heap = Heap::new(strategy, &source, &books, growth);
+    let mut model = Model { heap, books: &books, live: BTreeMap::new(), trace: Vec::new() };
+    while !script.is_over() {
+        model.step(&mut script);
+        if audits.is_due(&script) {
+            model.audit();
+        }
+    }
+
+    // The same calls have to give the same offsets in other memory.
+    let (other_source, other_books) = (Counted::new(limit), Counted::new(usize::MAX));
+    let mut other = Heap::new(strategy, &other_source, &other_books, growth);
+    for &(call, outcome) in &model.trace {
+        assert_eq!(call.make(&mut other, &other_books), outcome, "{call:?}");
     }
 
     while let Some(&offset) = model.live.keys().next() {
@@ -187,12 +249,16 @@ fn replay(strategy: Strategy, bytes: &[u8]) -> Vec<Offset> {
     }
     let held = source.bytes();
     assert_eq!((model.heap.trim(), source.bytes()), (held, 0));
-    drop(model.heap);
+    drop(model);
     assert_eq!(books.bytes(), 0);
-    model.trace
 }
 
-/// Replays `bytes` twice, which has to give the same offsets.
+/// Replays `bytes`, and audits the whole heap after every step.
 pub fn check(strategy: Strategy, bytes: &[u8]) {
-    assert_eq!(replay(strategy, bytes), replay(strategy, bytes));
+    replay(strategy, bytes, Audits::AfterEveryStep);
+}
+
+/// The same with one audit, which is what a fuzzer wants.
+pub fn check_briskly(strategy: Strategy, bytes: &[u8]) {
+    replay(strategy, bytes, Audits::AtTheEnd);
 }

@@ -15,6 +15,20 @@ pub mod rig;
 pub mod shared;
 pub mod tree;
 
+/// When a model checks all of a heap's books, which costs far more than a step does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Audits {
+    AfterEveryStep,
+    /// A script can end after any step, so a fuzzer can still have any state audited.
+    AtTheEnd,
+}
+
+impl Audits {
+    fn is_due(self, script: &Script<'_>) -> bool {
+        self == Self::AfterEveryStep || script.is_over()
+    }
+}
+
 /// Bytes, read as choices. It gives zeros once they run out.
 struct Script<'b>(&'b [u8]);
 

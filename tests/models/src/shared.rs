@@ -5,16 +5,15 @@ use std::alloc::Layout;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
-use std::ops::Range;
 use std::ptr::NonNull;
 
 use pindown_core::heap::{self, Strategy};
 use pindown_core::shared::{self, Attachment, Error, Heap};
 use pindown_core::{PageSize, Source, Storage};
 
-use crate::Script;
 use crate::heap::{Counted, STRATEGIES};
 use crate::rig::reader;
+use crate::{Audits, Script};
 
 const BYTES: usize = 256 << 10;
 /// All of the books lie below this.
@@ -31,8 +30,55 @@ pub struct Node {
     start: NonNull<u8>,
     held: Cell<u32>,
     first_slot: Cell<u32>,
-    /// While it is there, the books as they were before each store.
-    film: RefCell<Option<Vec<Vec<u8>>>>,
+    /// While it is there, it sees the books before each store.
+    film: RefCell<Option<Film>>,
+}
+
+/// The moments at which a process dies in the middle of a call.
+#[derive(Clone, Copy, Debug)]
+enum Moments {
+    /// Before each store in turn.
+    Every,
+    /// Before one store, which this number picks. A number below the count of stores picks that one.
+    Chosen(usize),
+}
+
+impl Script<'_> {
+    fn every_moment(&mut self) -> Moments {
+        Moments::Every
+    }
+
+    fn chosen_moment(&mut self) -> Moments {
+        Moments::Chosen(self.below(256) | self.below(256) << 8)
+    }
+}
+
+/// Copies of the books as a death would leave them.
+#[derive(Debug)]
+struct Film {
+    moments: Moments,
+    stores: usize,
+    frames: Vec<Vec<u8>>,
+}
+
+impl Film {
+    fn new(moments: Moments) -> Self {
+        Self { moments, stores: 0, frames: Vec::new() }
+    }
+
+    fn expose(&mut self, books: &[u8]) {
+        match self.moments {
+            Moments::Every => self.frames.push(books.to_vec()),
+            // The count of stores is not known yet. So the choice is the last store whose number
+            // is some low bits of `number`, which takes a few copies and not one for each store.
+            Moments::Chosen(number) => {
+                if self.stores == number % (self.stores + 1).next_power_of_two() {
+                    self.frames = vec![books.to_vec()];
+                }
+            }
+        }
+        self.stores += 1;
+    }
 }
 
 /// One process's attachment of a [`Node`].
@@ -67,7 +113,7 @@ unsafe impl Attachment for Process<'_> {
 
     fn before_store(&self) {
         if let Some(film) = &mut *self.0.film.borrow_mut() {
-            film.push(self.0.books());
+            self.0.with_books(|books| film.expose(books));
         }
     }
 }
@@ -113,8 +159,12 @@ impl Node {
 
     /// A copy of the books.
     pub fn books(&self) -> Vec<u8> {
-        // SAFETY: it is inside the memory, which nothing writes during the copy.
-        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), BOOKS) }.to_vec()
+        self.with_books(<[u8]>::to_vec)
+    }
+
+    fn with_books<T>(&self, read: impl FnOnce(&[u8]) -> T) -> T {
+        // SAFETY: it is inside the memory, which nothing writes while `read` runs.
+        read(unsafe { std::slice::from_raw_parts(self.start.as_ptr(), BOOKS) })
     }
 
     /// Attaches in the lowest slot that is free.
@@ -132,9 +182,15 @@ impl Node {
 
     /// The books before each store that `work` makes, and after the last.
     pub fn film(&self, work: impl FnOnce()) -> Vec<Vec<u8>> {
-        self.film.replace(Some(Vec::new()));
+        self.film_at(Moments::Every, work)
+    }
+
+    fn film_at(&self, moments: Moments, work: impl FnOnce()) -> Vec<Vec<u8>> {
+        self.film.replace(Some(Film::new(moments)));
         work();
-        self.film.take().into_iter().flatten().chain([self.books()]).collect()
+        let mut film = self.film.take().unwrap();
+        self.with_books(|books| film.expose(books));
+        film.frames
     }
 }
 
@@ -204,8 +260,14 @@ fn step(heap: &Heap<'_, Process<'_>>, live: &mut Live, script: &mut Script<'_>) 
     picked
 }
 
-/// Checks what a survivor finds in `books`. Returns the books before each store of its repair.
-fn survive(books: &[u8], certain: &Live, in_doubt: usize, slot: u32, films: bool) -> Vec<Vec<u8>> {
+/// Checks what a survivor finds in `books`. Returns the books at the `moments` of its repair.
+fn survive(
+    books: &[u8],
+    certain: &Live,
+    in_doubt: usize,
+    slot: u32,
+    moments: Option<Moments>,
+) -> Vec<Vec<u8>> {
     let (node, mut live) = (Node::new(books), certain.clone());
     node.first_slot.set(slot);
     let check = |heap: &Heap<'_, Process<'_>>| {
@@ -220,28 +282,25 @@ fn survive(books: &[u8], certain: &Live, in_doubt: usize, slot: u32, films: bool
                 .allocate(reader(0), size, 1)
                 .map(|offset| adopt(heap, &mut live, offset, size, 1));
         }
-        film.unwrap_or_default()
+        film.map(|film| film.frames).unwrap_or_default()
     };
-    node.film.replace(films.then(Vec::new));
+    node.film.replace(moments.map(Film::new));
     node.join(check).unwrap()
 }
 
 /// Replays `bytes` in two processes. Some calls are cut off at each of their stores in turn, and
 /// so is the repair after one of those. Returns how many deaths that was.
 pub fn check_with(strategy: Strategy, bytes: &[u8], dies_once_in: usize) -> usize {
-    replay(strategy, bytes, dies_once_in, EVERY_STORE)
+    replay(strategy, bytes, dies_once_in, Script::every_moment, Audits::AfterEveryStep)
 }
 
-/// Which of that many stores to die at.
-type Moments = fn(&mut Script<'_>, usize) -> Range<usize>;
-
-const EVERY_STORE: Moments = |_, stores| 0..stores;
-const CHOSEN_STORE: Moments = |script, stores| {
-    let store = script.below(256) * stores / 256;
-    store..stores.min(store + 1)
-};
-
-fn replay(strategy: Strategy, bytes: &[u8], dies_once_in: usize, moments: Moments) -> usize {
+fn replay<'b>(
+    strategy: Strategy,
+    bytes: &'b [u8],
+    dies_once_in: usize,
+    moments: fn(&mut Script<'b>) -> Moments,
+    audits: Audits,
+) -> usize {
     let (mut script, node, mut live, mut deaths) =
         (Script(bytes), Node::formatted(strategy), Live::new(), 0);
     let mut run = |first: &Heap<'_, Process<'_>>, second: &Heap<'_, Process<'_>>| {
@@ -249,34 +308,30 @@ fn replay(strategy: Strategy, bytes: &[u8], dies_once_in: usize, moments: Moment
             let heap = if script.flag() { first } else { second };
             if script.below(dies_once_in) == dies_once_in - 1 {
                 let (mut certain, mut touched) = (live.clone(), None);
-                let film = node.film(|| touched = step(heap, &mut live, &mut script));
+                let film = node
+                    .film_at(moments(&mut script), || touched = step(heap, &mut live, &mut script));
                 let in_doubt =
                     1 + usize::from(touched.and_then(|it| certain.remove(&it)).is_some());
-                let cuts = moments(&mut script, film.len());
-                let dies_again = cuts.start + script.below(256) * cuts.len() / 256;
-                for index in cuts {
-                    let repair = survive(
-                        &film[index],
-                        &certain,
-                        in_doubt,
-                        index as u32 % 3,
-                        index == dies_again,
-                    );
-                    let repair = &repair[moments(&mut script, repair.len())];
-                    repair
-                        .iter()
-                        .for_each(|books| _ = survive(books, &certain, in_doubt, 3, false));
+                let (dies_again, first_slot) =
+                    (script.below(256) * film.len() / 256, script.below(3));
+                for (index, books) in film.iter().enumerate() {
+                    let slot = ((first_slot + index) % 3) as u32;
+                    let in_repair = (index == dies_again).then(|| moments(&mut script));
+                    let repair = survive(books, &certain, in_doubt, slot, in_repair);
+                    repair.iter().for_each(|books| _ = survive(books, &certain, in_doubt, 3, None));
                     deaths += 1 + repair.len();
                 }
             } else {
                 step(heap, &mut live, &mut script);
             }
-            assert_eq!(heap.audit(), Ok(()));
-            let statistics = heap.statistics().unwrap();
-            assert_eq!(
-                (statistics.blocks, statistics.block_bytes),
-                (live.len(), live.values().sum())
-            );
+            if audits.is_due(&script) {
+                assert_eq!(heap.audit(), Ok(()));
+                let statistics = heap.statistics().unwrap();
+                assert_eq!(
+                    (statistics.blocks, statistics.block_bytes),
+                    (live.len(), live.values().sum())
+                );
+            }
         }
         live.keys().for_each(|&offset| second.free(reader(0), offset).unwrap());
         let capacity = first.data().len();
@@ -287,20 +342,24 @@ fn replay(strategy: Strategy, bytes: &[u8], dies_once_in: usize, moments: Moment
     deaths
 }
 
-fn replay_any_strategy(bytes: &[u8], moments: Moments) {
+fn replay_any_strategy<'b>(
+    bytes: &'b [u8],
+    moments: fn(&mut Script<'b>) -> Moments,
+    audits: Audits,
+) {
     let (first, rest) = bytes.split_first().unwrap_or((&0, &[]));
-    replay(STRATEGIES[usize::from(*first) % 3], rest, 128, moments);
+    replay(STRATEGIES[usize::from(*first) % 3], rest, 128, moments, audits);
 }
 
 /// Replays `bytes`.
 pub fn check(bytes: &[u8]) {
-    replay_any_strategy(bytes, EVERY_STORE);
+    replay_any_strategy(bytes, Script::every_moment, Audits::AfterEveryStep);
 }
 
 /// The same, but a call is cut off at one store, which `bytes` choose. A fuzzer favours inputs with
 /// many deaths, and would otherwise try two a second.
 pub fn check_chosen_deaths(bytes: &[u8]) {
-    replay_any_strategy(bytes, CHOSEN_STORE);
+    replay_any_strategy(bytes, Script::chosen_moment, Audits::AtTheEnd);
 }
 
 /// Attaches to `bytes` as they are, and to a heap in use that they overwrite in places. Every call

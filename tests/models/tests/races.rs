@@ -107,4 +107,7 @@ fn room_that_another_thread_made_is_noticed() {
     for address in [PAGE, 3 * PAGE] {
         drop(cache.pin(Reader::SHARED, address, 1, Access::empty()).unwrap());
     }
+    // The second registration was refused once, just as the first region went.
+    let statistics = cache.statistics().unwrap();
+    assert_eq!((statistics.evictions, statistics.regions), (1, 1));
 }

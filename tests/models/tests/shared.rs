@@ -3,6 +3,7 @@
 use pindown_core::heap::Strategy;
 use pindown_core::shared::{self, Backing, Error, SegmentDescriptor};
 use pindown_core::{DescriptorError, PageSize, conformance};
+use pindown_models::descriptors::checksum;
 use pindown_models::heap::STRATEGIES;
 use pindown_models::rig::reader;
 use pindown_models::shared::{Node, Process, check_with};
@@ -91,8 +92,7 @@ fn a_descriptor_that_is_cut_where_its_path_looks_like_a_checksum_is_refused() {
     };
     let mut path = *b"/a----/b";
     let cut = encoded(&path).windows(4).position(|it| it == b"----").unwrap();
-    let step = |hash: u32, &byte: &u8| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
-    let checksum = encoded(&path)[..cut].iter().fold(0x811C_9DC5, step);
+    let checksum = checksum(&encoded(&path)[..cut]);
     path[2..6].copy_from_slice(&checksum.to_le_bytes());
     assert_eq!(
         SegmentDescriptor::from_bytes(&encoded(&path)[..cut + 4]),

@@ -8,6 +8,7 @@ use pindown_core::shared::Attachment;
 use pindown_core::symmetric::{
     Board, BoardError, Error, HeapDescriptor, Peer, Target, Translation, candidates,
 };
+use pindown_models::descriptors::checksum;
 
 const OWN: usize = 0x1000_0000;
 const SIZE: usize = 1 << 20;
@@ -100,7 +101,8 @@ fn candidates_do_not_overlap_and_version_1_of_a_descriptor_has_these_bytes() {
         &[1, 2, 1, 0, 0, 0, 0, 0, 0],
     ];
     let bytes = descriptor(OWN, &[0x102]).to_bytes();
-    assert_eq!(bytes[..bytes.len() - 4], expected.concat());
+    let expected = expected.concat();
+    assert_eq!(*bytes, [&expected[..], &checksum(&expected).to_le_bytes()].concat());
 }
 
 struct Seats(Vec<AtomicU32>);
