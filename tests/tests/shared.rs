@@ -195,23 +195,23 @@ fn bad_offsets_and_sizes_are_errors() {
     assert_eq!(pool.statistics().unwrap().blocks, 2);
 }
 
-fn blocks_of_a_registered_pool_receive_data_and_its_books_cannot(backend: Backend) {
+fn blocks_of_a_registered_pool_receive_data_and_its_metadata_cannot(backend: Backend) {
     let context = Context::open(&settings(backend, Monitor::None)).unwrap();
     let pool = SharedPool::open("pool", &own_job(MIB)).unwrap();
     let keys = pool.register(&context, Access::REMOTE_WRITE).unwrap()[0];
     let block = pool.address(pool.allocate(100).unwrap(), 100).unwrap().as_ptr();
     let lease = context.pin(block, 100, Access::REMOTE_WRITE).unwrap();
     assert_eq!((lease.keys(), lease.region().len()), (keys, pool.statistics().unwrap().capacity));
-    let last_of_books = block.with_addr(lease.region().start() - 1);
+    let last_of_metadata = block.with_addr(lease.region().start() - 1);
     // SAFETY: the block is the test's own, and the device refuses the other write.
     let [inside, outside] =
-        [block, last_of_books].map(|address| unsafe { arrives(&context, address, keys) });
+        [block, last_of_metadata].map(|address| unsafe { arrives(&context, address, keys) });
     assert!(inside.unwrap() && outside.is_err());
     drop((lease, pool));
     assert_eq!(context.statistics().unwrap().cache.regions, 0);
 }
 
-on_real_devices!(blocks_of_a_registered_pool_receive_data_and_its_books_cannot);
+on_real_devices!(blocks_of_a_registered_pool_receive_data_and_its_metadata_cannot);
 
 #[test]
 fn the_last_handle_leaves_the_pool_though_a_thread_that_used_it_is_exiting() {

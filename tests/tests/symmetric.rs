@@ -404,7 +404,7 @@ fn shared_mr_huge_pages_and_a_sysv_id_of_0() {
 }
 
 #[test]
-fn a_pe_with_no_memory_for_its_books_stays_out_of_step() {
+fn a_pe_with_no_memory_for_its_metadata_stays_out_of_step() {
     isolated(|| {
         job(2, |rank, settings| {
             settings.apply("allocator=tlsf,timeout=1").unwrap();

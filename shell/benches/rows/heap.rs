@@ -175,7 +175,7 @@ fn hand_off(heap: &mut impl Allocator, slot: &AtomicPtr<u8>, worker: usize, size
     }
 }
 
-/// Books that lie outside the heap count as part of its size, as far as they are resident.
+/// Metadata that lies outside the heap counts as part of its size, as far as it is resident.
 fn efficiency<A: Allocator>(open: impl FnOnce() -> A, bound: usize) -> f64 {
     let mut slots = vec![(NonNull::dangling(), 1); 1 << 16];
     let (mut random, mut count, mut live, mut kept) = (Random::SEEDED, 0, 0, None);
