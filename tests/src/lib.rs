@@ -29,7 +29,7 @@ pub fn isolated<F: FnOnce()>(body: F) {
     isolated_with(&[], body);
 }
 
-/// The same, with `variables` in its environment.
+/// Runs `test` in a process of its own, with `variables` in its environment.
 pub fn isolated_with<F: FnOnce()>(variables: &[(&str, &str)], body: F) {
     const MARK: &str = "TEST_IS_ISOLATED";
     /// It tells a body that ran from a name that matched no test.
@@ -350,6 +350,7 @@ pub fn until(mut condition: impl FnMut() -> bool) {
 #[doc = include_str!("../../docs/rust.md")]
 #[doc = include_str!("../../docs/monitors.md")]
 #[doc = include_str!("../../docs/bare-metal.md")]
+#[doc = include_str!("../../docs/embedding.md")]
 #[doc = include_str!("../../docs/shared-pools.md")]
 #[doc = include_str!("../../docs/symmetric-heap.md")]
 struct Manual;

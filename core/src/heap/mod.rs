@@ -259,7 +259,7 @@ impl<S: Source, B: Source> Heap<S, B> {
         statistics
     }
 
-    /// Checks the metadata against each other. O(blocks).
+    /// Checks that the metadata is consistent. O(blocks).
     pub fn audit(&self) -> Result<(), Violation> {
         self.blocks.audit()?;
         chosen!(&self.allocator, it => it.audit(&self.blocks))

@@ -102,7 +102,7 @@ impl Segment {
         chains: Table::EMPTY,
     };
 
-    /// The metadata come first, since a segment may be costly to get and to give back.
+    /// The metadata comes first, since a segment may be costly to get and to give back.
     pub(super) fn acquire(
         source: &dyn Source,
         metadata: &dyn Source,

@@ -15,7 +15,7 @@ pub enum Error {
     Version(u32),
     /// The memory holds something else.
     NotAPool,
-    /// Its metadata hold something that they cannot, or it was cut short.
+    /// Its metadata holds an impossible value, or it was cut short.
     Corrupt,
     /// A process that is alive has held the lock for too long.
     #[non_exhaustive]

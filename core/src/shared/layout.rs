@@ -113,7 +113,7 @@ impl Layout {
             (1 << (len / 64).max(1).ilog2()).min(2 << 20).min(most_align).max(page).max(GRANULE);
         let with =
             |units: usize| Self::new(strategy, (units * (align / GRANULE)) as u32, align, len);
-        // The metadata take under a twelfth of the data, besides the header.
+        // The metadata takes under a twelfth of the data, besides the header.
         let surely = len.saturating_sub(2 * size_of::<Header>()) / 13 * 12 / align;
         let layouts = (surely.saturating_sub(1).max(1)..=len / align).map_while(with);
         layouts.last().ok_or(Error::Limit(

@@ -1,14 +1,14 @@
 //! A heap in memory that several processes map, any of which may die at any instruction.
 //!
 //! ```text
-//! hints    per thread, private    where spare blocks may be       never trusted, never repaired
-//! marks    a byte per granule     allocated, spare or neither     one store is one whole change
-//! metadata    under the lock         where blocks start, free lists  every store is logged first
+//! hints     per thread, private   where spare blocks may be       never trusted, never repaired
+//! marks     a byte per granule    allocated, spare or neither     one store is one whole change
+//! metadata  under the lock        where blocks start, free lists  every store is logged first
 //! ```
 //!
 //! The fast path changes one mark. Whoever takes the lock from a dead process rolls its step back,
-//! and frees the blocks that have no owner's mark. A spare block belongs to no process, so none can
-//! take its spares to the grave, or keep them from a process that has run out.
+//! and frees the blocks that have no owner's mark. A spare block belongs to no process, so none is
+//! lost with a process that dies, or kept from a process that has run out.
 #![allow(unsafe_code, reason = "works in shared memory")]
 
 mod blocks;
@@ -96,7 +96,7 @@ pub struct Statistics {
 ///
 /// Offsets count from the start of the segment, so none is 0. Blocks are multiples of 64 bytes, and
 /// any thread of any process may free any. When a process dies, each of its threads loses at most
-/// the one block that it was being given. Overwritten metadata give errors or wrong blocks, but
+/// the one block that it was being given. Overwritten metadata gives errors or wrong blocks, but
 /// never a block outside the data.
 ///
 /// ```
@@ -207,7 +207,7 @@ impl<'s, A: Attachment> Heap<'s, A> {
         self.layout.strategy
     }
 
-    /// The whole pages that blocks lie in. No metadata do.
+    /// The whole pages that blocks lie in. They hold no metadata.
     pub fn data(&self) -> NonNull<[u8]> {
         // SAFETY: the layout fits the memory.
         let start = unsafe { self.attachment.memory().cast::<u8>().add(self.layout.data_offset) };
@@ -268,7 +268,7 @@ impl<'s, A: Attachment> Heap<'s, A> {
         })
     }
 
-    /// Checks the metadata and the marks against each other. O(capacity).
+    /// Checks that the metadata and the marks agree. O(capacity).
     pub fn audit(&self) -> Result<(), Violation> {
         let audit = |metadata: &HeapMetadata<'_>| {
             metadata

@@ -115,6 +115,8 @@ pub struct Pmix {
 
 impl Pmix {
     /// Connects to the launcher. Each later call waits up to `timeout` for the other PEs.
+    ///
+    /// In an MPI program, call `MPI_Init` first. Open MPI aborts if PMIx was started before it.
     pub fn open(timeout: Duration) -> Result<Self, Error> {
         if std::env::var_os("PMIX_NAMESPACE").is_none() {
             return Err(error!(

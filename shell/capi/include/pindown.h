@@ -398,7 +398,7 @@ int pindown_collect(pindown *context);
 
 /**
  * Leases a region that covers the buffer, on the first rail, registering one if need be.
- * EAGAIN means that everything is leased: unpin something and try again.
+ * EAGAIN means that everything is leased: unpin something and try again. A len of 0 is refused.
  */
 int pindown_pin(pindown *context,
                 const void *address,
@@ -673,6 +673,7 @@ int pindown_symmetric_open_node(const char *settings,
 
 /**
  * Sets a heap up among all the processes that mpirun or srun --mpi=pmix started.
+ * In an MPI program, call MPI_Init first.
  */
 int pindown_symmetric_open_pmix(const char *settings, pindown_symmetric **out);
 

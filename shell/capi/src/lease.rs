@@ -100,7 +100,7 @@ fn pinning<'c>(
 }
 
 /// Leases a region that covers the buffer, on the first rail, registering one if need be.
-/// EAGAIN means that everything is leased: unpin something and try again.
+/// EAGAIN means that everything is leased: unpin something and try again. A len of 0 is refused.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_pin(
     context: Option<&Handle>,

@@ -183,6 +183,7 @@ unsafe extern "C" fn pindown_symmetric_open_node(
 }
 
 /// Sets a heap up among all the processes that mpirun or srun --mpi=pmix started.
+/// In an MPI program, call MPI_Init first.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pindown_symmetric_open_pmix(
     settings: *const c_char,

@@ -127,6 +127,8 @@ impl Context {
     }
 
     /// Leases a region that covers the `len` bytes at `address`, registering one if need be.
+    ///
+    /// A `len` of zero is refused.
     #[inline(always)]
     pub fn pin(
         &self,

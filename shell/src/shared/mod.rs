@@ -294,7 +294,7 @@ impl SharedPool {
         Ok(self.0.heap()?.statistics()?)
     }
 
-    /// Checks the pool's metadata against each other, in time proportional to its size.
+    /// Checks that the pool's metadata is consistent, in time proportional to its size.
     pub fn audit(&self) -> Result<(), Error> {
         let broken =
             |rule| error!(Corrupt, "the shared pool was overwritten: {rule}", "make a new one");

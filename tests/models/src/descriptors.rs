@@ -102,7 +102,7 @@ fn check_segment(fields: &[u8]) {
     assert_eq!(text.parse(), found);
 }
 
-/// The same for a symmetric heap.
+/// Checks the sealed `fields` of a symmetric heap, as `check_segment` does a segment's.
 fn check_heap(fields: &[u8]) {
     let bytes = sealed(HEAP, fields);
     let found = HeapDescriptor::from_bytes(&bytes).map(|it| it.to_bytes().to_vec());

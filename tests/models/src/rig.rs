@@ -17,7 +17,7 @@ pub fn cache<'s, R: Registrar>(
     Cache::new(registrar, config, environment, Storage::new(bytes.spare_capacity_mut())).unwrap()
 }
 
-/// The same with no environment, and storage that is never freed.
+/// Makes a cache with no environment, and storage that is never freed.
 pub fn lasting_cache<'s, R: Registrar>(registrar: R, config: Config) -> Cache<'s, R> {
     let bytes = Box::leak(Box::new_uninit_slice(config.storage_bytes::<R::Key>()));
     Cache::new(registrar, config, Environment::BARE, Storage::new(bytes)).unwrap()

@@ -358,8 +358,9 @@ pub fn check(bytes: &[u8]) {
     replay_any_strategy(bytes, Script::every_moment, Audits::AfterEveryStep);
 }
 
-/// The same, but a call is cut off at one store, which `bytes` choose. A fuzzer favours inputs with
-/// many deaths, and would otherwise try two a second.
+/// Replays `bytes`, and cuts each fatal call off at only one store, which they choose.
+///
+/// A fuzzer favours inputs with many deaths, and would otherwise try two a second.
 pub fn check_chosen_deaths(bytes: &[u8]) {
     replay_any_strategy(bytes, Script::chosen_moment, Audits::AtTheEnd);
 }
