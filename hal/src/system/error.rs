@@ -28,11 +28,14 @@ use pindown_core::{
 /// assert!(is_worth_retrying(&error));
 /// ```
 #[derive(Clone, Debug)]
-pub struct Error(Box<Details>);
+pub struct Error {
+    /// Outside the box. With an error of one word, the compiler tests each fast path's result twice.
+    kind: ErrorKind,
+    details: Box<Details>,
+}
 
 #[derive(Clone, Debug)]
 struct Details {
-    kind: ErrorKind,
     reason: String,
     remedy: String,
     source: Option<Source>,
@@ -86,43 +89,43 @@ impl Error {
     /// An error whose reason is `message`.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         let (reason, remedy) = (message.to_string(), String::new());
-        Self(Box::new(Details { kind, reason, remedy, source: None }))
+        Self { kind, details: Box::new(Details { reason, remedy, source: None }) }
     }
 
     /// Adds what to do about it.
     #[must_use]
     pub fn with_remedy(mut self, remedy: impl fmt::Display) -> Self {
-        self.0.remedy = remedy.to_string();
+        self.details.remedy = remedy.to_string();
         self
     }
 
     /// Adds the error that it was made from.
     #[must_use]
     pub fn with_source(mut self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
-        self.0.source = Some(Arc::new(AssertUnwindSafe(Box::new(source))));
+        self.details.source = Some(Arc::new(AssertUnwindSafe(Box::new(source))));
         self
     }
 
     /// Puts `context` and a colon before the reason, and keeps the rest.
     #[must_use]
     pub fn with_context(mut self, context: impl fmt::Display) -> Self {
-        self.0.reason = format!("{context}: {}", self.0.reason);
+        self.details.reason = format!("{context}: {}", self.details.reason);
         self
     }
 
     /// What sort of error it is.
     pub fn kind(&self) -> ErrorKind {
-        self.0.kind
+        self.kind
     }
 
     /// What went wrong.
     pub fn reason(&self) -> &str {
-        &self.0.reason
+        &self.details.reason
     }
 
     /// What to do about it, unless the reason says that already.
     pub fn remedy(&self) -> Option<&str> {
-        Some(self.0.remedy.as_str()).filter(|remedy| !remedy.is_empty())
+        Some(self.details.remedy.as_str()).filter(|remedy| !remedy.is_empty())
     }
 
     pub(crate) fn system(action: impl fmt::Display, cause: io::Error, remedy: &str) -> Self {
@@ -148,7 +151,7 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.0.source.as_ref().map(|source| &*source.0 as _)
+        self.details.source.as_ref().map(|source| &*source.0 as _)
     }
 }
 

@@ -84,11 +84,15 @@ impl User {
             (address, len): (usize, usize),
             access: Access,
             retry: Retry<'_>,
-        ) -> Result<CoreLease<'c>, CacheError> {
+        ) -> Result<(CoreLease<'c>, bool), CacheError> {
             let request = Request::new(address, len, access);
-            hit::pin_slow(caches.first(), readers::assigned(), request, retry)
+            let lease = hit::pin_slow(caches.first(), readers::assigned(), request, retry)?;
+            Ok((lease, caches.track(address, len)))
         }
-        Ok(Lease::new(slow(self, request.buffer(), request.access(), retry)?, self, request))
+        let (inner, is_tracked) = slow(self, request.buffer(), request.access(), retry)?;
+        let mut lease = Lease::untracked(inner, self, request);
+        lease.is_tracked = is_tracked;
+        Ok(lease)
     }
 }
 
