@@ -12,13 +12,13 @@ use crate::{CacheError, Context, Error, Keys, Lease, Request, SymmetricHeap, rea
 
 /// Leases a cached region with no call, even in a shared library, where reading a thread-local
 /// would be one. After a failure, [`pin_slow`] has to follow.
-#[inline(always)]
+#[inline]
 pub fn pin_fast(context: &Context, request: Request) -> Result<Lease<'_>, Retry<'_>> {
     context.caches.pin_fast(readers::current_in_library(), request)
 }
 
 /// Finishes a pin whose fast half has failed, registering a region if need be.
-#[inline(always)]
+#[inline]
 pub fn pin_slow<'c>(
     context: &'c Context,
     request: Request,
@@ -30,7 +30,7 @@ pub fn pin_slow<'c>(
 /// Turns a lease into numbers, or gives it back if the binding has to keep it whole.
 ///
 /// A lease from [`pin_fast`] is never given back.
-#[inline(always)]
+#[inline]
 pub fn into_raw(lease: Lease<'_>) -> Result<RawLease, Lease<'_>> {
     lease.into_raw()
 }
@@ -40,7 +40,7 @@ pub fn into_raw(lease: Lease<'_>) -> Result<RawLease, Lease<'_>> {
 /// # Safety
 /// `lease` came from [`into_raw`], its context is alive, and no other thread releases a copy at the
 /// same time.
-#[inline(always)]
+#[inline]
 pub unsafe fn release_fast(lease: RawLease) -> Release {
     // SAFETY: the caller's promise, and every context's key is `Keys`.
     unsafe { hit::release_fast::<Keys>(lease) }

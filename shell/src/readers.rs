@@ -48,13 +48,13 @@ impl Drop for ReturnNumber {
 }
 
 /// The calling thread's number, which is past the end of any cache's slots if it has none.
-#[inline(always)]
+#[inline]
 fn number() -> usize {
     NUMBER.get()
 }
 
 /// The calling thread's reader.
-#[inline(always)]
+#[inline]
 pub(crate) fn current() -> Reader {
     // SAFETY: a number that names slots is this thread's alone until it exits.
     unsafe { Reader::new(number()) }
@@ -62,7 +62,7 @@ pub(crate) fn current() -> Reader {
 
 /// The calling thread's place in the directory, and its base. Identities are multiples of 8, so the
 /// bases of two living threads are at least `MAX_READERS` apart.
-#[inline(always)]
+#[inline]
 fn own_entry() -> (&'static AtomicUsize, usize) {
     let identity = host::thread_identity();
     let hash = (identity as u32).wrapping_mul(0x9E37_79B9) >> 20;
@@ -71,7 +71,7 @@ fn own_entry() -> (&'static AtomicUsize, usize) {
 
 /// The calling thread's reader or none, for a shared library, where reading a thread-local is a
 /// call.
-#[inline(always)]
+#[inline]
 pub(crate) fn current_in_library() -> Reader {
     let (entry, base) = own_entry();
     // SAFETY: as in `current`. Any other thread's entry gives a number that names no slots.

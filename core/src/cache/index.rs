@@ -43,7 +43,7 @@ impl<'s> Index<'s> {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     fn page_entry(&self, page: usize) -> &AtomicU32 {
         // SAFETY: the length is a power of two, so the masked number is below it.
         unsafe { self.by_page.get_unchecked(page & self.mask) }
@@ -58,7 +58,7 @@ impl<'s> Index<'s> {
         &self.by_request[(hash >> 48) as usize & (self.by_request.len() - 1)]
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn for_address(&self, address: usize) -> u32 {
         self.page_entry(PAGE.number(address)).load(Acquire)
     }

@@ -25,7 +25,7 @@ pub struct Lease<'c, K: Copy> {
 
 impl<K: Copy> Lease<'_, K> {
     /// What the registrar returned for the region.
-    #[inline(always)]
+    #[inline]
     pub fn key(&self) -> K {
         // SAFETY: the region was registered when the hold was confirmed, and the hold keeps it so.
         unsafe { self.hold.region.key() }
@@ -68,7 +68,7 @@ pub(super) struct Hold<'c, K: Copy> {
 impl<'c, K: Copy> Hold<'c, K> {
     /// # Safety
     /// With the hold in place, the region was seen to be open, or under the lock to be registered.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn confirm(self) -> Lease<'c, K> {
         Lease { hold: self }
     }
@@ -85,7 +85,7 @@ impl<K: Copy> Drop for Hold<'_, K> {
 }
 
 /// Frees the slot, and returns whether `release_fenced` has to follow.
-#[inline(always)]
+#[inline]
 pub(super) fn free_slot<K: Copy>(slot: &Slot, region: &Region<K>) -> bool {
     slot.free();
     // Whoever retires the region then runs the host's barrier and scans the slots. So either it

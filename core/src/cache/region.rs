@@ -81,14 +81,14 @@ pub(super) struct Region<K> {
 unsafe impl<K: Send + Sync> Sync for Region<K> {}
 
 impl<K: Copy> Region<K> {
-    #[inline(always)]
+    #[inline]
     pub(super) fn state(&self) -> usize {
         // Acquire: pairs with `publish` for the bounds and the key, and with `uncount` for the
         // work of those who held a lease.
         self.state.load(Acquire)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn covers(&self, address: usize, len: usize) -> bool {
         let offset = address.wrapping_sub(self.start.load(Relaxed));
         // A length of 0 wraps to one that never fits.
@@ -108,7 +108,7 @@ impl<K: Copy> Region<K> {
 
     /// # Safety
     /// The region is registered and stays so during the call.
-    #[inline(always)]
+    #[inline]
     pub(super) unsafe fn key(&self) -> K {
         // SAFETY: `publish` wrote the key, and nothing writes it while the region is registered.
         unsafe { (*self.key.get()).assume_init() }

@@ -19,13 +19,13 @@ pub(super) struct Slot {
 impl Slot {
     const FREE: u32 = u32::MAX;
 
-    #[inline(always)]
+    #[inline]
     fn is_free(&self) -> bool {
         // Acquire: with `mark`, passes the last holder's release on to whoever scans.
         self.id.load(Acquire) == Self::FREE
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn mark(&self, id: u32) {
         // Release: see `is_free`.
         self.id.store(id, Release);
@@ -42,13 +42,13 @@ impl Slot {
         self.id.load(Relaxed)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn generation(&self) -> u32 {
         self.generation.load(Relaxed)
     }
 
     /// Ends `generation`, and returns whether it was the current one.
-    #[inline(always)]
+    #[inline]
     pub(super) fn end_generation(&self, generation: u32) -> bool {
         (self.generation() == generation)
             .then(|| self.generation.store(generation.wrapping_add(1), Relaxed))
@@ -69,7 +69,7 @@ pub(super) struct Slots {
 
 impl Slots {
     /// The slots take turns, so that the next is free while the latest leases are in flight.
-    #[inline(always)]
+    #[inline]
     #[cfg_attr(all(test, loom), expect(clippy::modulo_one, reason = "see `SLOTS`"))]
     pub(super) fn next_if_free(&self, hits: usize) -> Option<&Slot> {
         Some(&self.slots[hits % SLOTS]).filter(|slot| slot.is_free())
@@ -99,13 +99,13 @@ impl Slots {
         self.slots.iter().any(|slot| slot.id.load(Acquire) == id)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn hits(&self) -> usize {
         self.hits.load(Relaxed)
     }
 
     /// Counts one more hit. `hits` is the count so far.
-    #[inline(always)]
+    #[inline]
     pub(super) fn count_hit(&self, hits: usize) {
         self.hits.store(hits.wrapping_add(1), Relaxed);
     }

@@ -45,13 +45,13 @@ struct Slab {
 }
 
 impl Slab {
-    #[inline(always)]
+    #[inline]
     fn block(&self, index: u32) -> Block {
         Block { offset: self.start.add((index * self.size) as usize), size: self.size as usize }
     }
 
     /// The number of the block that holds `offset`, which is in this slab.
-    #[inline(always)]
+    #[inline]
     fn index_of(&self, offset: Offset) -> u32 {
         (((offset.get() - self.start.get()) * u64::from(self.reciprocal)) >> 32) as u32
     }

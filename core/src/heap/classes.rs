@@ -23,7 +23,7 @@ static BY_SIZE: [u8; LARGEST / MIN_ALIGN] = {
 
 /// The smallest class that holds `size` bytes and is a multiple of `align`, a power of two.
 /// There is none for 0.
-#[inline(always)]
+#[inline]
 pub(crate) fn class_for(size: usize, align: usize) -> Option<usize> {
     BY_SIZE
         .get((size.wrapping_sub(1) | align.wrapping_sub(1)) / MIN_ALIGN)

@@ -80,19 +80,19 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     fn mark(&self, address: usize) -> Option<&AtomicU8> {
         // The rotation moves an address that is inside a line past the end.
         self.marks.get(address.wrapping_sub(self.window).rotate_right(LINE.ilog2()))
     }
 
-    #[inline(always)]
+    #[inline]
     fn class(size: usize, align: usize) -> Option<usize> {
         class_for(size, LINE).filter(|_| align.is_power_of_two() && align <= LINE)
     }
 
     /// The lock-free start of [`allocate`](Self::allocate).
-    #[inline(always)]
+    #[inline]
     pub fn try_allocate(
         &self,
         reader: Reader,
@@ -106,7 +106,7 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
     }
 
     /// The lock-free start of [`free`](Self::free). Returns whether it did the job.
-    #[inline(always)]
+    #[inline]
     pub fn try_free(&self, reader: Reader, address: usize) -> bool {
         let (Some(mark), Some(stacks)) = (self.mark(address), self.stacks.get(reader.0)) else {
             return false;

@@ -36,24 +36,24 @@ impl Offset {
         self.0
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) const fn at(segment: u32, within: usize) -> Self {
         Self((segment as u64) << SEGMENT_BITS | within as u64)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) const fn add(self, bytes: usize) -> Self {
         Self(self.0 + bytes as u64)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) const fn segment(self) -> usize {
         (self.0 >> SEGMENT_BITS) as usize
     }
 
     /// The distance into the segment. On a 32-bit target, it is one that no segment reaches if it
     /// does not fit.
-    #[inline(always)]
+    #[inline]
     pub(super) fn within(self) -> usize {
         usize::try_from(self.0 % (1 << SEGMENT_BITS)).unwrap_or(usize::MAX)
     }

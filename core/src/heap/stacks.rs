@@ -20,7 +20,7 @@ pub(super) struct Stack {
 }
 
 impl Stack {
-    #[inline(always)]
+    #[inline]
     pub(super) fn pop(&self) -> Option<usize> {
         let top = self.len.load(Relaxed).wrapping_sub(1);
         let address = self.addresses.get(top)?.load(Relaxed);
@@ -28,7 +28,7 @@ impl Stack {
         Some(address)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn push(&self, address: usize, depth: usize) -> bool {
         let len = self.len.load(Relaxed);
         if len < depth {
@@ -50,7 +50,7 @@ pub(super) struct Stacks {
 
 impl Stacks {
     /// Lends a stack to its owner, without the lock.
-    #[inline(always)]
+    #[inline]
     pub(super) fn with<T>(
         &self,
         class: usize,

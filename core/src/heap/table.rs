@@ -67,13 +67,13 @@ impl<T: Zeroable> Table<T> {
 
 impl<T> Table<T> {
     /// The entry at `index`, without the test for null that making a slice needs.
-    #[inline(always)]
+    #[inline]
     pub(super) fn entry(&mut self, index: usize) -> Option<&mut T> {
         // SAFETY: a table with an entry has a piece, and the index is inside it.
         (index < self.len).then(|| unsafe { &mut *self.start.add(index) })
     }
 
-    #[inline(always)]
+    #[inline]
     fn raw(&self) -> NonNull<[T]> {
         NonNull::slice_from_raw_parts(
             NonNull::new(self.start).unwrap_or(NonNull::dangling()),
@@ -85,7 +85,7 @@ impl<T> Table<T> {
 impl<T> Deref for Table<T> {
     type Target = [T];
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &[T] {
         // SAFETY: the piece is ours, and only a `Zeroable` type gets one.
         unsafe { self.raw().as_ref() }
@@ -93,7 +93,7 @@ impl<T> Deref for Table<T> {
 }
 
 impl<T> DerefMut for Table<T> {
-    #[inline(always)]
+    #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: as in `deref`.
         unsafe { self.raw().as_mut() }

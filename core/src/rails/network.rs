@@ -99,7 +99,7 @@ impl Network {
         Ok(Self { splits: (0..links.len()).map(split_from).collect(), links, bandwidth, policy })
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_worth_using(&self, split: &Split) -> bool {
         self.policy.leave_pinned || 2 * split.bandwidth >= self.bandwidth
     }

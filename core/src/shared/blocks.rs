@@ -54,7 +54,7 @@ impl<A: Attachment> Heap<'_, A> {
         self.marks.get(granule as usize).map_or(UNMARKED, |mark| mark.load(Relaxed))
     }
 
-    #[inline(always)]
+    #[inline]
     fn set_mark(&self, granule: u32, mark: u8) {
         self.attachment.before_store();
         // Release: the last owner's use of the block comes before the next one's.
@@ -70,7 +70,7 @@ impl<A: Attachment> Heap<'_, A> {
             .is_some_and(|it| it.compare_exchange(old, new, Acquire, Relaxed).is_ok())
     }
 
-    #[inline(always)]
+    #[inline]
     fn take_spare(&self, granule: u32, class: usize) -> Option<u64> {
         // An overwritten mark could claim a block that runs past the end.
         let is_inside = self.layout.granules.saturating_sub(granule) >= granules_of(class);
@@ -79,7 +79,7 @@ impl<A: Attachment> Heap<'_, A> {
     }
 
     /// The lock-free start of [`allocate`](Self::allocate).
-    #[inline(always)]
+    #[inline]
     pub fn try_allocate(&self, reader: Reader, size: usize, align: usize) -> Option<u64> {
         let class = self.class(size, align)?;
         self.take_spare(self.hints.get(reader.0)?.get(class)?.pop()?, class)

@@ -67,14 +67,14 @@ pub unsafe trait Attachment {
     fn wait(&self, round: u32) -> bool;
 
     /// Whether [`before_store`](Self::before_store) does anything, as in a test of sudden death.
-    #[inline(always)]
+    #[inline]
     fn observes_stores(&self) -> bool {
         false
     }
 
     /// Hears of the next store, and can end the process there. It is called before each store that
     /// a heap makes to the segment.
-    #[inline(always)]
+    #[inline]
     fn before_store(&self) {}
 }
 
@@ -227,13 +227,13 @@ impl<'s, A: Attachment> Heap<'s, A> {
     }
 
     /// The offset of `address`, if it is in the data.
-    #[inline(always)]
+    #[inline]
     pub fn offset_of(&self, address: usize) -> Option<u64> {
         let within = address.wrapping_sub(self.data().addr().get());
         (within < self.data().len()).then(|| (within + self.layout.data_offset) as u64)
     }
 
-    #[inline(always)]
+    #[inline]
     fn offset_at(&self, granule: u32) -> u64 {
         self.layout.data_offset as u64 + u64::from(granule) * GRANULE as u64
     }

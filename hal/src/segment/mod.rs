@@ -309,7 +309,7 @@ impl Drop for Segment {
 
 // SAFETY: the mapping is shared, writable, and lasts until the drop. It is lent only as a pointer.
 unsafe impl Attachment for Segment {
-    #[inline(always)]
+    #[inline]
     fn memory(&self) -> NonNull<[u8]> {
         self.memory.bytes()
     }

@@ -104,7 +104,7 @@ pub fn copies_pinned_pages_on_fork() -> bool {
 }
 
 /// A number above 0 that no other living thread of this process has.
-#[inline(always)]
+#[inline]
 pub fn thread_identity() -> usize {
     let identity;
     // SAFETY: each only reads the thread pointer, which every thread has.

@@ -57,7 +57,7 @@ impl Pages {
     }
 
     /// All of it.
-    #[inline(always)]
+    #[inline]
     pub fn bytes(&self) -> NonNull<[u8]> {
         NonNull::slice_from_raw_parts(self.start, self.len)
     }

@@ -10,7 +10,7 @@ use pindown_core::Span;
 ///
 /// # Safety
 /// Whatever the call itself requires.
-#[inline(always)]
+#[inline]
 pub unsafe fn raw<const N: usize>(number: c_long, given: [usize; N]) -> io::Result<usize> {
     let arguments = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
     // SAFETY: the caller's promise.
@@ -69,7 +69,7 @@ impl Call {
     ///
     /// # Safety
     /// Whatever the call itself requires.
-    #[inline(always)]
+    #[inline]
     pub(crate) unsafe fn make(&self) -> isize {
         let [a, b, c, d, e, f] = self.arguments;
         let result: isize;

@@ -194,14 +194,15 @@ fn hit(context: &Context, workload: &str, count: usize) -> f64 {
             median_of_two(Workers::Threads, HITS, |worker| same(worker * (count - 1)))
         }
         "hit_window" => {
-            let pin = |place: usize| {
+            #[inline(always)]
+            fn lease(context: &Context, place: usize) -> Option<pindown::Lease<'_>> {
                 let address = ptr::without_provenance(ARENA + place * SMALL.1);
                 Some(black_box(context).pin(address, SMALL.0, ACCESS).unwrap())
-            };
-            let mut held: [_; WINDOW] = std::array::from_fn(pin);
+            }
+            let mut held: [_; WINDOW] = std::array::from_fn(|place| lease(context, place));
             let mut replace = |place: usize| {
                 held[place] = None;
-                held[place] = pin(place);
+                held[place] = lease(context, place);
             };
             median(HITS, || timed(|| (0..HITS).for_each(|index| replace(index % WINDOW))))
         }

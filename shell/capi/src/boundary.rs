@@ -63,7 +63,7 @@ impl From<CacheError> for Failure {
 }
 
 /// Runs the body of a call, and returns its code.
-#[inline(always)]
+#[inline]
 pub(crate) fn call(body: impl FnOnce() -> Outcome) -> c_int {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => 0,
@@ -73,7 +73,7 @@ pub(crate) fn call(body: impl FnOnce() -> Outcome) -> c_int {
 }
 
 /// Runs the body of a call with a result, which is all zeros after a failure.
-#[inline(always)]
+#[inline]
 pub(crate) fn call_for<T: Copy>(
     out: Option<&mut MaybeUninit<T>>,
     body: impl FnOnce() -> Outcome<T>,
@@ -162,7 +162,7 @@ pub(crate) unsafe fn write_text(buffer: *mut c_char, size: usize, text: impl Dis
     }
 }
 
-#[inline(always)]
+#[inline]
 pub(crate) fn given<T>(argument: Option<T>, what: &'static str) -> Outcome<T> {
     #[cold]
     #[inline(never)]
@@ -172,7 +172,7 @@ pub(crate) fn given<T>(argument: Option<T>, what: &'static str) -> Outcome<T> {
     argument.ok_or_else(|| is_null(what))
 }
 
-#[inline(always)]
+#[inline]
 pub(crate) fn rights(bits: u32) -> Outcome<Access> {
     Access::from_bits(bits).ok_or_else(|| {
         failure(

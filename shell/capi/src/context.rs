@@ -47,7 +47,7 @@ impl Handle {
     }
 }
 
-#[inline(always)]
+#[inline]
 pub(crate) fn context_of(handle: Option<&Handle>) -> Outcome<&Context> {
     given(handle, "the context").map(|handle| &handle.context)
 }

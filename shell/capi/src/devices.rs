@@ -23,7 +23,7 @@ impl Keys {
 }
 
 impl From<pindown::Keys> for Keys {
-    #[inline(always)]
+    #[inline]
     fn from(pindown::Keys { lkey, rkey, handle }: pindown::Keys) -> Self {
         Self { lkey, rkey, handle }
     }

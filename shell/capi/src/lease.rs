@@ -43,7 +43,7 @@ impl Ticket {
     /// Turns a lease into a ticket.
     ///
     /// The private words are the owner's id and a raw lease, or that id + 1 and a kept one's number.
-    #[inline(always)]
+    #[inline]
     fn new(handle: &Handle, lease: Lease<'_>) -> Outcome<Self> {
         let (keys, region) = (lease.keys().into(), lease.region());
         let internal = match embed::into_raw(lease) {
@@ -54,7 +54,7 @@ impl Ticket {
         Ok(Self { keys, region_start, region_length: region.len(), internal })
     }
 
-    #[inline(always)]
+    #[inline]
     fn raw(&self) -> RawLease {
         let [_, raw @ .., _] = self.internal;
         RawLease(raw)
@@ -80,7 +80,7 @@ fn release_kept(handle: &Handle, number: u64) -> bool {
 
 type Out<'o> = Option<&'o mut MaybeUninit<Ticket>>;
 
-#[inline(always)]
+#[inline]
 fn pinning<'c>(
     handle: Option<&'c Handle>,
     access: u32,

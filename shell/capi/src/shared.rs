@@ -27,7 +27,7 @@ pub(crate) struct SharedCounters {
     page_size: u64,
 }
 
-#[inline(always)]
+#[inline]
 fn pool_of(pool: Option<&Shared>) -> Outcome<&SharedPool> {
     given(pool, "the shared pool").map(|pool| &pool.0)
 }

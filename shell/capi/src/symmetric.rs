@@ -109,7 +109,7 @@ pub(crate) struct Part {
     keys: [Keys; 8],
 }
 
-#[inline(always)]
+#[inline]
 fn heap_of(heap: Option<&Symmetric>) -> Outcome<&SymmetricHeap> {
     given(heap, "the symmetric heap").map(|heap| &heap.0)
 }

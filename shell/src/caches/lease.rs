@@ -57,7 +57,10 @@ impl User {
     /// Leases a region on the first rail: the fast half of a pin, and then the slow half.
     #[inline(always)]
     pub(crate) fn pin(&self, request: Request) -> Result<Lease<'_>, CacheError> {
-        self.pin_fast(readers::current(), request).or_else(|retry| self.pin_slow(request, retry))
+        match hit::pin_fast(self.first(), readers::current(), request) {
+            Ok(lease) => Ok(Lease::untracked(lease, self, request)),
+            Err(retry) => self.pin_slow(request, retry),
+        }
     }
 
     /// Under `check_leases` no reader has slots, so a lease that this gives need not be tracked.
@@ -97,20 +100,20 @@ impl User {
 }
 
 impl<'c> Lease<'c> {
-    #[inline(always)]
+    #[inline]
     fn untracked(inner: CoreLease<'c>, caches: &'c User, request: Request) -> Self {
         let (address, len) = request.buffer();
         Self { inner: ManuallyDrop::new(inner), caches, address, len, is_tracked: false }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn new(inner: CoreLease<'c>, caches: &'c User, request: Request) -> Self {
         let mut lease = Self::untracked(inner, caches, request);
         lease.is_tracked = caches.track(lease.address, lease.len);
         lease
     }
 
-    #[inline(always)]
+    #[inline]
     fn inner(&self) -> &CoreLease<'c> {
         &self.inner
     }
@@ -173,7 +176,7 @@ impl Drop for OwnedLease {
 }
 
 impl OwnedLease {
-    #[inline(always)]
+    #[inline]
     fn inner(&self) -> &CoreLease<'static> {
         // SAFETY: it is initialised until the drop.
         unsafe { self.inner.assume_init_ref() }
@@ -210,7 +213,7 @@ macro_rules! accessors {
     ($lease:ty, $name:literal) => {
         impl $lease {
             /// The keys of the region.
-            #[inline(always)]
+            #[inline]
             pub fn keys(&self) -> Keys {
                 self.inner().key()
             }

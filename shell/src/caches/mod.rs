@@ -94,7 +94,7 @@ impl Caches {
     }
 
     /// Notes a new lease, and returns whether leases are being checked.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn track(&self, address: usize, len: usize) -> bool {
         let leased = self.leased.as_ref().filter(|_| !self.process.is_inherited());
         leased.inspect(|leased| leased.add(address, len)).is_some()

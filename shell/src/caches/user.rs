@@ -85,7 +85,7 @@ impl User {
     }
 
     /// The first rail's cache.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn first(&self) -> &Cache {
         // SAFETY: the caches are open, and never move.
         unsafe { self.first.as_ref() }

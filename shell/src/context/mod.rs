@@ -51,7 +51,7 @@ pub struct Context {
     networks: Box<[Network; 2]>,
 }
 
-#[inline(always)]
+#[inline]
 fn request(address: *const u8, len: usize, access: Access) -> Request {
     Request::new(address.expose_provenance(), len, access)
 }

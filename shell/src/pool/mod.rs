@@ -89,13 +89,13 @@ pub struct PoolStatistics {
 
 impl Pool {
     /// A block of at least `size` bytes, which may be 0, with whatever was in it before.
-    #[inline(always)]
+    #[inline]
     pub fn allocate(&self, size: usize) -> Result<NonNull<u8>, Error> {
         self.allocate_aligned(size, 1)
     }
 
     /// A block of at least `size` bytes, aligned to `align`, a power of two.
-    #[inline(always)]
+    #[inline]
     pub fn allocate_aligned(&self, size: usize, align: usize) -> Result<NonNull<u8>, Error> {
         self.store.allocate(&self.caches, size, self.at_least(align))
     }
@@ -105,7 +105,7 @@ impl Pool {
     /// # Safety
     /// If `block` is allocated, it is the caller's, and neither the program nor a device uses it
     /// any more. No other thread frees it at the same time.
-    #[inline(always)]
+    #[inline]
     pub unsafe fn free(&self, block: *mut u8) -> Result<(), Error> {
         self.store.free(&self.caches, block.addr())
     }
@@ -153,7 +153,7 @@ impl Pool {
     }
 
     /// An alignment that is no power of two stays none, so that the heap refuses it.
-    #[inline(always)]
+    #[inline]
     fn at_least(&self, align: usize) -> usize {
         if align.is_power_of_two() { align.max(self.alignment) } else { align }
     }

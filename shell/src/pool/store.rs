@@ -93,7 +93,7 @@ impl Store {
         if self.process.is_inherited() { Err(CacheError::Inherited) } else { Ok(()) }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn allocate(
         self: &Arc<Self>,
         caches: &Caches,
@@ -146,7 +146,7 @@ impl Store {
         Ok(added.inspect_err(|_| _ = self.chunks.release(caches, &[growth.span]))?)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn free(self: &Arc<Self>, caches: &Caches, address: usize) -> Result<(), Error> {
         if !self.checks_leases && self.heap.try_free(readers::current(), address) {
             return Ok(());

@@ -221,13 +221,13 @@ impl SharedPool {
 
     /// Where the `len` bytes at `offset` are in this process. It checks that they are in the
     /// pool, but not that they are allocated.
-    #[inline(always)]
+    #[inline]
     pub fn address(&self, offset: u64, len: usize) -> Result<NonNull<u8>, Error> {
         self.0.heap.address(offset, len).ok_or_else(|| outside(offset))
     }
 
     /// The offset of `address`.
-    #[inline(always)]
+    #[inline]
     pub fn offset_of(&self, address: *const u8) -> Result<u64, Error> {
         self.0.heap.offset_of(address.addr()).ok_or_else(|| outside(address.addr() as u64))
     }
