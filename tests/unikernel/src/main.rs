@@ -40,7 +40,8 @@ fn suites() -> Outcome {
 
 #[allow(unsafe_code, reason = "lends static storage")]
 fn cache() -> Outcome {
-    static mut METADATA: [MaybeUninit<u8>; CONFIG.storage_bytes::<u32>()] = [MaybeUninit::uninit(); _];
+    static mut METADATA: [MaybeUninit<u8>; CONFIG.storage_bytes::<u32>()] =
+        [MaybeUninit::uninit(); _];
     let metadata = &raw mut METADATA;
     // SAFETY: this runs once, on the only processor, and no interrupt handler uses the cache.
     let (metadata, reader) = unsafe { (&mut *metadata, Reader::new(0)) };
