@@ -66,11 +66,13 @@ pub use testing::{conformance, sim};
 pub mod unstable {
     pub use crate::address_space::{AddressSpace, Kind, Record, System};
     pub use crate::base::error::Explain;
-    pub use crate::base::gaps::{first_fit, gaps};
+    pub use crate::base::gaps::gaps;
     pub use crate::base::size::{parse_shmem_size, parse_size};
-    pub use crate::heap::concurrent::{Concurrent, Resized};
+    pub use crate::cache::hosted::{collect_invalidated, pin_owned};
+    pub use crate::heap::concurrent::{Concurrent, Freed, Keeping, Resized};
     pub use crate::heap::relocate::relocate;
-    pub use crate::shared::inspect::bytes_in_use;
+    pub use crate::heap::sizing::Sizing;
+    pub use crate::shared::hosted::{attach_lazily, bytes_in_use, lazy_storage_bytes};
     pub use crate::symmetric::frame::FrameHeader;
     pub use crate::symmetric::placement::candidates;
     pub use crate::symmetric::segment_exchange::{ExchangeError, SegmentExchange};

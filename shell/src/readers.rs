@@ -1,13 +1,13 @@
 //! Gives each thread a small number, which names its slots in every cache.
 #![allow(unsafe_code, reason = "vouches that a number has one thread")]
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use pindown_core::cache::Reader;
-use pindown_hal::host;
+use pindown_hal::{AtThreadExit, host};
 
 /// Further threads count their leases, which is slower.
 pub(crate) const MAX_READERS: usize = 1024;
@@ -15,7 +15,12 @@ pub(crate) const MAX_READERS: usize = 1024;
 const UNASSIGNED: usize = usize::MAX;
 const GOES_WITHOUT: usize = usize::MAX - 1;
 
-static IS_TAKEN: [AtomicBool; MAX_READERS] = [const { AtomicBool::new(false) }; _];
+/// For each number, the identity of the thread that has it, or 0.
+static OWNERS: [AtomicUsize; MAX_READERS] = [const { AtomicUsize::new(0) }; _];
+/// For each number, who keeps blocks for it. Only its thread locks the list, and it never waits.
+static KEEPERS: [Mutex<Vec<Weak<dyn KeepsBlocks>>>; MAX_READERS] =
+    [const { Mutex::new(Vec::new()) }; _];
+static AT_EXIT: AtThreadExit = AtThreadExit::new(return_number);
 /// By a hash of a thread's identity, its `base` plus its number, unless another's entry is there.
 /// Relaxed: a thread can use only an entry that it stored itself.
 static DIRECTORY: [AtomicUsize; 1 << 12] = [const { AtomicUsize::new(0) }; _];
@@ -23,28 +28,22 @@ static DIRECTORY: [AtomicUsize; 1 << 12] = [const { AtomicUsize::new(0) }; _];
 thread_local! {
     /// It has no destructor, so that reading it is one instruction.
     static NUMBER: Cell<usize> = const { Cell::new(UNASSIGNED) };
-    static AT_EXIT: ReturnNumber = const { ReturnNumber(RefCell::new(Vec::new())) };
 }
 
 /// Keeps free blocks for each thread.
-pub(crate) trait KeepsBlocks {
+pub(crate) trait KeepsBlocks: Send + Sync {
     /// Takes back those of the calling thread, which is about to exit.
     fn take_back(&self);
 }
 
-struct ReturnNumber(RefCell<Vec<Weak<dyn KeepsBlocks>>>);
-
-impl Drop for ReturnNumber {
-    fn drop(&mut self) {
-        self.0.take().iter().filter_map(Weak::upgrade).for_each(|keeper| keeper.take_back());
-        if let Some(is_taken) = IS_TAKEN.get(number()) {
-            let (entry, base) = own_entry();
-            let _ =
-                entry.compare_exchange(base + NUMBER.replace(GOES_WITHOUT), 0, Relaxed, Relaxed);
-            // Release: this thread's use of the slots comes before the next owner's.
-            is_taken.store(false, Release);
-        }
-    }
+fn return_number() {
+    let Some((owner, keepers)) = OWNERS.get(number()).zip(KEEPERS.get(number())) else { return };
+    let keepers = keepers.try_lock().map(|mut it| std::mem::take(&mut *it)).unwrap_or_default();
+    keepers.iter().filter_map(Weak::upgrade).for_each(|keeper| keeper.take_back());
+    let (entry, base) = own_entry();
+    let _ = entry.compare_exchange(base + NUMBER.replace(GOES_WITHOUT), 0, Relaxed, Relaxed);
+    // Release: this thread's use of the slots comes before the next owner's.
+    owner.store(0, Release);
 }
 
 /// The calling thread's number, which is past the end of any cache's slots if it has none.
@@ -90,28 +89,36 @@ pub(crate) fn assigned() -> Reader {
 /// Assigns the calling thread its reader, and has `keeper` told when the thread exits.
 pub(crate) fn assigned_for<K: KeepsBlocks + 'static>(keeper: &Arc<K>) -> Reader {
     let reader = assigned();
-    let _ = AT_EXIT.try_with(|at_exit| {
-        let Ok(mut keepers) = at_exit.0.try_borrow_mut() else { return };
-        if !keepers.iter().any(|known| std::ptr::addr_eq(known.as_ptr(), Arc::as_ptr(keeper))) {
-            keepers.retain(|known| known.strong_count() != 0);
+    if let Some(mut keepers) = KEEPERS.get(number()).and_then(|it| it.try_lock().ok())
+        && !keepers.iter().any(|known| std::ptr::addr_eq(known.as_ptr(), Arc::as_ptr(keeper)))
+    {
+        keepers.retain(|known| known.strong_count() != 0);
+        // Otherwise its blocks stay until the keeper runs short.
+        if keepers.try_reserve(1).is_ok() {
             keepers.push(Arc::<K>::downgrade(keeper));
         }
-    });
+    }
     reader
 }
 
 #[cold]
 fn assign() {
-    // First, because arranging for the destructor allocates, and the allocator may call back.
+    // First, because arranging for the destructor may allocate, and the allocator may call back.
     NUMBER.set(GOES_WITHOUT);
-    if AT_EXIT.try_with(|_| ()).is_ok() {
-        // Acquire: pairs with `ReturnNumber`. The relaxed load only saves a write.
-        let claim =
-            |is_taken: &AtomicBool| !is_taken.load(Relaxed) && !is_taken.swap(true, Acquire);
-        if let Some(number) = IS_TAKEN.iter().position(claim) {
-            NUMBER.set(number);
-            let (entry, base) = own_entry();
-            entry.store(base + number, Relaxed);
-        }
+    if !AT_EXIT.arm() {
+        return NUMBER.set(UNASSIGNED);
+    }
+    // A thread whose first call is in libc's last round of destructors never returns its number. The
+    // next with its identity takes it over. Relaxed: libc orders the threads that share an identity.
+    let me = host::thread_identity();
+    let inherited = OWNERS.iter().position(|owner| owner.load(Relaxed) == me);
+    // Acquire: pairs with `return_number`. The relaxed load only saves a write.
+    let claim = |owner: &AtomicUsize| {
+        owner.load(Relaxed) == 0 && owner.compare_exchange(0, me, Acquire, Relaxed).is_ok()
+    };
+    if let Some(number) = inherited.or_else(|| OWNERS.iter().position(claim)) {
+        NUMBER.set(number);
+        let (entry, base) = own_entry();
+        entry.store(base + number, Relaxed);
     }
 }

@@ -99,10 +99,11 @@ fn references(stream: TokenStream, module: &ModulePath, found: &mut BTreeSet<Mod
         match token {
             TokenTree::Group(group) => references(group.stream(), module, found),
             // The second `super` of a pair starts nothing.
-            TokenTree::Ident(name) if name == "crate" || name == "super" => {
-                if index < 3 || tokens[index - 3].to_string() != "super" {
-                    follow(&tokens[index..], module.clone(), found);
-                }
+            TokenTree::Ident(name)
+                if (name == "crate" || name == "super")
+                    && (index < 3 || tokens[index - 3].to_string() != "super") =>
+            {
+                follow(&tokens[index..], module.clone(), found);
             }
             _ => {}
         }

@@ -48,7 +48,8 @@ fn file_of(pool: &SharedPool) -> PathBuf {
 }
 
 fn raw(location: &Location) -> Segment {
-    let options = SegmentOptions { len: MIB, is_huge: false, is_exclusive: false };
+    let options =
+        SegmentOptions { len: MIB, is_huge: false, is_exclusive: false, first_touch: None };
     Segment::open(location, options, None, Duration::from_secs(9), |_| Ok(()))
         .inspect(Segment::accept)
         .unwrap()
@@ -106,7 +107,12 @@ fn of_many_processes_that_race_exactly_one_initialises() {
         on_each_backend(|settings, backing| {
             let (made, joined) = (shared_counter(), shared_counter());
             let race = || {
-                let options = SegmentOptions { len: MIB, is_huge: false, is_exclusive: false };
+                let options = SegmentOptions {
+                    len: MIB,
+                    is_huge: false,
+                    is_exclusive: false,
+                    first_touch: None,
+                };
                 let count = |_: &Segment| Ok(_ = made.fetch_add(1, SeqCst));
                 let segment = Segment::open(
                     &location(settings, backing),

@@ -14,7 +14,7 @@ pub fn gaps(within: Span, taken: impl Iterator<Item = Span>) -> impl Iterator<It
 }
 
 /// The lowest `size` bytes that lie in one of the [`gaps`] and start at a multiple of `align`.
-pub fn first_fit(
+pub(crate) fn first_fit(
     within: Span,
     taken: impl Iterator<Item = Span>,
     size: usize,

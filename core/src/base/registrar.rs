@@ -8,7 +8,7 @@ use crate::{Access, Span};
 ///
 /// Any thread may call it, and several at once. No lock of the cache is held meanwhile, so it may
 /// be slow, free memory, and call [`Cache::invalidate`](crate::cache::Cache::invalidate).
-/// If it panics, that region stays charged for good.
+/// If it panics, the cache forgets that region and stops counting it against the limits.
 /// [`conformance::registrar`](crate::conformance::registrar) checks an implementation.
 ///
 /// ```
@@ -115,5 +115,9 @@ explain!(DeviceError {
     Self::BadAddress =>
         ("part of it is unmapped, read-only or of a kind that this device cannot pin"),
         "check the address, the length and the access";
-    Self::Other(code) => ("the device failed with error code {code}"), "see its driver's log";
+    Self::Other(code) => ("the device failed with error code {code}"), match code {
+        // `EBADF`, on every system that has descriptors.
+        9 => "leave the device's file descriptor open, and open the context again",
+        _ => "see its driver's log",
+    };
 });

@@ -6,14 +6,16 @@ use crate::sync::{AtomicUsize, Relaxed};
 #[derive(Debug)]
 pub struct Budget {
     limit: usize,
-    /// Relaxed throughout: the count guards no memory.
+    /// Relaxed throughout: the counts guard no memory.
     used: AtomicUsize,
+    /// The part of `used` that stays pinned whatever leases are released.
+    lasting: AtomicUsize,
 }
 
 impl Budget {
     /// A budget of `limit` bytes, all unused.
     pub const fn new(limit: usize) -> Self {
-        Self { limit, used: AtomicUsize::new(0) }
+        Self { limit, used: AtomicUsize::new(0), lasting: AtomicUsize::new(0) }
     }
 
     /// The bytes that may be pinned.
@@ -37,5 +39,17 @@ impl Budget {
 
     pub(super) fn refund(&self, bytes: usize) {
         self.used.fetch_sub(bytes, Relaxed);
+    }
+
+    pub(super) fn lasting(&self) -> usize {
+        self.lasting.load(Relaxed)
+    }
+
+    pub(super) fn add_lasting(&self, bytes: usize) {
+        self.lasting.fetch_add(bytes, Relaxed);
+    }
+
+    pub(super) fn remove_lasting(&self, bytes: usize) {
+        self.lasting.fetch_sub(bytes, Relaxed);
     }
 }

@@ -76,6 +76,16 @@ pub enum Error {
     },
     /// A value is out of range.
     Config(&'static str),
+    /// There is no room, and releasing leases would not make any.
+    #[non_exhaustive]
+    NoRoom {
+        /// The size of the request, in whole pages.
+        bytes: usize,
+        /// What stands in the way.
+        limit: Limit,
+        /// Bytes in pools, in persistent regions, and in regions that the registrar has kept.
+        lasting_bytes: usize,
+    },
 }
 
 explain!(Error {
@@ -94,6 +104,13 @@ explain!(Error {
         Limit::Bytes(_) =>
             "release leases and retry, or raise max_bytes and the memlock limit (ulimit -l)",
         _ => "release leases and retry, or raise the memlock limit (ulimit -l)",
+    };
+    Self::NoRoom { bytes, limit, lasting_bytes } => (
+        "no room to pin {bytes} bytes, even with no lease: {limit}, and pools and persistent \
+         regions hold {lasting_bytes} bytes"
+    ), match limit {
+        Limit::Regions(_) => "revoke persistent regions, free blocks, or raise max_regions",
+        _ => "pin it in pieces, free blocks, or raise max_bytes and the memlock limit (ulimit -l)",
     };
     Self::Register { pages, cause } =>
         ("cannot register {pages}: {}", cause.reason()), cause.remedy();

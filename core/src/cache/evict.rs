@@ -1,9 +1,11 @@
 //! Making room: the limits, and the clock that picks what to evict.
 
+use scopeguard::{ScopeGuard, guard};
+
 use super::merge::Plan;
 use super::metadata::{CacheMetadata, List, Phase};
 use super::miss::{Keep, Miss, refused};
-use super::region::{CLOSED, ONE_LEASE, PARKED, UNTOUCHED};
+use super::region::{CLOSED, ONE_LEASE, PARKED, UNTOUCHED, rights_flags};
 use super::retire::MAX_PAUSES;
 use super::{Cache, Error, Guard, Limit};
 use crate::{DeviceError, Lock, Registrar, Span};
@@ -31,20 +33,27 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             Keep::Never => Phase::SingleUse,
             Keep::IfWatched { .. } => Phase::Pending,
             Keep::Forever => Phase::PendingVouched,
-            Keep::ForOwner => Phase::PendingOwned,
+            Keep::ForOwner { .. } => Phase::PendingOwned,
         };
         let is_merged = plan != miss.plain();
-        let (mut id, mut is_checked, mut round) = (None, false, 0);
+        let (mut is_checked, mut round) = (false, 0);
         let mut absorbed_from = plan.pages.start();
-        let error = loop {
+        // After a failure, or if the registrar panics, the id is free again.
+        let mut reserved = guard((metadata, None), |(metadata, id)| {
+            id.inspect(|&id| metadata.set_phase(id, Phase::Free));
+        });
+        Err(loop {
+            let (metadata, id) = &mut *reserved;
             if id.is_none() {
-                id = metadata.reserve(plan.pages, phase);
-                id.inspect(|&id| self.region(id).reserve(plan.pages));
+                *id = metadata.reserve(plan.pages, phase);
+                let rights = rights_flags(plan.access, self.config.widen_rights);
+                id.inspect(|&id| self.region(id).reserve(plan.pages, rights));
             }
-            let limit = match id {
+            let limit = match *id {
                 Some(id) if metadata.charged < self.config.max_regions => {
                     if self.budget().try_charge(plan.pages.len()) {
                         metadata.charged += 1;
+                        ScopeGuard::into_inner(reserved);
                         return Ok(id);
                     }
                     Limit::Bytes(self.budget().limit())
@@ -68,16 +77,14 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             if !self.make_room(metadata, limit, &mut round) {
                 break self.exhausted(metadata, plan, limit);
             }
-        };
-        id.inspect(|&id| metadata.set_phase(id, Phase::Free));
-        Err(error)
+        })
     }
 
     /// The limits are an estimate, and the registrar has the last word. `freed` is what the metadata
     /// said last.
     #[inline(always)]
     pub(super) fn register_or_evict(&self, plan: Plan, mut freed: usize) -> Result<R::Key, Error> {
-        let (mut batch, mut round) = (1_usize, 0);
+        let (mut batch, mut round, mut was_alone) = (1_usize, 0, false);
         loop {
             match self.registrar.register(plan.pages, plan.access) {
                 Err(DeviceError::OutOfResources) => {}
@@ -88,7 +95,11 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             // Another thread may have made room since the registrar was asked.
             if metadata.freed == freed && !self.make_room(&mut metadata, Limit::Device, &mut round)
             {
-                return Err(self.exhausted(&metadata, plan, Limit::Device));
+                let error = self.exhausted(&metadata, plan, Limit::Device);
+                // Another cache's last lease may have ended since then, so that takes two refusals.
+                if error.is_retryable() || core::mem::replace(&mut was_alone, true) {
+                    return Err(error);
+                }
             }
             // Doubling bounds the failed calls when one large region must displace many small.
             (1..batch).take_while(|_| self.evict_one(&mut metadata)).count();
@@ -112,11 +123,24 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         Guard::unlocked(metadata, || host.relieve(limit)) || metadata.freed != freed
     }
 
+    /// The error for a `plan` that does not fit, which says whether releasing leases could help.
+    #[cold]
     fn exhausted(&self, metadata: &CacheMetadata<'_>, plan: Plan, limit: Limit) -> Error {
-        let bytes = plan.pages.len();
+        let (bytes, lasting_bytes) = (plan.pages.len(), self.budget().lasting());
         let own = if limit == Limit::Device { bytes } else { 0 };
         let pinned_bytes = self.budget().used().saturating_sub(own);
-        Error::Exhausted { bytes, limit, regions: metadata.statistics.regions, pinned_bytes }
+        let (most_bytes, most_regions) = (self.budget().limit(), self.config.max_regions);
+        let limit = if bytes > most_bytes.saturating_sub(lasting_bytes) {
+            Limit::Bytes(most_bytes)
+        } else if metadata.lasting >= most_regions {
+            Limit::Regions(most_regions)
+        } else if limit == Limit::Device && pinned_bytes <= lasting_bytes {
+            limit
+        } else {
+            let regions = metadata.statistics.regions;
+            return Error::Exhausted { bytes, limit, regions, pinned_bytes };
+        };
+        Error::NoRoom { bytes, limit, lasting_bytes }
     }
 
     fn evict_one(&self, metadata: &mut Guard<'_, 's, L>) -> bool {

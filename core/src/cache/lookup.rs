@@ -138,7 +138,17 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// persistent region, but only [`revoke_owned`](Self::revoke_owned) ends it, it is not watched,
     /// and it also serves requests that ask for no remote right.
     pub fn pin_owned(&self, span: Span, access: Access) -> Result<Lease<'_, R::Key>, Error> {
-        let miss = Miss::requested(self.pages(span.start(), span.len())?, access, Keep::ForOwner);
+        self.register_owned(span, access, false)
+    }
+
+    pub(super) fn register_owned(
+        &self,
+        span: Span,
+        access: Access,
+        widens_rights: bool,
+    ) -> Result<Lease<'_, R::Key>, Error> {
+        let pages = self.pages(span.start(), span.len())?;
+        let miss = Miss::requested(pages, access, Keep::ForOwner { widens_rights });
         self.register(self.current_metadata()?, miss)
     }
 

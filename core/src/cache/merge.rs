@@ -1,8 +1,10 @@
 //! Which neighbours a new region absorbs.
 //!
-//! A neighbour that sticks out is absorbed only if it is at most twice as large as what has been
-//! gathered so far. A page is thus registered again only as its region grows by half, which keeps
-//! N sliding windows at O(N log N) windows' worth of bytes.
+//! A neighbour that sticks out is absorbed only if it is idle, since a leased one would stay pinned
+//! beside its copy. It also has to be at most twice as large as what has been gathered so far.
+//!
+//! Each miss earns credit for the bytes that it asks for, and a merge spends it on the bytes that
+//! it adds. So the cache never registers more than twice the bytes that its misses ask for.
 
 use super::Cache;
 use super::metadata::CacheMetadata;
@@ -21,16 +23,14 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
     pub(super) fn merged(&self, metadata: &CacheMetadata<'_>, mut plan: Plan) -> Plan {
         // A small lease holds its whole region, which must not be most of the budget.
         let largest = self.max_region_bytes.min(self.budget().limit() / 4);
+        let largest = largest.min(plan.pages.len().saturating_add(metadata.merge_credit));
         loop {
             let pages = plan.pages;
             let is_worthwhile = |&(id, span): &(u32, Span)| {
-                let merged = pages.hull(span).len();
-                // An idle neighbour gives up its bytes first. A leased one is charged on top.
-                let fits = || merged <= self.budget().available() || !self.is_leased(metadata, id);
                 self.can_merge(metadata, id, plan.access)
                     && span.len() / 2 <= pages.len()
-                    && merged <= largest
-                    && fits()
+                    && pages.hull(span).len() <= largest
+                    && !self.is_leased(metadata, id)
             };
             let across = |edge: usize| Span::new(edge.wrapping_sub(1), 2);
             let mut edges = [pages.start(), pages.end()].into_iter().filter_map(across);

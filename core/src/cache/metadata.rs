@@ -25,7 +25,7 @@ pub(super) const NONE: u32 = 0;
 /// ```
 ///
 /// Three short cuts are not drawn. A registration that fails goes straight back to `Free`, and
-/// one that no monitor vouches for goes from `Pending` to `Held`. An evicted region goes from
+/// one that no monitor vouches for becomes `SingleUse` as well. An evicted region goes from
 /// `Cached` to `Leaving`, as a `Transient` one does at its last release.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Zeroable)]
 #[repr(u8)]
@@ -88,6 +88,11 @@ impl Phase {
         matches!(self, Self::Cached | Self::Parked)
     }
 
+    /// Whether it stays registered when nothing leases it and room is short.
+    pub(super) fn is_lasting(self) -> bool {
+        matches!(self, Self::Persistent | Self::Owned | Self::Stuck)
+    }
+
     fn is_in_tree(self) -> bool {
         self.is_valid() || matches!(self, Self::Pending | Self::PendingVouched | Self::PendingOwned)
     }
@@ -138,6 +143,10 @@ pub(super) struct CacheMetadata<'s> {
     pub(super) unused: u32,
     /// Regions that count against `max_regions`: the registered, and those about to be.
     pub(super) charged: usize,
+    /// Those of them whose phase is lasting.
+    pub(super) lasting: usize,
+    /// How many bytes merges may still register beyond what was asked for.
+    pub(super) merge_credit: usize,
     /// Deregistrations that some thread is in the middle of.
     pub(super) leaving: usize,
     /// Counts the regions that have given up their charge, and wraps.
@@ -162,6 +171,8 @@ impl<'s> CacheMetadata<'s> {
             lists: Default::default(),
             unused: NONE + 1,
             charged: 0,
+            lasting: 0,
+            merge_credit: 0,
             leaving: 0,
             freed: 0,
             epoch: 1,

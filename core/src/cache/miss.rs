@@ -1,6 +1,8 @@
 //! Registering a new region.
 #![allow(unsafe_code, reason = "publishes the key")]
 
+use scopeguard::{ScopeGuard, guard};
+
 use super::merge::Plan;
 use super::metadata::{CacheMetadata, List, Phase};
 use super::region::{CLOSED, EXPOSED, FENCED, LAGGING, RETIRED, rights_flags};
@@ -14,7 +16,7 @@ pub(super) enum Keep {
     Never,
     IfWatched { has_neighbours: bool },
     Forever,
-    ForOwner,
+    ForOwner { widens_rights: bool },
 }
 
 #[derive(Clone, Copy)]
@@ -65,6 +67,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             let _ = self.collect_garbage(&mut metadata);
         }
 
+        metadata.merge_credit = metadata.merge_credit.saturating_add(bytes);
         if miss.keep == (Keep::IfWatched { has_neighbours: true }) {
             return self.register_merged(metadata, miss);
         }
@@ -78,6 +81,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         miss: Miss,
     ) -> Result<Lease<'c, R::Key>, Error> {
         let mut plan = self.merged(&metadata, miss.plain());
+        metadata.merge_credit -= plan.pages.len() - miss.pages.len();
         loop {
             match self.attempt(metadata, miss, plan) {
                 Err(_) if plan != miss.plain() => {
@@ -100,10 +104,13 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let id = self.reserve(&mut metadata, miss, plan)?;
         let freed = metadata.freed;
         drop(metadata);
+        // In case the monitor or the registrar panics.
+        let charge = guard((), |()| _ = self.metadata().map(|mut it| self.free(&mut it, id)));
+        self.environment.host.before_registering();
 
         let is_merged = plan != miss.plain();
         let watched = match miss.keep {
-            Keep::Never | Keep::ForOwner => Ok(Notice::Prompt),
+            Keep::Never | Keep::ForOwner { .. } => Ok(Notice::Prompt),
             Keep::IfWatched { .. } => self.environment.monitor.watch(plan.pages),
             // The caller vouches. Watching as well catches one who forgets to revoke.
             Keep::Forever => {
@@ -117,8 +124,15 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                 .registrar
                 .register(plan.pages, plan.access)
                 .map_err(|cause| refused(plan.pages, cause)),
-            _ => self.register_or_evict(plan, freed),
+            _ => {
+                if watched.is_err() {
+                    // It will serve nobody else, so nobody should wait for it.
+                    self.metadata()?.set_phase(id, Phase::SingleUse);
+                }
+                self.register_or_evict(plan, freed)
+            }
         };
+        ScopeGuard::into_inner(charge);
 
         let mut metadata = self.metadata()?;
         let key = registered.inspect_err(|_| self.free(&mut metadata, id))?;
@@ -128,8 +142,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let is_open =
             self.commit(&mut metadata, id, key, miss, plan, watched == Ok(Notice::Lagging));
         if metadata.len(List::Garbage) != 0 {
-            // As in `register`.
-            let _ = self.collect_garbage(&mut metadata);
+            self.collect_beside(&mut metadata, id);
         }
         drop(metadata);
         if is_open {
@@ -137,6 +150,19 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         }
         // SAFETY: `commit` published the key with this lease counted.
         Ok(unsafe { self.hold(self.region(id), None).confirm() })
+    }
+
+    /// Collects garbage while `id` has a lease counted that no value owns yet.
+    #[inline(never)]
+    fn collect_beside(&self, metadata: &mut Guard<'_, 's, L>, id: u32) {
+        // If the registrar panics, the lease ends, and a later collection takes the region.
+        let mut metadata = guard(metadata, |metadata| {
+            self.region(id).uncount();
+            self.retire(metadata, id);
+        });
+        // As in `register`.
+        let _ = self.collect_garbage(&mut metadata);
+        ScopeGuard::into_inner(metadata);
     }
 
     /// Publishes the region, and returns whether it takes lock-free hits.
@@ -159,7 +185,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             Keep::IfWatched { .. } if miss.stays => Phase::Cached,
             Keep::IfWatched { .. } => Phase::Transient,
             Keep::Forever => Phase::Persistent,
-            Keep::ForOwner => Phase::Owned,
+            Keep::ForOwner { .. } => Phase::Owned,
         };
         if phase == Phase::Cached && miss.keep == (Keep::IfWatched { has_neighbours: true }) {
             let mut from = plan.pages.start();
@@ -170,11 +196,15 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             }
         }
         metadata.set_phase(id, phase);
+        if phase.is_lasting() {
+            self.begin_lasting(metadata, id);
+        }
 
         let is_open = matches!(phase, Phase::Cached | Phase::Persistent | Phase::Owned);
         // Its owner chose the rights of owned memory, so it also serves those who need none.
         let waived = if phase == Phase::Owned { EXPOSED } else { 0 };
-        let state = rights_flags(plan.access, self.config.widen_rights) & !waived
+        let widens = miss.keep == (Keep::ForOwner { widens_rights: true });
+        let state = rights_flags(plan.access, self.config.widen_rights || widens) & !waived
             | if is_open { 0 } else { CLOSED | RETIRED }
             | if is_lagging { LAGGING } else { 0 }
             | if self.has_barrier { 0 } else { FENCED };

@@ -19,6 +19,8 @@ mod error;
 mod evict;
 mod gate;
 pub mod hit;
+#[cfg(feature = "unstable")]
+pub(crate) mod hosted;
 mod index;
 mod invalidate;
 mod lease;

@@ -114,9 +114,10 @@ impl<K: Copy> Region<K> {
         unsafe { (*self.key.get()).assume_init() }
     }
 
-    /// Makes the region the closed record of a registration to come.
-    pub(super) fn reserve(&self, pages: Span) {
-        self.vacate();
+    /// Makes the region the closed record of a registration to come, with these `rights_flags`.
+    pub(super) fn reserve(&self, pages: Span, rights: usize) {
+        // Relaxed: as in `vacate`.
+        self.state.store(CLOSED | UNTOUCHED | rights, Relaxed);
         self.start.store(pages.start(), Relaxed);
         self.len.store(pages.len(), Relaxed);
     }

@@ -1,6 +1,8 @@
 //! The end of a region: closing it, waiting for its leases, and deregistering it once.
 #![allow(unsafe_code, reason = "deregisters keys")]
 
+use scopeguard::{ScopeGuard, guard};
+
 use super::lease::LeaseSource;
 use super::metadata::{CacheMetadata, List, NONE, Phase};
 use super::region::{CLOSED, ONE_LEASE, PARKED, RETIRED, Region, UNTOUCHED};
@@ -26,7 +28,20 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         if metadata.record(id).marked_in != 0 {
             metadata.record(id).marked_in = metadata.epoch;
         }
+        if metadata.phase(id).is_lasting() {
+            self.end_lasting(metadata, id);
+        }
         metadata.set_phase(id, Phase::Garbage);
+    }
+
+    pub(super) fn begin_lasting(&self, metadata: &mut CacheMetadata<'_>, id: u32) {
+        metadata.lasting += 1;
+        self.budget().add_lasting(self.region(id).pages().len());
+    }
+
+    fn end_lasting(&self, metadata: &mut CacheMetadata<'_>, id: u32) {
+        metadata.lasting -= 1;
+        self.budget().remove_lasting(self.region(id).pages().len());
     }
 
     /// A guess, unless the region is closed and its marks have been made visible.
@@ -79,22 +94,36 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let pages = region.pages();
         metadata.set_phase(id, Phase::Leaving);
         metadata.leaving += 1;
-        let result = Guard::unlocked(metadata, || {
+        // After a panic nobody knows whether the key has ended, so it cannot be ended again.
+        let mut leaving = guard(metadata, |metadata| {
+            metadata.leaving -= 1;
+            metadata.statistics.failed_deregistrations += 1;
+            self.forget(metadata, id);
+        });
+        let result = Guard::unlocked(&mut leaving, || {
             // SAFETY: the region is registered, and only the thread that made it `Leaving` gets here.
             unsafe { self.registrar.deregister(region.key(), pages) }
                 .inspect_err(|&cause| self.environment.host.deregistration_failed(pages, cause))
         });
+        let metadata = ScopeGuard::into_inner(leaving);
         metadata.leaving -= 1;
         if let Err(cause) = result {
             metadata.statistics.failed_deregistrations += 1;
             metadata.set_phase(id, Phase::Stuck);
+            self.begin_lasting(metadata, id);
             return Err(Error::Deregister { pages, cause });
         }
+        self.forget(metadata, id);
+        Ok(())
+    }
+
+    /// Stops counting a region that was registered.
+    #[inline]
+    fn forget(&self, metadata: &mut CacheMetadata<'_>, id: u32) {
         metadata.freed = metadata.freed.wrapping_add(1);
         metadata.statistics.regions -= 1;
-        metadata.statistics.bytes -= pages.len();
+        metadata.statistics.bytes -= self.region(id).pages().len();
         self.free(metadata, id);
-        Ok(())
     }
 
     /// Returns the id and the charge of a region that the registrar does not hold.
@@ -112,6 +141,9 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         for id in NONE + 1..metadata.unused {
             let phase = metadata.phase(id);
             if phase.is_valid() || matches!(phase, Phase::Garbage | Phase::Held | Phase::Stuck) {
+                if phase.is_lasting() {
+                    self.end_lasting(&mut metadata, id);
+                }
                 // A failure goes to the host, and there is nobody else to tell.
                 let _ = self.deregister(&mut metadata, id);
             }

@@ -93,7 +93,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         caught_up: &mut CaughtUp,
         may_wait: bool,
     ) -> Result<Search<'_, 's, R::Key, L>, Error> {
-        let mut round = 0;
+        let mut round = 0_u32;
         loop {
             let mut metadata = self.current_metadata()?;
             if let Some(slots) = self.readers.get(reader.0).filter(|slots| !slots.is_open()) {
@@ -101,11 +101,14 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                 metadata.readers = metadata.readers.max(reader.0 + 1);
             }
 
-            let (mut partial, mut rights, mut is_coming, mut found) = (false, false, false, None);
+            let (mut partial, mut rights, mut found) = (false, false, None);
+            // Whether another thread is registering these pages, and whether with these rights.
+            let (mut is_coming, mut will_serve) = (false, false);
             for (id, span) in metadata.tree.overlapping(pages) {
                 let state = self.region(id).state();
                 if !metadata.phase(id).is_valid() {
                     is_coming |= span.covers(pages);
+                    will_serve |= span.covers(pages) && state & conflicts_with(access) == 0;
                 } else if !span.covers(pages) {
                     partial = true;
                 } else if state & conflicts_with(access) != 0 {
@@ -119,11 +122,15 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             }
 
             let Some((id, state)) = found else {
-                // Another thread is registering these pages, and there is no room to do it twice.
-                if is_coming && may_wait && round < MAX_PAUSES && !self.has_room(&metadata, pages) {
+                // Registering takes longer the more pages there are, and so does the wait for it.
+                if is_coming
+                    && may_wait
+                    && round as usize <= MAX_PAUSES as usize + pages.len() / 4096
+                    && (will_serve && self.config.leave_pinned || !self.has_room(&metadata, pages))
+                {
                     drop(metadata);
                     self.environment.host.pause(round);
-                    round += 1;
+                    round = round.saturating_add(1);
                     continue;
                 }
                 let reason: Reason = match (rights, partial) {
@@ -131,7 +138,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                     (_, true) => |misses| &mut misses.partial,
                     _ => |misses| &mut misses.absent,
                 };
-                let keep = Keep::IfWatched { has_neighbours: partial || rights };
+                let keep = Keep::IfWatched { has_neighbours: partial || rights || will_serve };
                 return Ok(Search::Miss(
                     metadata,
                     Miss { pages, access, keep, stays: self.config.leave_pinned, reason },

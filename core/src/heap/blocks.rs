@@ -108,14 +108,19 @@ impl Blocks {
         Ok(Extent { segment: index as u32, start: 0, len })
     }
 
+    /// Stops once `enough` bytes have gone. It starts at the last, since later segments tend to be larger.
     pub(super) fn release_free_segments(
         &mut self,
         source: &dyn Source,
         metadata: &dyn Source,
+        enough: usize,
     ) -> usize {
         let mut released = 0;
-        for index in 0..self.segments.len() as u32 {
-            if self.segment(index).taken == 0 && self.by_address.remove(index).is_some() {
+        for index in (0..self.segments.len() as u32).rev() {
+            if released < enough
+                && self.segment(index).taken == 0
+                && self.by_address.remove(index).is_some()
+            {
                 let mut start = 0;
                 while let Some(extent) = self.claim_at(index, start, |_| true) {
                     (start, self.count) = (extent.end(), self.count - 1);

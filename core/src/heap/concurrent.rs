@@ -1,18 +1,18 @@
 //! A heap for many threads, whose fast path shares no lock.
+#![allow(unsafe_code, reason = "its stacks point at its marks, and it frees both")]
 
 use core::fmt;
 use core::num::NonZero;
 
 use super::classes::{CLASSES, class_for, size_of_class};
+use super::marks::{LINE, Marks};
 use super::stacks::{DEPTH, Stack, Stacks};
 use super::{Error, Heap};
 use crate::base::lock::Mutex;
-use crate::readers::{Host, Reader};
-use crate::sync::{AtomicU8, Relaxed};
+use crate::readers::{Host, PerReader, Reader};
+use crate::sync::Relaxed;
 use crate::{Lock, Source, Span, Storage};
 
-/// Blocks are whole cache lines, so that a device and the processor never share one.
-const LINE: usize = 64;
 /// The most that a reader takes ahead of need.
 const REFILL_BYTES: usize = 128 << 10;
 
@@ -34,56 +34,67 @@ pub enum Resized {
     },
 }
 
+/// How many free blocks each reader of a [`Concurrent`] heap keeps.
+#[derive(Clone, Copy, Debug)]
+pub struct Keeping {
+    /// How many numbered readers there can be.
+    pub readers: usize,
+    /// The most that one keeps of each size class.
+    pub class_bytes: usize,
+    /// Whether a reader takes no more blocks ahead of need than it has used.
+    pub starts_slowly: bool,
+}
+
+/// What a free that took the lock has left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Freed {
+    /// The size of the blocks that are allocated or on a stack.
+    pub taken: usize,
+    /// Whether some stretch of memory has lost its last block, so that a segment may be empty.
+    pub has_cleared: bool,
+}
+
 struct Locked<S: Source, B: Source> {
     heap: Heap<S, B>,
     /// One more than the highest reader that has opened its stacks.
     readers: usize,
+    taken: usize,
+    /// Freed blocks go past the stacks, where they would hold their segments, until one is allocated.
+    is_shrinking: bool,
 }
 
 /// A [`Heap`] behind a lock, with a stack of free blocks for each [`Reader`] and size class.
 ///
-/// It deals in addresses, and all its segments have to lie in one window. Blocks are multiples of
-/// 64 bytes. Any thread may free any block. Misuse is an error as it is for the heap, except that
-/// two frees of one block that race with each other may both pass.
+/// It deals in addresses. Blocks are multiples of 64 bytes, and any thread may free any. Misuse is an
+/// error as it is for the heap, except that two frees of one block that race with each other may
+/// both pass.
 pub struct Concurrent<'s, S: Source, B: Source, L: Lock> {
-    window: usize,
-    /// One for each line of the window. Relaxed: a block's mark belongs to whoever has the block.
-    marks: &'s [AtomicU8],
-    stacks: &'s [Stacks],
+    /// Relaxed: a block's mark belongs to whoever has the block. These and the stacks are in memory
+    /// from the heap's source of metadata.
+    marks: Marks<'s>,
+    stacks: PerReader<'s, Stacks>,
     depths: [u8; CLASSES],
+    first_refill: usize,
     locked: Mutex<L, Locked<S, B>>,
 }
 
 impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
-    /// The storage for a window of `window_bytes` and `readers` numbered readers.
-    pub const fn storage_bytes(window_bytes: usize, readers: usize) -> usize {
-        Storage::bytes_for::<Stacks>(readers).saturating_add(window_bytes / LINE)
+    /// The storage for `readers` numbered readers.
+    pub const fn storage_bytes(readers: usize) -> usize {
+        PerReader::<Stacks>::storage_bytes(readers).saturating_add(Marks::STORAGE_BYTES)
     }
 
-    /// Wraps a heap that has no block yet. Each reader keeps up to `class_bytes` of each class.
-    /// `None` if the storage is too small.
-    pub fn new(
-        heap: Heap<S, B>,
-        window: Span,
-        readers: usize,
-        class_bytes: usize,
-        mut storage: Storage<'s>,
-    ) -> Option<Self> {
+    /// Wraps a heap that has no block yet. `None` if the storage is too small.
+    pub fn new(heap: Heap<S, B>, keeping: Keeping, mut storage: Storage<'s>) -> Option<Self> {
         Some(Self {
-            window: window.start(),
-            stacks: storage.take(readers)?,
-            marks: storage.take(window.len() / LINE)?,
+            stacks: PerReader::empty(keeping.readers, &mut storage)?,
+            marks: Marks::new(&mut storage)?,
             depths: core::array::from_fn(|class| {
-                (class_bytes / size_of_class(class)).min(DEPTH) as u8
+                (keeping.class_bytes / size_of_class(class)).min(DEPTH) as u8
             }),
-            locked: Mutex::new(Locked { heap, readers: 0 }),
+            first_refill: if keeping.starts_slowly { 0 } else { DEPTH },
+            locked: Mutex::new(Locked { heap, readers: 0, taken: 0, is_shrinking: false }),
         })
-    }
-
-    #[inline]
-    fn mark(&self, address: usize) -> Option<&AtomicU8> {
-        // The rotation moves an address that is inside a line past the end.
-        self.marks.get(address.wrapping_sub(self.window).rotate_right(LINE.ilog2()))
     }
 
     #[inline]
@@ -100,22 +111,35 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
         align: usize,
     ) -> Option<NonZero<usize>> {
         let class = Self::class(size, align)?;
-        let address = self.stacks.get(reader.0)?.with(class, Stack::pop)?;
-        self.mark(address)?.store(class as u8 + 1, Relaxed);
+        let (address, mark) = self.stacks.get(reader)?.with(class, Stack::pop)?;
+        mark.store(class as u8 + 1, Relaxed);
         NonZero::new(address)
     }
 
     /// The lock-free start of [`free`](Self::free). Returns whether it did the job.
-    #[inline]
+    #[inline(always)]
     pub fn try_free(&self, reader: Reader, address: usize) -> bool {
-        let (Some(mark), Some(stacks)) = (self.mark(address), self.stacks.get(reader.0)) else {
+        let (Some(mark), Some(stacks)) = (self.marks.get(address), self.stacks.get(reader)) else {
             return false;
         };
         let class = usize::from(mark.load(Relaxed)).wrapping_sub(1);
         let push = |stack: &Stack| {
-            stack.push(address, self.depths[class].into()).then(|| mark.store(STACKED, Relaxed))
+            // SAFETY: the marks and the stacks are freed together.
+            unsafe { stack.push(address, mark, self.depths[class].into()) }
+                .then(|| mark.store(STACKED, Relaxed))
         };
         stacks.with(class, push).is_some()
+    }
+
+    /// Whether `address` is in one of the heap's segments.
+    pub fn has(&self, address: usize) -> bool {
+        self.locked.lock().heap.offset_of(address).is_some()
+    }
+
+    /// Whether an allocated block is known to start at `address`. It takes no lock, and so may miss one.
+    #[inline]
+    pub fn has_block_at(&self, address: usize) -> bool {
+        self.marks.get(address).is_some_and(|mark| mark.load(Relaxed) != NO_BLOCK)
     }
 
     /// The address of a block of at least `size` bytes.
@@ -129,22 +153,23 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
             return Ok(address);
         }
         let locked = &mut *self.locked.lock();
+        locked.is_shrinking = false;
         let Some(class) = Self::class(size.max(1), align) else {
             let align = if align.is_power_of_two() { align.max(LINE) } else { align };
             let size =
                 size.max(1).checked_next_multiple_of(LINE).ok_or(Error::TooLarge { size })?;
-            return self.take(&mut locked.heap, size, align, UNCLASSED);
+            return self.take(locked, size, align, UNCLASSED);
         };
-        let address = self.take(&mut locked.heap, size_of_class(class), LINE, class as u8 + 1)?;
+        let (size, depth) = (size_of_class(class), usize::from(self.depths[class]));
+        let address = self.take(locked, size, LINE, class as u8 + 1)?;
         if let Some(stack) = self.open(locked, reader, class) {
-            for _ in 0..usize::from(self.depths[class] / 2).min(REFILL_BYTES / size_of_class(class))
-            {
-                let Ok(spare) = self.take(&mut locked.heap, size_of_class(class), LINE, STACKED)
-                else {
-                    break;
-                };
-                if !stack.push(spare.get(), self.depths[class].into()) {
-                    self.give_back(&mut locked.heap, spare.get());
+            let most = (depth / 2).min(REFILL_BYTES / size);
+            for _ in 0..stack.next_refill(self.first_refill).min(most) {
+                let Ok(spare) = self.take(locked, size, LINE, STACKED) else { break };
+                // SAFETY: as in `try_free`.
+                let push = |mark| unsafe { stack.push(spare.get(), mark, depth) };
+                if !self.marks.get(spare.get()).is_some_and(push) {
+                    self.give_back(locked, spare.get());
                     break;
                 }
             }
@@ -152,22 +177,24 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
         Ok(address)
     }
 
-    /// Frees the block that starts at `address`.
-    pub fn free(&self, reader: Reader, address: usize) -> Result<(), Error> {
+    /// Frees the block that starts at `address`. `None` if that took no lock.
+    pub fn free(&self, reader: Reader, address: usize) -> Result<Option<Freed>, Error> {
         if self.try_free(reader, address) {
-            return Ok(());
+            return Ok(None);
         }
         let locked = &mut *self.locked.lock();
         self.starting_at(&locked.heap, address)?;
-        let class = usize::from(self.mark(address).map_or(NO_BLOCK, |mark| mark.load(Relaxed)))
-            .wrapping_sub(1);
-        if let Some(stack) = self.open(locked, reader, class) {
+        let mark = self.marks.get(address).map_or(NO_BLOCK, |mark| mark.load(Relaxed));
+        let (class, mut has_cleared) = (usize::from(mark).wrapping_sub(1), false);
+        if !locked.is_shrinking
+            && let Some(stack) = self.open(locked, reader, class)
+        {
             let surplus =
                 core::iter::from_fn(|| stack.pop()).take(usize::from(self.depths[class] / 2));
-            surplus.for_each(|spare| self.give_back(&mut locked.heap, spare));
+            surplus.for_each(|(spare, _)| has_cleared |= self.give_back(locked, spare));
         }
-        self.give_back(&mut locked.heap, address);
-        Ok(())
+        has_cleared |= self.give_back(locked, address);
+        Ok(Some(Freed { taken: locked.taken, has_cleared }))
     }
 
     /// Makes the block at `address` hold `size` bytes without moving it, if it can.
@@ -177,7 +204,7 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
         size: usize,
         align: usize,
     ) -> Result<Resized, Error> {
-        let heap = &mut self.locked.lock().heap;
+        let Locked { heap, taken, .. } = &mut *self.locked.lock();
         let old = self.starting_at(heap, address)?.len();
         let size = size.max(1).checked_next_multiple_of(LINE).ok_or(Error::TooLarge { size })?;
         let offset = heap.offset_of(address).ok_or(Error::Foreign)?;
@@ -185,7 +212,8 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
             return Ok(Resized::HasToMove { size: old });
         }
         let new = heap.usable_size(offset)?;
-        self.mark(address).filter(|_| new != old).inspect(|mark| mark.store(UNCLASSED, Relaxed));
+        *taken = *taken - old + new;
+        self.marks.get(address).filter(|_| new != old).inspect(|it| it.store(UNCLASSED, Relaxed));
         Ok(Resized::InPlace)
     }
 
@@ -203,84 +231,86 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
 
     /// Returns the reader's stacked blocks to the heap, as when its thread ends.
     pub fn drain(&self, reader: Reader) {
-        let heap = &mut self.locked.lock().heap;
-        if let Some(stacks) = self.stacks.get(reader.0) {
+        let locked = &mut *self.locked.lock();
+        if let Some(stacks) = self.stacks.get(reader) {
             // The number's next thread starts on the slow path, where its exit is provided for.
             stacks.set_open(false);
-            self.empty(heap, stacks);
+            self.empty(locked, stacks);
         }
     }
 
     /// Returns every reader's stacked blocks to the heap, or only `reader`'s if `host` has no barrier.
-    pub fn drain_all(&self, reader: Reader, host: &dyn Host) {
-        let Locked { heap, readers } = &mut *self.locked.lock();
-        self.stacks.get(reader.0).inspect(|stacks| self.empty(heap, stacks));
-        let used = &self.stacks[..*readers];
-        used.iter().for_each(|stacks| stacks.set_open(false));
-        if !used.is_empty() && host.barrier() {
-            for stacks in used {
+    ///
+    /// No block is stacked again until one has been allocated. Returns the size of the blocks left.
+    pub fn drain_all(&self, reader: Reader, host: &dyn Host) -> usize {
+        let locked = &mut *self.locked.lock();
+        self.stacks.get(reader).inspect(|stacks| self.empty(locked, stacks));
+        self.stacks.iter(locked.readers).for_each(|stacks| stacks.set_open(false));
+        if locked.readers != 0 && host.barrier() {
+            for stacks in self.stacks.iter(core::mem::take(&mut locked.readers)) {
                 (0..=u32::MAX)
                     .cycle()
                     .take_while(|_| stacks.is_busy())
                     .for_each(|round| host.pause(round));
-                self.empty(heap, stacks);
+                self.empty(locked, stacks);
             }
-            *readers = 0;
         }
+        locked.is_shrinking = true;
+        locked.taken
     }
 
-    /// Lends the heap, under the lock, to grow, trim or inspect it. Stacked blocks count as
+    /// Gives free segments back to the source until `bytes` have gone, and then lends `work` the source.
+    pub fn trim<T>(&self, bytes: usize, work: impl FnOnce(&S) -> T) -> T {
+        let heap = &mut self.locked.lock().heap;
+        heap.trim_until(bytes);
+        work(heap.source())
+    }
+
+    /// Lends the heap, under the lock, to grow or inspect it. Stacked blocks count as
     /// allocated there, and blocks must not be allocated or freed through it.
     pub fn with_heap<T>(&self, work: impl FnOnce(&mut Heap<S, B>) -> T) -> T {
         work(&mut self.locked.lock().heap)
     }
 
     fn open(&self, locked: &mut Locked<S, B>, reader: Reader, class: usize) -> Option<&Stack> {
-        let stacks = self.stacks.get(reader.0)?;
+        (class < CLASSES).then_some(())?;
+        let stacks = self.stacks.get_or_acquire(reader, &locked.heap.metadata)?;
         stacks.set_open(true);
         locked.readers = locked.readers.max(reader.0 + 1);
         stacks.by_class.get(class)
     }
 
-    fn empty(&self, heap: &mut Heap<S, B>, stacks: &Stacks) {
-        for stack in &stacks.by_class {
-            core::iter::from_fn(|| stack.pop()).for_each(|address| self.give_back(heap, address));
-        }
+    fn empty(&self, locked: &mut Locked<S, B>, stacks: &Stacks) {
+        stacks.by_class.iter().flat_map(Stack::drain).for_each(|it| _ = self.give_back(locked, it));
     }
 
     fn take(
         &self,
-        heap: &mut Heap<S, B>,
+        Locked { heap, taken, .. }: &mut Locked<S, B>,
         size: usize,
         align: usize,
         state: u8,
     ) -> Result<NonZero<usize>, Error> {
-        let offset = heap.allocate(size, align)?;
-        let address = heap
-            .address(offset)
-            .map(|start| start.as_ptr().expose_provenance())
-            .and_then(NonZero::new);
-        match address.and_then(|address| Some((address, self.mark(address.get())?))) {
-            Some((address, mark)) => {
-                mark.store(state, Relaxed);
-                Ok(address)
-            }
-            // The source strayed from the window.
-            None => heap.free(offset).and(Err(Error::OutOfMemory { size })),
-        }
+        let block = heap.allocate_block(size, align)?;
+        let address = heap.address(block.offset).ok_or(Error::Foreign)?.expose_provenance();
+        let mark = self.marks.enter(address.get(), &heap.metadata);
+        mark.inspect_err(|_| _ = heap.free(block.offset))?.store(state, Relaxed);
+        *taken += block.size;
+        Ok(address)
     }
 
-    fn give_back(&self, heap: &mut Heap<S, B>, address: usize) {
-        self.mark(address).inspect(|mark| mark.store(NO_BLOCK, Relaxed));
+    /// Returns whether the block was the last in its stretch of memory.
+    fn give_back(&self, Locked { heap, taken, .. }: &mut Locked<S, B>, address: usize) -> bool {
         // It fails only after two frees raced, and then the block is free already.
-        let _ = heap.offset_of(address).map(|offset| heap.free(offset));
+        let size = heap.offset_of(address).and_then(|offset| heap.free_block(offset));
+        size.inspect(|size| *taken -= size).is_some() && self.marks.leave(address)
     }
 
     fn holding(&self, heap: &Heap<S, B>, address: usize) -> Result<Span, Error> {
         let offset = heap.offset_of(address).ok_or(Error::Foreign)?;
         let block = heap.block_at(offset).ok_or(Error::NotAllocated)?;
         let start = address - (offset.get() - block.offset.get()) as usize;
-        let is_live = self.mark(start).is_some_and(|mark| mark.load(Relaxed) != STACKED);
+        let is_live = self.marks.get(start).is_some_and(|mark| mark.load(Relaxed) != STACKED);
         Span::new(start, block.size).filter(|_| is_live).ok_or(Error::NotAllocated)
     }
 
@@ -290,6 +320,17 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
             Ok(block)
         } else {
             Err(Error::Interior { into: address - block.start() })
+        }
+    }
+}
+
+impl<S: Source, B: Source, L: Lock> Drop for Concurrent<'_, S, B, L> {
+    fn drop(&mut self) {
+        let metadata = &self.locked.get_mut().heap.metadata;
+        // SAFETY: that is where both got their memory.
+        unsafe {
+            self.stacks.release(metadata);
+            self.marks.release(metadata);
         }
     }
 }

@@ -18,8 +18,12 @@ pub(crate) mod concurrent;
 mod error;
 pub(crate) mod extents;
 pub(crate) mod lists;
+#[cfg(feature = "unstable")]
+mod marks;
 pub(crate) mod relocate;
 mod segment;
+#[cfg(feature = "unstable")]
+pub(crate) mod sizing;
 #[cfg(feature = "unstable")]
 mod stacks;
 mod table;
@@ -104,15 +108,19 @@ impl<S: Source, B: Source> Heap<S, B> {
     /// A block of at least `size` bytes, which may be 0, aligned to any power of two.
     #[inline(always)]
     pub fn allocate(&mut self, size: usize, align: usize) -> Result<Offset, Error> {
+        Ok(self.allocate_block(size, align)?.offset)
+    }
+
+    #[inline(always)]
+    fn allocate_block(&mut self, size: usize, align: usize) -> Result<Block, Error> {
         let quick = match &mut self.allocator {
             Chosen::Bucket(bucket) => bucket.try_allocate(&mut self.blocks, size, align),
             _ => None,
         };
-        let block = match quick {
-            Some(block) => block,
-            None => self.allocate_slowly(size, align)?,
-        };
-        Ok(block.offset)
+        match quick {
+            Some(block) => Ok(block),
+            None => self.allocate_slowly(size, align),
+        }
     }
 
     #[inline(never)]
@@ -141,8 +149,13 @@ impl<S: Source, B: Source> Heap<S, B> {
     /// Frees the block that starts at `offset`. It needs no memory, so only a bad offset fails.
     #[inline(always)]
     pub fn free(&mut self, offset: Offset) -> Result<(), Error> {
-        let size = chosen!(&mut self.allocator, it => it.free(&mut self.blocks, offset));
-        size.map(drop).ok_or_else(|| self.misuse(offset))
+        self.free_block(offset).map(drop).ok_or_else(|| self.misuse(offset))
+    }
+
+    /// Returns the block's size, or `None` if no allocated block starts there.
+    #[inline(always)]
+    fn free_block(&mut self, offset: Offset) -> Option<usize> {
+        chosen!(&mut self.allocator, it => it.free(&mut self.blocks, offset))
     }
 
     /// Changes a block's size, in place if it can, and otherwise moves it with its contents.
@@ -246,8 +259,12 @@ impl<S: Source, B: Source> Heap<S, B> {
 
     /// Gives wholly free segments back to the source, and returns their size.
     pub fn trim(&mut self) -> usize {
+        self.trim_until(usize::MAX)
+    }
+
+    fn trim_until(&mut self, bytes: usize) -> usize {
         chosen!(&mut self.allocator, it => it.tidy(&mut self.blocks));
-        self.blocks.release_free_segments(&self.source, &self.metadata)
+        self.blocks.release_free_segments(&self.source, &self.metadata, bytes)
     }
 
     /// What it holds. It counts the blocks, so that allocating and freeing need not.

@@ -2,11 +2,16 @@
 //!
 //! The owner raises `is_busy` and then reads `is_open`. A thief lowers `is_open`, runs the host's
 //! barrier, and then waits for `is_busy` to fall. So the owner needs no fence.
+#![allow(unsafe_code, reason = "keeps a pointer to each block's mark")]
+
+use core::ptr;
 
 use bytemuck::Zeroable;
 
 use super::classes::CLASSES;
-use crate::sync::{Acquire, AtomicBool, AtomicUsize, Relaxed, Release, SeqCst, compiler_fence};
+use crate::sync::{
+    Acquire, AtomicBool, AtomicU8, AtomicUsize, Relaxed, Release, SeqCst, compiler_fence,
+};
 
 pub(super) const DEPTH: usize = 128;
 
@@ -16,26 +21,53 @@ pub(super) const DEPTH: usize = 128;
 #[repr(C)]
 pub(super) struct Stack {
     len: AtomicUsize,
-    addresses: [AtomicUsize; DEPTH],
+    /// How many blocks the refills have taken since it was last emptied.
+    refilled: AtomicUsize,
+    /// The address of each block, and of its mark, which spares an allocation the search for it.
+    blocks: [[AtomicUsize; 2]; DEPTH],
 }
 
 impl Stack {
     #[inline]
-    pub(super) fn pop(&self) -> Option<usize> {
+    pub(super) fn pop(&self) -> Option<(usize, &AtomicU8)> {
         let top = self.len.load(Relaxed).wrapping_sub(1);
-        let address = self.addresses.get(top)?.load(Relaxed);
+        let [address, mark] = self.blocks.get(top)?.each_ref().map(|word| word.load(Relaxed));
         self.len.store(top, Relaxed);
-        Some(address)
+        // SAFETY: `push` stored it, and its caller's promise.
+        Some((address, unsafe { &*ptr::with_exposed_provenance(mark) }))
     }
 
+    /// Returns whether there was room.
+    ///
+    /// # Safety
+    /// `mark` lasts as long as the stack.
     #[inline]
-    pub(super) fn push(&self, address: usize, depth: usize) -> bool {
+    pub(super) unsafe fn push(&self, address: usize, mark: &AtomicU8, depth: usize) -> bool {
         let len = self.len.load(Relaxed);
         if len < depth {
-            self.addresses[len % DEPTH].store(address, Relaxed);
+            let [first, second] = &self.blocks[len % DEPTH];
+            first.store(address, Relaxed);
+            second.store(ptr::from_ref(mark).expose_provenance(), Relaxed);
             self.len.store(len + 1, Relaxed);
         }
         len < depth
+    }
+
+    /// How many blocks to take ahead of need. It starts at `first` and doubles, so that a thread
+    /// takes no more than it has used.
+    pub(super) fn next_refill(&self, first: usize) -> usize {
+        let refilled = self.refilled.load(Relaxed);
+        self.refilled.store((2 * refilled + 1).min(DEPTH), Relaxed);
+        first.max(refilled)
+    }
+
+    /// Takes every block, and starts the refills afresh.
+    pub(super) fn drain(&self) -> impl Iterator<Item = usize> {
+        // Looking first leaves an unused stack untouched.
+        if self.refilled.load(Relaxed) != 0 {
+            self.refilled.store(0, Relaxed);
+        }
+        core::iter::from_fn(|| self.pop()).map(|(address, _)| address)
     }
 }
 
@@ -51,10 +83,10 @@ pub(super) struct Stacks {
 impl Stacks {
     /// Lends a stack to its owner, without the lock.
     #[inline]
-    pub(super) fn with<T>(
-        &self,
+    pub(super) fn with<'s, T>(
+        &'s self,
         class: usize,
-        work: impl FnOnce(&Stack) -> Option<T>,
+        work: impl FnOnce(&'s Stack) -> Option<T>,
     ) -> Option<T> {
         let stack = self.by_class.get(class)?;
         // Relaxed: the thief's barrier orders these two; see the top of this file. Only the owner

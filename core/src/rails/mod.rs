@@ -268,7 +268,15 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
     ) -> Result<Routed<'c, 's, R, L>, Error> {
         match self.choose_rails(reader, turn, request) {
             Ok(Choice::Rails(plan)) => return Ok(Route::Direct(plan)),
-            Err(error) if !error.is_retryable() => return Err(error),
+            Err(error @ Error::Register { .. }) => {
+                return self
+                    .try_fragments(reader, turn, request)
+                    .ok_or(error)
+                    .map(Route::Pipelined);
+            }
+            Err(error) if !error.is_retryable() && !matches!(error, Error::NoRoom { .. }) => {
+                return Err(error);
+            }
             _ => {}
         }
         let (rail, policy) = (turn % self.network.links.len(), &self.network.policy);
@@ -285,6 +293,23 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
             }
         }
         self.pipeline(turn, request).map(Route::Pipelined)
+    }
+
+    /// A pipeline for a message that every registrar has refused whole, as one does a range that
+    /// spans two of a device's allocations. `None` if it has a hole, or its first fragment fails too.
+    #[cold]
+    fn try_fragments(
+        &self,
+        reader: Reader,
+        turn: usize,
+        request: Request,
+    ) -> Option<Pipeline<'c, 's, R, L>> {
+        let first = self.caches.first()?;
+        first.registrar().check(plan::checked(request).ok()?.to_pages(first.page_size())?).ok()?;
+        match self.pipeline(turn, request).ok()?.next_fragment(reader) {
+            Err(stopped) if !stopped.cause.is_retryable() => None,
+            _ => self.pipeline(turn, request).ok(),
+        }
     }
 
     /// The message as fragments, whatever is registered.

@@ -10,7 +10,7 @@ use crate::heap::extents::Extent;
 use crate::heap::relocate::relocate;
 use crate::heap::{self, Strategy};
 use crate::readers::Reader;
-use crate::sync::{Acquire, Relaxed, Release};
+use crate::sync::{Acquire, Relaxed, Release, SeqCst, compiler_fence};
 
 // What a mark says of the block that starts at its granule. From 1 to `CLASSES`: allocated, of the
 // class below that number.
@@ -82,7 +82,7 @@ impl<A: Attachment> Heap<'_, A> {
     #[inline]
     pub fn try_allocate(&self, reader: Reader, size: usize, align: usize) -> Option<u64> {
         let class = self.class(size, align)?;
-        self.take_spare(self.hints.get(reader.0)?.get(class)?.pop()?, class)
+        self.take_spare(self.hints.get(reader)?.get(class)?.pop()?, class)
     }
 
     /// The lock-free start of [`free`](Self::free). Returns whether it did the job.
@@ -93,17 +93,31 @@ impl<A: Attachment> Heap<'_, A> {
             offset.wrapping_sub(self.layout.data_offset as u64).rotate_right(GRANULE.ilog2());
         let Ok(granule) = u32::try_from(granule) else { return false };
         let mark = self.mark(granule);
-        let hints =
-            self.hints.get(reader.0).and_then(|it| it.get(usize::from(mark).wrapping_sub(1)));
-        let is_kept = hints.is_some_and(|hints| hints.push(granule));
-        if is_kept {
-            self.set_mark(granule, SPARE + mark);
+        let hints = self.hints.get(reader).and_then(|it| it.get(usize::from(mark).wrapping_sub(1)));
+        if !hints.is_some_and(|hints| hints.push(granule)) {
+            return false;
         }
-        is_kept
+        self.set_mark(granule, SPARE + mark);
+        // Keeps the mark before the load; see `full.rs`.
+        compiler_fence(SeqCst);
+        !self.forbids_spares() || !self.take_back(granule, mark)
     }
 
+    /// Makes a block that should not have become spare the caller's again, unless another has it.
+    #[cold]
+    #[inline(never)]
+    fn take_back(&self, granule: u32, mark: u8) -> bool {
+        self.change_mark(granule, SPARE + mark, mark)
+    }
+
+    /// The reader's hints for `class`, unless it is to make and take no spares.
     fn open_hints(&self, reader: Reader, class: usize) -> Option<&Hints> {
-        let hints = self.hints.get(reader.0)?.get(class)?;
+        (class < CLASSES && !self.forbids_spares()).then_some(())?;
+        let hints = match self.hint_source {
+            Some(source) => self.hints.get_or_acquire(reader, source),
+            None => self.hints.get(reader),
+        };
+        let hints = hints?.get(class)?;
         // Relaxed: it is read only when the heap is dropped.
         if self.readers.load(Relaxed) <= reader.0 {
             self.readers.fetch_max(reader.0 + 1, Relaxed);
@@ -115,6 +129,9 @@ impl<A: Attachment> Heap<'_, A> {
     /// The offset of a block of at least `size` bytes, which may be 0.
     pub fn allocate(&self, reader: Reader, size: usize, align: usize) -> Result<u64, Error> {
         let len = self.checked_len(size, align)?;
+        if self.is_surely_full(len) {
+            return Err(heap::Error::OutOfMemory { size: len as usize * GRANULE }.into());
+        }
         let Some(class) = self.class(size.max(1), align) else {
             return self.locked(|metadata| self.take_marked(metadata, len, align, UNCLASSED));
         };
@@ -126,7 +143,7 @@ impl<A: Attachment> Heap<'_, A> {
             return Ok(offset);
         }
         self.locked(|metadata| {
-            if let Some(hints) = hints {
+            if let Some(hints) = hints.filter(|_| !self.forbids_spares()) {
                 self.withdraw(metadata, class, hints);
                 if let Some(offset) = spare() {
                     return Ok(offset);
@@ -161,8 +178,9 @@ impl<A: Attachment> Heap<'_, A> {
         align: usize,
         mark: u8,
     ) -> Result<u64, Error> {
+        self.count_call();
         let extent = match metadata.take(len, align)? {
-            None => self.sweep(metadata).and_then(|()| metadata.take(len, align))?,
+            None => self.sweep_for_room(metadata).and_then(|()| metadata.take(len, align))?,
             extent => extent,
         };
         let extent = extent.ok_or(heap::Error::OutOfMemory { size: len as usize * GRANULE })?;
@@ -195,11 +213,13 @@ impl<A: Attachment> Heap<'_, A> {
         let class = usize::from(self.granule_of(offset).map_or(UNMARKED, |it| self.mark(it)))
             .wrapping_sub(1);
         let hints = self.open_hints(reader, class);
-        if self.try_free(reader, offset) {
+        if hints.is_some() && self.try_free(reader, offset) {
             return Ok(());
         }
         self.locked(|metadata| {
-            if let Some(hints) = hints {
+            if !self.count_call()
+                && let Some(hints) = hints
+            {
                 self.unload(metadata, class, hints, self.depth(class).div_ceil(2))?;
                 if self.try_free(reader, offset) {
                     return Ok(());
@@ -248,7 +268,7 @@ impl<A: Attachment> Heap<'_, A> {
 
     /// Passes the reader's spare blocks on, as when its thread ends.
     pub fn drain(&self, reader: Reader) -> Result<(), Error> {
-        self.hints.get(reader.0).map_or(Ok(()), |hints| self.drain_hints(hints))
+        self.hints.get(reader).map_or(Ok(()), |hints| self.drain_hints(hints))
     }
 
     pub(super) fn drain_hints(&self, hints: &[Hints; CLASSES]) -> Result<(), Error> {
@@ -263,9 +283,9 @@ impl<A: Attachment> Heap<'_, A> {
     }
 
     /// Frees every spare block, whoever has a hint at it, and every block that a dead process
-    /// had taken but not marked. O(blocks).
-    pub(super) fn sweep(&self, metadata: &HeapMetadata<'_>) -> Result<(), Error> {
-        let mut granule = 0;
+    /// had taken but not marked. Returns how many blocks it has visited.
+    pub(super) fn sweep(&self, metadata: &HeapMetadata<'_>) -> Result<u32, Error> {
+        let (mut granule, mut blocks) = (0, 0);
         while granule < self.layout.granules {
             // Merging may have moved the start of the block that is here.
             let extent =
@@ -277,9 +297,9 @@ impl<A: Attachment> Heap<'_, A> {
             if is_unowned && !metadata.is_free(extent.start) {
                 metadata.give_back(extent)?;
             }
-            granule = extent.end();
+            (granule, blocks) = (extent.end(), blocks + 1);
         }
-        Ok(())
+        Ok(blocks)
     }
 
     pub(super) fn allocated_at(

@@ -39,11 +39,16 @@ pub(super) struct Header {
     pub(super) version: AtomicU32,
     /// The strategy, the granules, the logarithm of the alignment, and their checksum.
     pub(super) geometry: [AtomicU32; 4],
-    _reserved: [AtomicU32; 25],
+    /// For how many more calls no spare block may be made; see `full.rs`. Release 1.0 ignores these two.
+    pub(super) without_spares: AtomicU32,
+    /// The hash of `slots` when that began.
+    pub(super) members: AtomicU32,
+    _reserved: [AtomicU32; 23],
     /// 0, or the holder's token.
     pub(super) lock: AtomicU32,
     _alone_in_its_line: [AtomicU32; 31],
     /// Twice the number of attachments that each slot has had, and 1 more while one has not left.
+    /// The top ten bits may hold a signature.
     pub(super) slots: [AtomicU32; SLOTS as usize],
     pub(super) depots: [Depot; CLASSES],
     pub(super) log_len: AtomicU32,

@@ -14,9 +14,10 @@
 mod blocks;
 mod descriptor;
 mod error;
+mod full;
 mod hints;
 #[cfg(feature = "unstable")]
-pub(crate) mod inspect;
+pub(crate) mod hosted;
 mod layout;
 mod lock;
 mod metadata;
@@ -28,19 +29,24 @@ pub use error::Error;
 pub use policy::{Bound, PoolSize, SizePolicy};
 
 use core::fmt;
+use core::panic::RefUnwindSafe;
 use core::ptr::NonNull;
 
 use crate::base::error::{Violation, require};
 use crate::heap::Strategy;
 use crate::heap::classes::CLASSES;
+use crate::readers::PerReader;
 use crate::sync::{AtomicU8, AtomicU32, AtomicUsize, Relaxed};
-use crate::{PageSize, Storage};
+use crate::{PageSize, Source, Storage};
 use hints::Hints;
 use layout::{GRANULE, Header, Layout, MAGIC, VERSION};
 use metadata::HeapMetadata;
 
 /// How many attachments one segment can have at a time.
 pub const SLOTS: u32 = 1024;
+
+type AllHints<'s> = PerReader<'s, [Hints; CLASSES]>;
+type HintSource<'s> = &'s (dyn Source + Sync + RefUnwindSafe);
 
 /// One process's mapping of a shared segment, and its slot there.
 ///
@@ -62,6 +68,13 @@ pub unsafe trait Attachment {
 
     /// Whether an attachment has `slot`. It says no only if the last one can store nothing more.
     fn is_held(&self, slot: u32) -> bool;
+
+    /// Whether this attachment still has its slot. If not, the others take it for dead, and so its
+    /// heap refuses every call that needs the lock.
+    #[inline]
+    fn has_slot(&self) -> bool {
+        true
+    }
 
     /// Lets other processes run, or returns `false` to give up. `round` counts the calls of one wait.
     fn wait(&self, round: u32) -> bool;
@@ -115,7 +128,9 @@ pub struct Heap<'s, A: Attachment> {
     /// A byte for each granule. All these views borrow from `attachment`, and are never lent for
     /// longer than `self`.
     marks: &'s [AtomicU8],
-    hints: &'s [[Hints; CLASSES]],
+    hints: AllHints<'s>,
+    /// Where the hints come from, unless they are in the storage.
+    hint_source: Option<HintSource<'s>>,
     layout: Layout,
     header: &'s Header,
     words: &'s [AtomicU32],
@@ -152,11 +167,20 @@ pub fn format(
 impl<'s, A: Attachment> Heap<'s, A> {
     /// The private storage for `readers` numbered readers.
     pub const fn storage_bytes(readers: usize) -> usize {
-        Storage::bytes_for::<[Hints; CLASSES]>(readers)
+        let table = if readers == 0 { 0 } else { AllHints::storage_bytes(readers) };
+        Storage::bytes_for::<[Hints; CLASSES]>(readers).saturating_add(table)
     }
 
     /// Joins the heap in `attachment`, and waits for it if it is not ready yet.
     pub fn attach(attachment: A, readers: usize, mut storage: Storage<'s>) -> Result<Self, Error> {
+        Self::attach_with(attachment, AllHints::full(readers, &mut storage), None)
+    }
+
+    fn attach_with(
+        attachment: A,
+        hints: Option<AllHints<'s>>,
+        hint_source: Option<HintSource<'s>>,
+    ) -> Result<Self, Error> {
         let memory = attachment.memory();
         // SAFETY: the attachment's promise, and the heap keeps it for as long as the header.
         let header = unsafe { layout::header(memory)? };
@@ -172,9 +196,7 @@ impl<'s, A: Attachment> Heap<'s, A> {
         }
         // SAFETY: as above, and the layout is for this memory.
         let (words, marks) = unsafe { layout.arrays(memory) };
-        let hints = storage
-            .take(readers)
-            .ok_or(Error::Limit("the storage is too small for the readers"))?;
+        let hints = hints.ok_or(Error::Limit("the storage is too small for the readers"))?;
         let state = header
             .slots
             .get(attachment.slot() as usize)
@@ -184,6 +206,7 @@ impl<'s, A: Attachment> Heap<'s, A> {
         let heap = Self {
             marks,
             hints,
+            hint_source,
             layout,
             header,
             words,
@@ -246,7 +269,7 @@ impl<'s, A: Attachment> Heap<'s, A> {
     /// Merges every spare block into the free memory. It happens by itself after a death, and
     /// before an allocation fails. O(blocks).
     pub fn reclaim(&self) -> Result<(), Error> {
-        self.locked(|metadata| self.sweep(metadata))
+        self.locked(|metadata| self.sweep(metadata).map(drop))
     }
 
     /// What it holds. O(blocks).
@@ -284,8 +307,11 @@ impl<'s, A: Attachment> Heap<'s, A> {
 impl<A: Attachment> Drop for Heap<'_, A> {
     fn drop(&mut self) {
         // Relaxed: every thread has finished with it. After a failure it counts as dead.
-        let used = &self.hints[..self.readers.load(Relaxed)];
-        if used.iter().try_for_each(|hints| self.drain_hints(hints)).is_ok() {
+        let drained =
+            self.hints.iter(self.readers.load(Relaxed)).try_for_each(|it| self.drain_hints(it));
+        // SAFETY: with a source, that is where all the hints came from.
+        self.hint_source.inspect(|&source| unsafe { self.hints.release(source) });
+        if drained.is_ok() && self.attachment.has_slot() {
             self.attachment.before_store();
             self.header
                 .slots

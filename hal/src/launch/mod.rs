@@ -3,3 +3,4 @@
 pub mod environment;
 #[cfg(feature = "pmix")]
 pub(crate) mod pmix;
+mod proxy;

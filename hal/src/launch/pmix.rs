@@ -10,6 +10,7 @@ use std::{ptr, slice};
 
 use pindown_core::symmetric::Exchange;
 
+use crate::system::descriptor::above_standard_streams;
 use crate::{Error, Process, error};
 
 // From pmix_common.h. The PMIx standard fixes these and the structs.
@@ -118,6 +119,10 @@ impl Pmix {
     ///
     /// In an MPI program, call `MPI_Init` first. Open MPI aborts if PMIx was started before it.
     pub fn open(timeout: Duration) -> Result<Self, Error> {
+        crate::with_ample_stack(|| above_standard_streams(|| Self::connect(timeout)))
+    }
+
+    fn connect(timeout: Duration) -> Result<Self, Error> {
         if std::env::var_os("PMIX_NAMESPACE").is_none() {
             return Err(error!(
                 Unavailable,

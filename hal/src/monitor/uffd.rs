@@ -1,13 +1,14 @@
 //! The kernel's userfaultfd interface.
 #![allow(unsafe_code, reason = "makes the userfaultfd system calls")]
 
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::{io, mem, ptr};
 
 use linux_raw_sys::general::{self as kernel, uffdio_range, uffdio_register, uffdio_writeprotect};
 use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WRITEPROTECT};
 use pindown_core::Span;
 
+use crate::system::descriptor::{Identity, KeptFile};
 use crate::system::error::checked;
 use crate::system::raw::{Call, raw};
 
@@ -35,18 +36,18 @@ pub(super) enum Report {
 
 /// A userfaultfd that somebody else keeps open.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Descriptor(pub(super) RawFd);
+pub(crate) struct Descriptor(pub(super) Identity);
 
-pub(super) fn open() -> io::Result<OwnedFd> {
+pub(super) fn open() -> io::Result<KeptFile> {
     let attempt = |flags: u32, features: u32| {
         let flags = flags as i32 | libc::O_CLOEXEC | libc::O_NONBLOCK;
         // SAFETY: the call takes no pointer, and its descriptor is new.
-        let owned = unsafe {
+        let file = KeptFile::new(unsafe {
             OwnedFd::from_raw_fd(checked(libc::syscall(libc::SYS_userfaultfd, flags))? as RawFd)
-        };
+        })?;
         let (api, features) = (kernel::UFFD_API.into(), features.into());
         let wish = kernel::uffdio_api { api, features, ioctls: 0 };
-        Descriptor(owned.as_raw_fd()).control(UFFDIO_API, wish).map(|()| owned)
+        Descriptor(file.identity()).control(UFFDIO_API, wish).map(|()| file)
     };
     // Before Linux 5.19 there are fewer features, and before 5.11 no flag.
     let or_older = |error: io::Error, flags| match error.raw_os_error() {
@@ -70,10 +71,10 @@ fn watch_request(span: Span, ioctls: u64) -> uffdio_register {
 impl Descriptor {
     #[inline]
     fn control<T>(self, request: u32, mut argument: T) -> io::Result<()> {
-        let argument = (&raw mut argument).expose_provenance();
+        let (number, argument) = (self.0.checked()?, (&raw mut argument).expose_provenance());
         // SAFETY: every request in this file is given its own struct, which holds no pointer that
         // the kernel follows.
-        unsafe { raw(libc::SYS_ioctl, [self.0 as usize, request as usize, argument]) }.map(drop)
+        unsafe { raw(libc::SYS_ioctl, [number as usize, request as usize, argument]) }.map(drop)
     }
 
     pub(crate) fn watch(self, span: Span) -> io::Result<()> {
@@ -84,7 +85,7 @@ impl Descriptor {
     pub(super) fn claim(self, span: Span) -> io::Result<()> {
         let mut request = watch_request(span, FROM_PINDOWN);
         // SAFETY: as in `control`.
-        checked(unsafe { libc::ioctl(self.0, REGISTER, &raw mut request) }).map(drop)
+        checked(unsafe { libc::ioctl(self.0.checked()?, REGISTER, &raw mut request) }).map(drop)
     }
 
     pub(crate) fn unwatch(self, span: Span) -> io::Result<()> {
@@ -93,29 +94,28 @@ impl Descriptor {
 
     /// The kernel refuses this request with `EAGAIN` from before a watched range is released until
     /// the event has been read, and otherwise gets as far as objecting to the empty range.
+    ///
+    /// It is part of a hit, so the descriptor is not checked. No other file knows the request.
     #[inline]
     pub(super) fn is_quiet(self) -> bool {
         static EMPTY: uffdio_writeprotect =
             uffdio_writeprotect { range: uffdio_range { start: 0, len: 0 }, mode: 0 };
         let empty = ptr::from_ref(&EMPTY).expose_provenance();
-        let arguments = [self.0 as usize, UFFDIO_WRITEPROTECT as usize, empty, 0, 0, 0];
+        let arguments = [self.0.number() as usize, UFFDIO_WRITEPROTECT as usize, empty, 0, 0, 0];
         // SAFETY: the kernel only reads the struct.
         unsafe { Call { number: libc::SYS_ioctl, arguments }.make() == -libc::EINVAL as isize }
     }
 
-    /// Waits for an event, for ever if `milliseconds` is negative. Returns whether there is one.
+    /// Waits for an event, and returns whether there is one.
     pub(super) fn wait(self, milliseconds: i32) -> io::Result<bool> {
-        let mut wanted = libc::pollfd { fd: self.0, events: libc::POLLIN, revents: 0 };
+        let mut wanted = libc::pollfd { fd: self.0.number(), events: libc::POLLIN, revents: 0 };
         // SAFETY: it is given one `pollfd`.
         while let Err(error) = checked(unsafe { libc::poll(&mut wanted, 1, milliseconds) }) {
-            if !matches!(error.raw_os_error(), Some(libc::EINTR | libc::ENOMEM)) {
+            if error.kind() != io::ErrorKind::Interrupted {
                 return Err(error);
             }
         }
-        match wanted.revents & !libc::POLLIN {
-            0 => Ok(wanted.revents != 0),
-            _ => Err(io::Error::from_raw_os_error(libc::EBADF)),
-        }
+        Ok(wanted.revents != 0)
     }
 
     /// Takes one event, which lets its thread go on.
@@ -124,7 +124,7 @@ impl Descriptor {
         // Every variant of the union is integers.
         let (event, range, remap) = unsafe {
             let mut message: kernel::uffd_msg = mem::zeroed();
-            libc::read(self.0, (&raw mut message).cast(), size_of_val(&message));
+            libc::read(self.0.number(), (&raw mut message).cast(), size_of_val(&message));
             (message.event, message.arg.remove, message.arg.remap)
         };
         let released = Span::between(range.start as usize, range.end as usize);

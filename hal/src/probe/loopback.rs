@@ -40,7 +40,7 @@ impl<'d> Loopback<'d> {
             #[cfg(feature = "verbs")]
             Device::Verbs(verbs) => Path::Rdma(verbs, Some(connected(verbs)?)),
             Device::IoUring(buffers) => Path::Ring(
-                buffers.own_ring().ok_or_else(foreign)?,
+                buffers.own_ring()?.ok_or_else(foreign)?,
                 Some(
                     Pipe::new()
                         .map_err(|cause| Error::system("make a pipe", cause, "raise ulimit -n"))?,

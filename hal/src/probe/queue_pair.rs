@@ -12,6 +12,8 @@ use sys::ibv_qp_attr_mask as Mask;
 use crate::registrar::verbs::{Verbs, failure, returned};
 use crate::{Endpoint, Error, error, host};
 
+/// `IBV_QPF_GRH_REQUIRED`: even on InfiniBand, the port needs a global route.
+const GRH_REQUIRED: u8 = 1;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A queue pair that does RDMA writes, one at a time. Runtimes bring their own.
@@ -44,8 +46,16 @@ impl<'d> QueuePair<'d> {
             ));
         }
         let is_ethernet = u32::from(attributes.link_layer) == sys::IBV_LINK_LAYER_ETHERNET;
+        let is_routed = is_ethernet || attributes.flags & GRH_REQUIRED != 0;
+        // SAFETY: the context is open, and its device lasts as long.
+        if unsafe { (*(*card.context()).device).transport_type } == sys::IBV_TRANSPORT_IWARP {
+            return Err(cannot_test(
+                card.name(),
+                "is an iWARP device, which only rdma_cm can connect",
+            ));
+        }
         let gid =
-            is_ethernet.then(|| best_gid(card.context(), port, attributes.gid_tbl_len)).flatten();
+            is_routed.then(|| best_gid(card.context(), port, attributes.gid_tbl_len)).flatten();
         // SAFETY: the context is open.
         let queue =
             unsafe { sys::ibv_create_cq(card.context(), 4, ptr::null_mut(), ptr::null_mut(), 0) };
@@ -67,10 +77,14 @@ impl<'d> QueuePair<'d> {
         // SAFETY: the domain and the queue are live.
         let pair = unsafe { sys::ibv_create_qp(verbs.domain.as_ptr(), &mut wanted) };
         let made = Self { verbs, port, attributes, gid, queue, pair };
-        if pair.is_null() {
-            Err(failure("create a queue pair", io::Error::last_os_error()))
-        } else {
-            Ok(made)
+        match pair.is_null().then(io::Error::last_os_error) {
+            None => Ok(made),
+            Some(cause)
+                if matches!(cause.raw_os_error(), Some(libc::EOPNOTSUPP | libc::ENOSYS)) =>
+            {
+                Err(cannot_test(card.name(), "has no reliable connected queue pairs"))
+            }
+            Some(cause) => Err(failure("create a queue pair", cause)),
         }
     }
 
@@ -245,6 +259,14 @@ impl Drop for QueuePair<'_> {
             unsafe { sys::ibv_destroy_cq(self.queue.as_ptr()) };
         }
     }
+}
+
+fn cannot_test(device: &str, reason: &str) -> Error {
+    error!(
+        Unavailable,
+        "the self-test cannot run: {device} {reason}",
+        "registration is unaffected, and --backend io_uring tests the monitors without the card"
+    )
 }
 
 /// The port's IPv4 address if it has one, since a link-local one may not route; else any.

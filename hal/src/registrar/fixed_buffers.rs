@@ -1,15 +1,16 @@
 //! The fixed buffers of an io_uring, as a registrar.
 #![allow(unsafe_code, reason = "makes the io_uring_register system call")]
 
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::Mutex;
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd};
+use std::sync::{Mutex, OnceLock};
 use std::{fmt, io, ptr};
 
-use io_uring::IoUring;
+use io_uring::{IoUring, Parameters};
 use linux_raw_sys::io_uring::{self as kernel, io_uring_register_op as Operation};
 use pindown_core::{Access, DeviceError, DeviceLimits, Registrar, Span};
 
 use super::slots::Slots;
+use crate::system::descriptor::KeptFile;
 use crate::system::error::{checked, device_error};
 use crate::system::lock::locked;
 use crate::system::memory::{pointer_to, require_mapped};
@@ -18,9 +19,12 @@ use crate::{Error, Keys, Process, host};
 /// The most that the kernel allows.
 const SLOTS: u32 = 1 << 14;
 
-enum Ring {
-    Own(Box<Mutex<IoUring>>, RawFd),
-    Adopted(OwnedFd),
+struct Ring(KeptFile);
+
+/// A ring that pindown made, and its queues, which are mapped only once a loopback needs them.
+struct Own {
+    parameters: Parameters,
+    queues: OnceLock<Mutex<IoUring>>,
 }
 
 /// Pins pages as the fixed buffers of an io_uring. The key is the buffer's index.
@@ -28,6 +32,7 @@ enum Ring {
 /// It needs Linux 5.19. The kernel always pins for writing, so read-only memory is refused.
 pub struct FixedBuffers {
     ring: Ring,
+    own: Option<Box<Own>>,
     slots: Mutex<Slots>,
     max_region_bytes: usize,
     process: &'static Process,
@@ -41,20 +46,19 @@ impl FixedBuffers {
                           and check the memlock limit (ulimit -l)";
             Error::system("set up an io_uring", cause, remedy)
         })?;
-        let descriptor = ring.as_raw_fd();
-        Self::with_table(Ring::Own(Box::new(Mutex::new(ring)), descriptor))
+        let own = Own { parameters: ring.params().clone(), queues: OnceLock::new() };
+        // SAFETY: the ring is open during the call.
+        Self::with_table(unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) }, Some(own.into()))
     }
 
     /// Manages the buffers of the program's own `ring`, which has none yet, until it is dropped.
     /// With `IORING_SETUP_SINGLE_ISSUER`, only the ring's thread can pin and release.
     pub fn adopt(ring: BorrowedFd<'_>) -> Result<Self, Error> {
-        let ring = ring.try_clone_to_owned().map_err(|cause| {
-            Error::system("duplicate the io_uring's descriptor", cause, "raise ulimit -n")
-        })?;
-        Self::with_table(Ring::Adopted(ring))
+        Self::with_table(ring, None)
     }
 
-    fn with_table(ring: Ring) -> Result<Self, Error> {
+    fn with_table(ring: BorrowedFd<'_>, own: Option<Box<Own>>) -> Result<Self, Error> {
+        let ring = Ring(ring.try_clone_to_owned().and_then(KeptFile::new).map_err(not_duplicated)?);
         let process = Process::current()?;
         let flags = kernel::IORING_RSRC_REGISTER_SPARSE;
         let table = kernel::io_uring_rsrc_register { nr: SLOTS, flags, resv2: 0, data: 0, tags: 0 };
@@ -66,25 +70,33 @@ impl FixedBuffers {
             },
         )?;
         let max_region_bytes = ring.largest_buffer();
-        Ok(Self { ring, slots: Mutex::new(Slots::new(SLOTS)), max_region_bytes, process })
+        Ok(Self { ring, own, slots: Mutex::new(Slots::new(SLOTS)), max_region_bytes, process })
     }
 
-    pub(crate) fn own_ring(&self) -> Option<&Mutex<IoUring>> {
-        match &self.ring {
-            Ring::Own(ring, _) => Some(ring),
-            Ring::Adopted(_) => None,
+    /// The ring to submit to, if pindown made it.
+    pub(crate) fn own_ring(&self) -> Result<Option<&Mutex<IoUring>>, Error> {
+        let Some(own) = &self.own else { return Ok(None) };
+        if own.queues.get().is_none() {
+            let copy =
+                self.ring.0.get().and_then(|file| file.try_clone()).map_err(not_duplicated)?;
+            // SAFETY: the descriptor is new, and those are its ring's parameters. Only the mapping
+            // that is stored is ever used.
+            let queues = unsafe { IoUring::from_fd(copy.into_raw_fd(), own.parameters.clone()) };
+            let _ = own.queues.set(queues.map_err(not_duplicated)?.into());
         }
+        Ok(own.queues.get())
     }
+}
+
+fn not_duplicated(cause: io::Error) -> Error {
+    Error::system("duplicate the io_uring's descriptor", cause, "raise ulimit -n")
 }
 
 impl Ring {
     /// # Safety
     /// `argument` is what `operation` takes, and its pointers are valid.
     unsafe fn register<T>(&self, operation: Operation, argument: Option<&T>) -> io::Result<()> {
-        let descriptor = match self {
-            Self::Own(_, descriptor) => *descriptor,
-            Self::Adopted(descriptor) => descriptor.as_raw_fd(),
-        };
+        let descriptor = self.0.identity().checked()?;
         let (pointer, size) =
             argument.map_or((ptr::null(), 0), |it| (ptr::from_ref(it), size_of::<T>()));
         // SAFETY: the caller's promise.
@@ -152,7 +164,7 @@ impl Registrar for FixedBuffers {
 impl Drop for FixedBuffers {
     fn drop(&mut self) {
         // A forked child shares the ring with its parent.
-        if matches!(self.ring, Ring::Adopted(_)) && !self.process.is_inherited() {
+        if self.own.is_none() && !self.process.is_inherited() {
             // SAFETY: the operation takes no argument. If it fails, the table goes with the ring.
             let _ = unsafe { self.ring.register::<()>(Operation::IORING_UNREGISTER_BUFFERS, None) };
         }

@@ -97,6 +97,33 @@ impl Device {
     }
 }
 
+/// Whether a variable has libibverbs hide registered pages from forked children.
+fn is_asked_to_hide() -> bool {
+    ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE"].iter().any(|name| std::env::var_os(name).is_some())
+}
+
+/// Whether a forked child lacks the pages that `device` has registered.
+///
+/// The program's own registrar is taken to use libibverbs.
+pub fn hides_pages(device: &Device) -> bool {
+    match device {
+        #[cfg(feature = "verbs")]
+        Device::Verbs(verbs) => verbs.hides_pages(),
+        Device::Custom(_) => is_asked_to_hide(),
+        _ => false,
+    }
+}
+
+/// Whether `device` says that it cannot do atomics.
+#[cfg_attr(not(feature = "verbs"), expect(unused_variables, reason = "only a card can say so"))]
+pub fn lacks_atomics(device: &Device) -> bool {
+    #[cfg(feature = "verbs")]
+    if let Device::Verbs(verbs) = device {
+        return !verbs.has_atomics();
+    }
+    false
+}
+
 impl Registrar for Device {
     type Key = Keys;
 

@@ -53,9 +53,9 @@ impl Location {
         let attachments = (0..SLOTS).filter(|&slot| lock_file.is_held(slot..slot + 1)).count();
         let size = match self.backing() {
             Backing::Sysv => {
-                sysv::Record::read(&lock_file.file).map_or(0, |record| record.len as u64)
+                sysv::Record::read(lock_file.file()?).map_or(0, |record| record.len as u64)
             }
-            _ => lock_file.file.metadata().map_or(0, |status| status.len()),
+            _ => lock_file.file()?.metadata().map_or(0, |status| status.len()),
         };
         // Without the gate, its maker may still truncate it.
         let mapped = gate.as_ref().and_then(|_| map(&lock_file, None).ok());

@@ -11,6 +11,7 @@ use pindown_core::shared::{Backing, SegmentDescriptor};
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::shm;
 
+use crate::system::descriptor::{KeptFile, above_standard_streams};
 use crate::{Error, error, host};
 
 /// Where Linux keeps the objects of `shm_open`.
@@ -156,7 +157,11 @@ impl Location {
     }
 
     /// Opens the file, if it is this user's alone. With `creates`, the file has to be new.
-    pub(super) fn open(&self, creates: bool) -> io::Result<File> {
+    pub(super) fn open(&self, creates: bool) -> io::Result<KeptFile> {
+        above_standard_streams(|| KeptFile::new(self.open_anywhere(creates)?))
+    }
+
+    fn open_anywhere(&self, creates: bool) -> io::Result<File> {
         let creation = if creates { OFlags::CREATE | OFlags::EXCL } else { OFlags::empty() };
         let caution = OFlags::NOFOLLOW | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
         let (flags, mode) = (creation | caution | OFlags::RDWR, Mode::RUSR | Mode::WUSR);
@@ -196,6 +201,11 @@ impl Location {
                 NotFound,
                 "cannot {action} {self}: it is gone, or on another host",
                 "attach while its maker has it open"
+            ),
+            _ if cause.raw_os_error() == Some(libc::EBADF) => Error::system(
+                format_args!("{action} {self}"),
+                cause,
+                "leave pindown's file descriptors open",
             ),
             _ => Error::system(
                 format_args!("{action} {self}"),

@@ -16,6 +16,7 @@ use pindown_core::shared::SLOTS;
 
 use super::Location;
 use super::space::FileSystem;
+use crate::system::descriptor::KeptFile;
 use crate::system::error::checked;
 use crate::system::fork::{HeldForks, Uninherited};
 use crate::{Error, Pages, Process, error};
@@ -27,15 +28,25 @@ const GATE: u32 = SLOTS;
 #[derive(Debug)]
 pub(super) struct ByteLock {
     pub(super) byte: u32,
-    _keeper: Keeper,
+    keeper: Keeper,
+}
+
+impl ByteLock {
+    /// Whether it is still held, which it is unless the program has closed its descriptor.
+    #[inline]
+    pub(super) fn is_held(&self) -> bool {
+        match &self.keeper {
+            Keeper::Mapping(_) => true,
+            Keeper::Descriptor(file) => file.identity.checked().is_ok(),
+        }
+    }
 }
 
 /// What keeps the description open.
 #[derive(Debug)]
-#[expect(dead_code, reason = "they are only dropped")]
 enum Keeper {
     /// Not even a raw `clone` inherits it, and the program cannot close it by mistake.
-    Mapping(Pages),
+    Mapping(#[expect(dead_code, reason = "it is only dropped")] Pages),
     /// For file systems such as overlayfs, whose mappings keep another file open instead.
     Descriptor(Uninherited),
 }
@@ -44,7 +55,7 @@ enum Keeper {
 pub(super) struct LockFile {
     pub(super) location: Location,
     /// It holds no lock itself, so it sees them all.
-    pub(super) file: File,
+    file: KeptFile,
     pub(super) identity: [u64; 2],
 }
 
@@ -68,13 +79,33 @@ fn lock_call(file: &File, command: i32, bytes: Range<u32>) -> io::Result<i32> {
 impl LockFile {
     pub(super) fn open(location: &Location, creates: bool) -> io::Result<Self> {
         let file = location.open(creates)?;
-        Ok(Self { location: location.clone(), identity: identity(&file)?, file })
+        Ok(Self { location: location.clone(), identity: identity(file.get()?)?, file })
+    }
+
+    /// The file, unless the program has closed it.
+    pub(super) fn file(&self) -> Result<&File, Error> {
+        self.file.get().map_err(|cause| self.location.failure("use", cause))
+    }
+
+    /// Opens the file again. `NotFound` if the name is no longer this file's.
+    fn reopen(&self) -> io::Result<KeptFile> {
+        let file = self.location.open(false)?;
+        if identity(file.get()?)? == self.identity {
+            Ok(file)
+        } else {
+            Err(io::ErrorKind::NotFound.into())
+        }
     }
 
     /// Whether any of these slots is held. In doubt, it is.
     pub(super) fn is_held(&self, slots: Range<u32>) -> bool {
+        // The descriptor is checked afterwards too, since another thread may have been closing it.
+        let ask = |file: &KeptFile| {
+            let answer = lock_call(file.get()?, libc::F_OFD_GETLK, slots.clone())?;
+            file.get().map(|_| answer)
+        };
         !slots.is_empty()
-            && lock_call(&self.file, libc::F_OFD_GETLK, slots).ok() != Some(libc::F_UNLCK)
+            && ask(&self.file).or_else(|_| ask(&self.reopen()?)).ok() != Some(libc::F_UNLCK)
     }
 
     /// Locks a slot that is free. The low ones come first, so that a dead process's is soon reused.
@@ -91,12 +122,10 @@ impl LockFile {
         Process::current().map_err(io::Error::other)?;
         // A child must not get the descriptor.
         let forks = HeldForks::new();
-        let file = self.location.open(false)?;
-        if identity(&file)? != self.identity {
-            return Err(io::ErrorKind::NotFound.into());
-        }
+        let kept = self.reopen()?;
+        let file = kept.get()?;
         for byte in bytes {
-            match lock_call(&file, libc::F_OFD_SETLK, byte..byte + 1) {
+            match lock_call(file, libc::F_OFD_SETLK, byte..byte + 1) {
                 Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => {
                     continue;
                 }
@@ -106,13 +135,13 @@ impl LockFile {
             if file.metadata()?.nlink() == 0 {
                 return Err(io::ErrorKind::NotFound.into());
             }
-            let _keeper = match FileSystem::of_file(&file)? {
-                it if it.is_in_memory => {
-                    Keeper::Mapping(Pages::keeping_open(&file, it.page_size.bytes())?)
+            let keeper = match FileSystem::of_file(file)? {
+                it if it.keeps_mapped_files => {
+                    Keeper::Mapping(Pages::keeping_open(file, it.page_size.bytes())?)
                 }
-                _ => Keeper::Descriptor(Uninherited::new(file, &forks)),
+                _ => Keeper::Descriptor(Uninherited::new(kept, &forks)),
             };
-            return Ok(Some(ByteLock { byte, _keeper }));
+            return Ok(Some(ByteLock { byte, keeper }));
         }
         Ok(None)
     }

@@ -20,9 +20,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use pindown_core::shared::{Attachment, Backing, SLOTS, SegmentDescriptor};
-use pindown_core::{PageSize, Span};
+use pindown_core::{PageSize, Span, Switch};
 
-use crate::{Error, ErrorKind, Pages, Process, error, host};
+use crate::system::memory::{fault_in, require_mapped};
+use crate::{Error, ErrorKind, MemoryLimits, Pages, Process, error, host};
 use lock_file::{ByteLock, LockFile};
 
 /// Every mapping is aligned to this, unless its maker chose the address.
@@ -37,6 +38,9 @@ pub struct SegmentOptions {
     pub is_huge: bool,
     /// Whether it is an error if the segment exists and is alive.
     pub is_exclusive: bool,
+    /// Whether each page is placed when it is first touched. `Auto` leaves it to that where it cannot
+    /// end in `SIGBUS`. With `None`, as for a pool, only ordinary SysV pages are left to it.
+    pub first_touch: Option<Switch>,
 }
 
 /// One attachment of a shared segment. The last to be dropped removes the segment.
@@ -50,6 +54,7 @@ pub struct Segment {
     descriptor: SegmentDescriptor,
     lock_file: LockFile,
     timeout: Duration,
+    was_placed: bool,
     /// Relaxed: it is read only in the drop.
     is_accepted: AtomicBool,
     process: &'static Process,
@@ -58,14 +63,15 @@ pub struct Segment {
 /// Maps what `lock_file` stands for, over `place` or else anywhere.
 fn map(lock_file: &LockFile, place: Option<Pages>) -> Result<(Pages, PageSize), Error> {
     let failed = |cause| lock_file.location.failure("map", cause);
+    let file = lock_file.file()?;
     let record = (lock_file.location.backing() == Backing::Sysv)
-        .then(|| sysv::Record::read(&lock_file.file))
+        .then(|| sysv::Record::read(file))
         .transpose()?;
     let (len, page_size) = match record {
         Some(record) => (record.len, record.page_size),
         None => (
-            lock_file.file.metadata().map_err(failed)?.len().try_into().unwrap_or(usize::MAX),
-            FileSystem::of_file(&lock_file.file).map_err(failed)?.page_size,
+            file.metadata().map_err(failed)?.len().try_into().unwrap_or(usize::MAX),
+            FileSystem::of_file(file).map_err(failed)?.page_size,
         ),
     };
     if len == 0 || !len.is_multiple_of(page_size.bytes()) {
@@ -76,10 +82,10 @@ fn map(lock_file: &LockFile, place: Option<Pages>) -> Result<(Pages, PageSize), 
         None => Pages::reserve(len, page_size.bytes().max(ALIGNMENT)),
     };
     let place = place.map_err(failed)?;
-    let mapped = record.map_or_else(|| place.replace_with(&lock_file.file), |it| it.attach(&place));
+    let mapped = record.map_or_else(|| place.replace_with(file), |it| it.attach(&place));
     if let Err(cause) = mapped {
         // If the failure has left a hole, the addresses may be another thread's by now.
-        if crate::system::memory::require_mapped(place.span()).is_err() {
+        if require_mapped(place.span()).is_err() {
             std::mem::forget(place);
         }
         return Err(failed(cause));
@@ -98,7 +104,8 @@ fn truncated(location: &Location) -> Error {
 fn remove_dead(lock_file: &LockFile) -> Result<(), Error> {
     if lock_file.location.backing() == Backing::Sysv {
         // Its maker may have died before doing so.
-        let _ = sysv::Record::read(&lock_file.file).inspect(sysv::Record::mark_for_removal);
+        let _ =
+            lock_file.file().and_then(sysv::Record::read).inspect(sysv::Record::mark_for_removal);
     }
     lock_file.location.unlink().map_err(|cause| lock_file.location.failure("remove", cause))
 }
@@ -154,8 +161,8 @@ impl Segment {
             result => (result, true),
         };
         let lock_file = lock_file.map_err(|cause| location.failure("create", cause))?;
-        let is_empty =
-            || lock_file.file.metadata().is_ok_and(|it| it.len() == 0 && it.nlink() != 0);
+        let file = lock_file.file()?;
+        let is_empty = || file.metadata().is_ok_and(|it| it.len() == 0 && it.nlink() != 0);
         let gate = lock_file.gate(timeout).inspect_err(|error| {
             if is_new && matches!(error.kind(), ErrorKind::System(_)) && is_empty() {
                 let _ = location.unlink();
@@ -179,7 +186,7 @@ impl Segment {
                 .ok_or_else(|| error!(Unavailable, "this kernel has no huge pages"))?,
             Backing::Sysv => host::page_size(),
             _ => {
-                FileSystem::of_file(&lock_file.file)
+                FileSystem::of_file(lock_file.file()?)
                     .map_err(|cause| location.failure("examine", cause))?
                     .page_size
             }
@@ -194,15 +201,36 @@ impl Segment {
                 )
             })?;
         if location.backing() != Backing::Sysv {
-            return space::reserve(&lock_file.file, len, &location)
-                .and_then(|()| Self::mapped(lock_file, place, timeout));
+            let first_touch = options.first_touch.unwrap_or(Switch::Off);
+            let was_placed = space::reserve(lock_file.file()?, len, first_touch, &location)?;
+            let mut segment = Self::mapped(lock_file, place, timeout)?;
+            segment.was_placed = was_placed;
+            return Ok(segment);
         }
-        let record = sysv::Record::create(len, page_size)?;
-        let written =
-            record.write(&lock_file.file).map_err(|cause| location.failure("write", cause));
+        // Ordinary SysV pages never raise `SIGBUS`. Huge ones are reserved, but a cgroup can refuse them.
+        let places = match options.first_touch {
+            Some(Switch::On) => false,
+            wish => options.is_huge || wish == Some(Switch::Off),
+        };
+        if places && !options.is_huge {
+            MemoryLimits::current().require_room(len)?;
+        }
+        let (file, record) = (lock_file.file()?, sysv::Record::create(len, page_size)?);
+        let written = record.write(file).map_err(|cause| location.failure("write", cause));
         let segment = written.and_then(|()| Self::mapped(lock_file, place, timeout));
         record.mark_for_removal();
-        segment
+        let mut segment = segment?;
+        if places {
+            fault_in(segment.span(), page_size).map_err(|cause| {
+                error!(
+                    OutOfMemory,
+                    ("cannot get {len} bytes in pages of {}: {cause}", page_size.bytes()),
+                    "raise the cgroup's limit on them, or set use_hugepages=off"
+                )
+            })?;
+        }
+        segment.was_placed = places;
+        Ok(segment)
     }
 
     /// Attaches the segment that `descriptor` names. Call [`accept`](Self::accept) next.
@@ -244,6 +272,7 @@ impl Segment {
             page_size,
             lock_file,
             timeout,
+            was_placed: false,
             is_accepted: false.into(),
         })
     }
@@ -266,6 +295,11 @@ impl Segment {
     /// The size of the pages that it has.
     pub fn page_size(&self) -> PageSize {
         self.page_size
+    }
+
+    /// Whether this attachment made it, and gave it all its pages then.
+    pub fn was_placed(&self) -> bool {
+        self.was_placed
     }
 
     /// The process that attached it. A forked child's copy has no slot.
@@ -292,7 +326,8 @@ impl Drop for Segment {
         // Without the gate, what is left counts as dead, and the next open replaces it.
         let gate =
             self.is_accepted.get_mut().then(|| self.lock_file.gate(self.timeout).ok()).flatten();
-        let slot = self.slot();
+        // A slot that has been lost may be another's.
+        let slot = if self.has_slot() { self.slot() } else { SLOTS };
         if gate.is_some()
             && !self.lock_file.is_held(0..slot)
             && !self.lock_file.is_held(slot + 1..SLOTS)
@@ -324,6 +359,11 @@ unsafe impl Attachment for Segment {
 
     fn is_held(&self, slot: u32) -> bool {
         self.lock_file.is_held(slot..slot.saturating_add(1))
+    }
+
+    #[inline]
+    fn has_slot(&self) -> bool {
+        self.slot.as_ref().is_none_or(ByteLock::is_held)
     }
 
     fn wait(&self, round: u32) -> bool {

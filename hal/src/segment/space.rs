@@ -7,12 +7,12 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use linux_raw_sys::general::{HUGETLBFS_MAGIC, TMPFS_MAGIC};
-use pindown_core::PageSize;
+use linux_raw_sys::general::{EXT4_SUPER_MAGIC, HUGETLBFS_MAGIC, TMPFS_MAGIC, XFS_SUPER_MAGIC};
+use pindown_core::{PageSize, Switch};
 use procfs_core::process::MountInfos;
 
 use super::Location;
-use crate::{Error, error, host};
+use crate::{Error, MemoryLimits, error, host};
 
 /// How the names of their types start.
 const NETWORKED: [&str; 14] = [
@@ -42,7 +42,9 @@ pub struct FileSystem {
     pub free_bytes: Option<u64>,
     /// Whether its files are kept on another host.
     pub is_networked: bool,
-    pub(super) is_in_memory: bool,
+    /// Whether a mapping is known to keep the very file that was mapped open, with its locks.
+    pub(super) keeps_mapped_files: bool,
+    pub(super) is_in_ordinary_memory: bool,
 }
 
 impl FileSystem {
@@ -63,7 +65,9 @@ impl FileSystem {
             free_bytes: (status.f_blocks != 0)
                 .then(|| status.f_bavail.saturating_mul(block as u64)),
             is_networked: false,
-            is_in_memory: [TMPFS_MAGIC, HUGETLBFS_MAGIC].contains(&magic),
+            keeps_mapped_files: [TMPFS_MAGIC, HUGETLBFS_MAGIC, EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC]
+                .contains(&magic),
+            is_in_ordinary_memory: magic == TMPFS_MAGIC,
         })
     }
 }
@@ -78,8 +82,14 @@ fn is_networked(file: &File) -> Option<bool> {
     Some(NETWORKED.iter().any(|name| kind.starts_with(name)))
 }
 
-/// Gives `file` all of its pages, so that touching one never raises `SIGBUS`.
-pub(super) fn reserve(file: &File, len: usize, location: &Location) -> Result<(), Error> {
+/// Makes `file` that long. Unless it is left to the `first_touch`, it gets all of its pages, so that
+/// touching one never raises `SIGBUS`. Returns whether it has.
+pub(super) fn reserve(
+    file: &File,
+    len: usize,
+    first_touch: Switch,
+    location: &Location,
+) -> Result<bool, Error> {
     let free = || FileSystem::of_file(file).ok().and_then(|it| it.free_bytes);
     let is_short = || {
         let (place, free) =
@@ -102,6 +112,16 @@ pub(super) fn reserve(file: &File, len: usize, location: &Location) -> Result<()
             "the segment needs {len} bytes, and a file may have {limit}", "raise ulimit -f"
         ));
     }
+    let system = FileSystem::of_file(file).map_err(|cause| location.failure("examine", cause))?;
+    let cannot_fill_up =
+        system.is_in_ordinary_memory && system.free_bytes.is_none() && !host::never_overcommits();
+    if first_touch == Switch::On || first_touch == Switch::Auto && cannot_fill_up {
+        let sized = file.set_len(len as u64);
+        return sized.map(|()| false).map_err(|cause| location.failure("resize", cause));
+    }
+    if system.is_in_ordinary_memory {
+        MemoryLimits::current().require_room(len)?;
+    }
     // In pieces, since a signal undoes the whole of a call.
     const PIECE: usize = 32 << 20;
     let mut done = 0;
@@ -123,5 +143,5 @@ pub(super) fn reserve(file: &File, len: usize, location: &Location) -> Result<()
             }
         }
     }
-    Ok(())
+    Ok(true)
 }

@@ -168,7 +168,7 @@ impl From<cache::Error> for Error {
     fn from(error: cache::Error) -> Self {
         use cache::Error::*;
         let kind = match error {
-            Exhausted { .. } | TooLarge { .. } => ErrorKind::OutOfMemory,
+            Exhausted { .. } | NoRoom { .. } | TooLarge { .. } => ErrorKind::OutOfMemory,
             Leased { .. } | Owned | TooManyLeases => ErrorKind::Busy,
             Inherited => ErrorKind::Inherited,
             Register { cause, .. } | Deregister { cause, .. } => ErrorKind::System(match cause {

@@ -1,15 +1,17 @@
-//! The fork handlers, and what they close in a child.
+//! The fork handlers: what they release in the parent, and what they close in a child.
 #![allow(unsafe_code, reason = "installs fork handlers")]
 
-use std::fs::File;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::Relaxed};
+use std::fmt;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use pindown_core::Lock;
 use pindown_core::journal::Event;
 
-use crate::{Error, FutexLock, Process, locked};
+use super::descriptor::{Identity, KeptFile};
+use super::process::PerProcess;
+use super::thread::Uncancellable;
+use crate::{Error, FutexLock, Process, host, locked};
 
 static FORKS: FutexLock = FutexLock::UNLOCKED;
 
@@ -31,59 +33,82 @@ impl Drop for HeldForks {
 }
 
 /// It is locked only while forks are held, so a child finds it unlocked.
-static UNINHERITED: Mutex<Vec<File>> = Mutex::new(Vec::new());
+static UNINHERITED: Mutex<Vec<(usize, KeptFile)>> = Mutex::new(Vec::new());
 
 /// Keeps a file open in this process, and closes it in each forked child. A child never drops it.
 #[derive(Debug)]
-pub(crate) struct Uninherited(RawFd);
+pub(crate) struct Uninherited {
+    pub(crate) identity: Identity,
+    /// Unlike the descriptor's number, no later file has it.
+    serial: usize,
+}
 
 impl Uninherited {
-    pub(crate) fn new(file: File, _: &HeldForks) -> Self {
-        let number = file.as_raw_fd();
-        locked(&UNINHERITED).push(file);
-        Self(number)
+    pub(crate) fn new(file: KeptFile, _: &HeldForks) -> Self {
+        let (mut files, identity) = (locked(&UNINHERITED), file.identity());
+        let serial = files.last().map_or(0, |(last, _)| last + 1);
+        files.push((serial, file));
+        Self { identity, serial }
     }
 }
 
 impl Drop for Uninherited {
     fn drop(&mut self) {
         let _forks = HeldForks::new();
-        locked(&UNINHERITED).retain(|file| file.as_raw_fd() != self.0);
+        locked(&UNINHERITED).retain(|&(serial, _)| serial != self.serial);
     }
 }
 
-/// The one [`ClosedInChild`], or -1. Relaxed: it guards no memory.
-static CLOSED_IN_CHILD: AtomicI32 = AtomicI32::new(-1);
+type Work = Arc<dyn Fn() + Send + Sync>;
 
-/// A descriptor that each forked child closes, for a thread that must never wait for a fork.
-///
-/// It takes no lock, as [`Uninherited`] does, so a process has only one at a time.
-pub(crate) struct ClosedInChild(OwnedFd);
+#[derive(Default)]
+struct Preparations {
+    /// Locked while they run, so that none runs after its [`BeforeFork`] has been dropped.
+    all: Mutex<Vec<Work>>,
+    /// The thread that is running them, or 0. Relaxed: it is compared only with the caller's own.
+    runner: AtomicUsize,
+}
 
-impl ClosedInChild {
-    pub(crate) fn new(descriptor: OwnedFd) -> Self {
-        CLOSED_IN_CHILD.store(descriptor.as_raw_fd(), Relaxed);
-        Self(descriptor)
+static PREPARATIONS: PerProcess<Preparations> = PerProcess::new();
+
+/// Has some work done before each `fork`, until this is dropped.
+pub struct BeforeFork(Work, &'static Process);
+
+impl BeforeFork {
+    /// `work` runs on the thread that forks, and may call a registrar.
+    pub fn new(work: impl Fn() + Send + Sync + 'static) -> Result<Self, Error> {
+        let (work, process): (Work, _) = (Arc::new(work), Process::current()?);
+        locked(&PREPARATIONS.get_or_default()?.all).push(Arc::clone(&work));
+        Ok(Self(work, process))
     }
 
-    pub(crate) fn number(&self) -> RawFd {
-        self.0.as_raw_fd()
-    }
-
-    fn unpublish(&self) {
-        let _ = CLOSED_IN_CHILD.compare_exchange(self.number(), -1, Relaxed, Relaxed);
-    }
-
-    /// Forgets a number that someone else has closed.
-    pub(crate) fn disown(self) {
-        self.unpublish();
-        std::mem::forget(self);
+    fn run_all() {
+        let (Some(preparations), me) = (PREPARATIONS.existing(), host::thread_identity()) else {
+            return;
+        };
+        // The work may itself have forked.
+        if preparations.runner.load(Relaxed) != me {
+            let (all, _uncancellable) = (locked(&preparations.all), Uncancellable::new());
+            preparations.runner.store(me, Relaxed);
+            for work in all.iter() {
+                let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(&**work));
+            }
+            preparations.runner.store(0, Relaxed);
+        }
     }
 }
 
-impl Drop for ClosedInChild {
+impl Drop for BeforeFork {
     fn drop(&mut self) {
-        self.unpublish();
+        if let Some(preparations) = PREPARATIONS.existing().filter(|_| !self.1.is_inherited()) {
+            locked(&preparations.all).retain(|work| !Arc::ptr_eq(work, &self.0));
+        }
+    }
+}
+
+impl fmt::Debug for BeforeFork {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BeforeFork").finish_non_exhaustive()
     }
 }
 
@@ -91,6 +116,7 @@ pub(super) fn install_handlers() -> Result<(), Error> {
     /// A child inherits the handlers with the flag. Relaxed: it guards no memory.
     static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
     extern "C" fn before() {
+        BeforeFork::run_all();
         std::mem::forget(HeldForks::new());
         record_fork();
     }
@@ -106,16 +132,12 @@ pub(super) fn install_handlers() -> Result<(), Error> {
     extern "C" fn in_child() {
         drop(HeldForks(()));
         locked(&UNINHERITED).clear();
-        if let descriptor @ 0.. = CLOSED_IN_CHILD.swap(-1, Relaxed) {
-            // SAFETY: its owner is a thread that the child does not have.
-            unsafe { libc::close(descriptor) };
-        }
         Process::existing().inspect(|process| process.disown());
     }
     if IS_INSTALLED.swap(true, Relaxed) {
         return Ok(());
     }
-    // SAFETY: the handlers use only atomics, the futex call and `close`, which are allowed after a fork.
+    // SAFETY: the child's handler uses only atomics and system calls, which are allowed after a fork.
     match unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) } {
         0 => Ok(()),
         code => {

@@ -41,6 +41,18 @@ pub fn memlock_limit() -> Option<usize> {
     limit(Resource::Memlock).filter(|_| !may_lock_anything())
 }
 
+/// How many addresses one table that is mostly unused may take, or `None` if they cost nothing.
+///
+/// That is a 64th of `ulimit -v` or `ulimit -d`, and at most 16 MiB where the kernel never overcommits.
+pub fn sparse_table_limit() -> Option<usize> {
+    let shares = [Resource::As, Resource::Data].into_iter().filter_map(limit).map(|it| it / 64);
+    shares.chain(never_overcommits().then_some(16 << 20)).min()
+}
+
+pub(crate) fn never_overcommits() -> bool {
+    fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.starts_with(b"2"))
+}
+
 pub(crate) fn limit(resource: Resource) -> Option<usize> {
     rustix::process::getrlimit(resource).current.map(|it| it.try_into().unwrap_or(usize::MAX))
 }

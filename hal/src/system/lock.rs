@@ -40,7 +40,11 @@ impl FutexLock {
 
 /// Sleeps while `word` is `value`, but not past `limit` on the monotonic clock. It may return early.
 #[cold]
-fn sleep(word: &AtomicU32, value: u32, limit: Option<&libc::timespec>) -> io::Result<usize> {
+pub(crate) fn sleep(
+    word: &AtomicU32,
+    value: u32,
+    limit: Option<&libc::timespec>,
+) -> io::Result<usize> {
     let wait = (libc::FUTEX_WAIT_BITSET | libc::FUTEX_PRIVATE_FLAG) as usize;
     let limit = limit.map_or(0, |limit| ptr::from_ref(limit).expose_provenance());
     // SAFETY: the word and the limit are alive, and are only read.
@@ -65,7 +69,7 @@ fn in_a_quarter_second() -> libc::timespec {
 }
 
 #[cold]
-fn wake_one(word: &AtomicU32) {
+pub(crate) fn wake_one(word: &AtomicU32) {
     let wake = (libc::FUTEX_WAKE | libc::FUTEX_PRIVATE_FLAG) as usize;
     // SAFETY: it touches no memory.
     let _ = unsafe { raw(libc::SYS_futex, [word.as_ptr().expose_provenance(), wake, 1]) };

@@ -8,10 +8,11 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::ptr::{self, NonNull};
 
-use pindown_core::{DeviceError, OutOfMemory, Source, Span};
+use pindown_core::{DeviceError, OutOfMemory, PageSize, Source, Span};
 
 use crate::host;
 use crate::system::error::checked;
+use crate::system::raw::raw;
 
 /// A [`Source`] of anonymous pages, which are not resident until they are touched.
 #[derive(Clone, Copy, Debug, Default)]
@@ -63,8 +64,34 @@ impl Pages {
     }
 
     /// Addresses with no memory, aligned to `align`, a power of two.
+    ///
+    /// The program's `mlockall(MCL_FUTURE)` does not lock them, or count them against its limit.
     pub fn reserve(len: usize, align: usize) -> io::Result<Self> {
-        Self::map_as(len, align.max(1), libc::PROT_NONE, libc::MAP_NORESERVE)
+        Self::aligned(len, align.max(1), host::page_size(), |total| {
+            let reserve = |len| {
+                let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+                // SAFETY: a new mapping, at an address of the kernel's choice.
+                let pages = unsafe { Self::raw(ptr::null_mut(), len, libc::PROT_NONE, flags, -1) }?;
+                // SAFETY: it changes no contents. A sanitizer's `munlock` would only print a warning.
+                let _ = unsafe { raw(libc::SYS_munlock, [pages.span().start(), len]) };
+                io::Result::Ok(pages)
+            };
+            reserve(total).or_else(|error| match error.raw_os_error() {
+                // That is the limit on locking, which a mapping that has been unlocked may grow past.
+                Some(libc::EAGAIN) => reserve(host::page_size().bytes())?.grown(total),
+                _ => Err(error),
+            })
+        })
+    }
+
+    fn grown(mut self, len: usize) -> io::Result<Self> {
+        // SAFETY: the mapping is ours, and nothing points into it.
+        let start = unsafe {
+            libc::mremap(self.start.as_ptr().cast(), self.len, len, libc::MREMAP_MAYMOVE)
+        };
+        let start = NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED);
+        (self.start, self.len) = (start.ok_or_else(io::Error::last_os_error)?, len);
+        Ok(self)
     }
 
     /// Reserves the addresses of `span`, which is whole pages. It fails if anything is mapped
@@ -146,25 +173,33 @@ impl Pages {
     }
 
     pub(crate) fn map(len: usize, align: usize, flags: i32) -> io::Result<Self> {
-        Self::map_as(len, align, libc::PROT_READ | libc::PROT_WRITE, flags)
+        Self::map_in(len, align, host::page_size(), libc::MAP_PRIVATE | flags)
     }
 
-    /// Maps more than is needed if `align` calls for it, and trims both ends.
-    fn map_as(len: usize, align: usize, protection: i32, flags: i32) -> io::Result<Self> {
+    /// Maps anonymous memory whose pages have the size `page`, as `flags` have to say.
+    pub(crate) fn map_in(len: usize, align: usize, page: PageSize, flags: i32) -> io::Result<Self> {
+        let (protection, flags) = (libc::PROT_READ | libc::PROT_WRITE, flags | libc::MAP_ANONYMOUS);
+        // SAFETY: a new mapping, at an address of the kernel's choice.
+        Self::aligned(len, align, page, |total| unsafe {
+            Self::raw(ptr::null_mut(), total, protection, flags, -1)
+        })
+    }
+
+    /// Has `map` make more than is needed if `align` calls for it, and trims both ends.
+    fn aligned(
+        len: usize,
+        align: usize,
+        page: PageSize,
+        map: impl FnOnce(usize) -> io::Result<Self>,
+    ) -> io::Result<Self> {
         if len == 0 || !align.is_power_of_two() {
             return Err(io::ErrorKind::InvalidInput.into());
         }
-        let page = host::page_size().bytes();
         let too_large = || io::Error::from_raw_os_error(libc::ENOMEM);
-        let len = len.checked_next_multiple_of(page).ok_or_else(too_large)?;
-        let slack = align.saturating_sub(page);
+        let len = len.checked_next_multiple_of(page.bytes()).ok_or_else(too_large)?;
+        let slack = align.saturating_sub(page.bytes());
         let total = len.checked_add(slack).ok_or_else(too_large)?;
-        let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-        // SAFETY: a new mapping, at an address of the kernel's choice.
-        let base = std::mem::ManuallyDrop::new(unsafe {
-            Self::raw(ptr::null_mut(), total, protection, flags, -1)
-        }?)
-        .start;
+        let base = std::mem::ManuallyDrop::new(map(total)?).start;
         let before = base.addr().get().wrapping_neg() % align;
         // SAFETY: `before` is at most `slack`, so both pointers are in the mapping or at its end.
         let (start, end) = unsafe { (base.add(before), base.add(before + len)) };
@@ -193,10 +228,29 @@ pub(crate) fn pointer_to(span: Span) -> *mut c_void {
     ptr::with_exposed_provenance_mut(span.start())
 }
 
+/// Has the kernel provide every page of `span`, whose size is `page`, for writing. So a shortage is
+/// an error now, and not `SIGBUS` later. The contents stay as they are.
+pub(crate) fn fault_in(span: Span, page: PageSize) -> io::Result<()> {
+    // SAFETY: it changes no contents.
+    match checked(unsafe { libc::madvise(pointer_to(span), span.len(), libc::MADV_POPULATE_WRITE) })
+    {
+        // Before Linux 5.14, a futex call that adds 0 to a word does it for one page.
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+            let wake = (libc::FUTEX_WAKE_OP | libc::FUTEX_PRIVATE_FLAG) as usize;
+            let add = libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, 0) as usize;
+            (span.start()..span.end()).step_by(page.bytes()).try_for_each(|word| {
+                // SAFETY: as above.
+                unsafe { raw(libc::SYS_futex, [word, wake, 0, 0, word, add]) }.map(drop)
+            })
+        }
+        result => result.map(drop),
+    }
+}
+
 /// Fails if `pages` has a hole.
 pub(crate) fn require_mapped(pages: Span) -> Result<(), DeviceError> {
     // SAFETY: on Linux, `MS_ASYNC` does nothing but check the range.
-    match checked(unsafe { libc::msync(pointer_to(pages), pages.len(), libc::MS_ASYNC) }) {
+    match unsafe { raw(libc::SYS_msync, [pages.start(), pages.len(), libc::MS_ASYNC as usize]) } {
         Err(error) if error.raw_os_error() == Some(libc::ENOMEM) => Err(DeviceError::BadAddress),
         _ => Ok(()),
     }

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::{mem, ptr};
 
 use crate::host;
+use crate::system::descriptor::above_standard_streams;
 use crate::system::raw::{RawPages, protect, raw};
 
 /// Whether `mprotect` and then a store take a page from under its key. In doubt, they do.
@@ -30,7 +31,7 @@ fn experiment() -> io::Result<bool> {
     let first = ptr::with_exposed_provenance_mut::<[u8; 2]>(page.span().start());
     // SAFETY: the page is ours, and writable whenever this runs.
     let store = |byte| unsafe { first.write_volatile([byte; 2]) };
-    let (mut reader, writer) = io::pipe()?;
+    let (mut reader, writer) = above_standard_streams(io::pipe)?;
     store(1);
     let part = libc::iovec { iov_base: first.cast(), iov_len: 2 };
     let arguments = [writer.as_raw_fd() as usize, (&raw const part).expose_provenance(), 1];

@@ -9,6 +9,7 @@ use pindown_core::DeviceError;
 use pindown_core::journal::{Entry, Journal};
 
 use super::fork;
+use super::thread::stay_loaded;
 use crate::{Error, Pages, error};
 
 /// How many releases a cache may fall behind before it has to drop everything.
@@ -38,6 +39,7 @@ impl Process {
             {
                 return Ok(process);
             }
+            stay_loaded();
             let pages = Pages::map(size_of::<Self>(), 1, 0).map_err(|cause| {
                 Error::system("map the journal of releases", cause, "free some memory")
             })?;

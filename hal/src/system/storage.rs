@@ -5,7 +5,7 @@ use std::ops::Deref;
 
 use pindown_core::{OutOfMemory, Storage};
 
-use crate::{Error, Pages};
+use crate::{Error, Pages, host};
 
 /// What a forked child sees in [`ZeroedPages`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +29,11 @@ impl ZeroedPages {
         bytes: usize,
         child: InChild,
     ) -> Result<(Self, Storage<'static>), OutOfMemory> {
-        let pages = Pages::new(bytes)?;
+        let len = bytes.checked_next_multiple_of(host::page_size().bytes()).unwrap_or(0);
+        let pages = Pages::reserve(len, 1).and_then(|it| it.into_writable(len));
+        let pages = pages.or(Err(OutOfMemory { bytes }))?;
+        // A huge page would make 2 MiB resident for each touch. Kernels without them refuse this.
+        let _ = pages.advise(libc::MADV_NOHUGEPAGE);
         if child == InChild::Wiped {
             let _ = pages.advise(libc::MADV_WIPEONFORK);
         }

@@ -4,54 +4,186 @@
 use std::ffi::{CStr, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::{io, mem, ptr};
+
+/// The stack of a thread of pindown's, besides what its thread-locals take.
+const STACK_BYTES: usize = 128 << 10;
 
 /// A thread that can be started in a forked child. Dropping it lets the thread run on.
 ///
 /// One of `std`'s cannot: it takes a lock as it starts, which a thread of the parent may have held.
-#[derive(Debug)]
-pub(crate) struct Thread(libc::pthread_t);
+/// It also frees memory, for which glibc would reserve 64 MiB of addresses as the thread's heap.
+pub(crate) struct Thread {
+    id: libc::pthread_t,
+    /// What the thread has taken its work from, which is freed once it has ended.
+    parcel: ManuallyDrop<Box<dyn Send>>,
+}
 
 impl Thread {
-    /// Starts a thread. `name` has at most 15 bytes.
+    /// Starts a thread with a small stack, and with every signal blocked. `name` has at most 15 bytes.
     pub(crate) fn spawn<F: FnOnce() + Send + 'static>(
         name: &'static CStr,
         work: F,
     ) -> io::Result<Self> {
-        extern "C" fn start<F: FnOnce()>(given: *mut c_void) -> *mut c_void {
-            // SAFETY: it is the box from below, and the name ends in a zero.
+        let mut attributes = MaybeUninit::uninit();
+        // SAFETY: the attributes are initialised first and destroyed last. If glibc has that
+        // function, it has that type.
+        unsafe {
+            let attributes = attributes.as_mut_ptr();
+            libc::pthread_attr_init(attributes);
+            let least: Option<unsafe extern "C" fn(*const libc::pthread_attr_t) -> usize> =
+                mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"__pthread_get_minstack".as_ptr()));
+            let least = least.map_or(libc::PTHREAD_STACK_MIN, |least| least(attributes));
+            libc::pthread_attr_setstacksize(
+                attributes,
+                (least + STACK_BYTES).next_multiple_of(64 << 10),
+            );
+            let thread = with_signals_blocked(|| Self::start(name, attributes, work));
+            libc::pthread_attr_destroy(attributes);
+            thread
+        }
+    }
+
+    /// Starts a thread that may run the program's code: it has the usual stack, and takes signals.
+    pub(crate) fn spawn_ordinary(name: &'static CStr, work: fn()) -> io::Result<Self> {
+        let work = move || {
+            // SAFETY: zeros are an empty set, which the call only reads.
+            unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &mem::zeroed(), ptr::null_mut()) };
+            work();
+        };
+        // SAFETY: null stands for the default attributes.
+        unsafe { Self::start(name, ptr::null(), work) }
+    }
+
+    /// # Safety
+    /// `attributes` are null or initialised.
+    unsafe fn start<F: FnOnce() + Send + 'static>(
+        name: &'static CStr,
+        attributes: *const libc::pthread_attr_t,
+        work: F,
+    ) -> io::Result<Self> {
+        extern "C" fn run<F: FnOnce()>(parcel: *mut c_void) -> *mut c_void {
+            // SAFETY: it is the box from below, which outlasts the thread. The name ends in a zero.
             let work = unsafe {
-                let (name, work) = *Box::from_raw(given.cast::<(&CStr, F)>());
+                let (name, work) = &mut *parcel.cast::<(&CStr, Option<F>)>();
                 libc::pthread_setname_np(libc::pthread_self(), name.as_ptr());
-                work
+                work.take()
             };
-            let _ = catch_unwind(AssertUnwindSafe(work));
+            let _ = work.map(|work| catch_unwind(AssertUnwindSafe(work)));
             ptr::null_mut()
         }
-        let (given, mut thread) = (Box::into_raw(Box::new((name, work))), MaybeUninit::uninit());
-        // SAFETY: on success the thread owns the box and the id is set. Otherwise the box is ours.
+        let (given, mut id) = (Box::into_raw(Box::new((name, Some(work)))), MaybeUninit::uninit());
+        // SAFETY: on success the id is set, and the box is not touched until the thread has ended.
         unsafe {
-            match libc::pthread_create(thread.as_mut_ptr(), ptr::null(), start::<F>, given.cast()) {
-                0 => Ok(Self(thread.assume_init())),
-                code => {
-                    drop(Box::from_raw(given));
-                    Err(io::Error::from_raw_os_error(code))
-                }
+            let code = libc::pthread_create(id.as_mut_ptr(), attributes, run::<F>, given.cast());
+            if code != 0 {
+                drop(Box::from_raw(given));
+                return Err(io::Error::from_raw_os_error(code));
             }
+            Ok(Self { id: id.assume_init(), parcel: ManuallyDrop::new(Box::new(Parcel(given))) })
         }
     }
 
     pub(crate) fn join(self) {
+        let (mut this, _uncancellable) = (ManuallyDrop::new(self), Uncancellable::new());
         // SAFETY: the thread has been neither joined nor detached, and will not be again.
-        unsafe { libc::pthread_join(ManuallyDrop::new(self).0, ptr::null_mut()) };
+        unsafe {
+            if libc::pthread_join(this.id, ptr::null_mut()) == 0 {
+                ManuallyDrop::drop(&mut this.parcel);
+            }
+        }
     }
 }
 
 impl Drop for Thread {
     fn drop(&mut self) {
         // SAFETY: as in `join`.
-        unsafe { libc::pthread_detach(self.0) };
+        unsafe { libc::pthread_detach(self.id) };
     }
+}
+
+/// A box that another thread uses until it ends.
+struct Parcel<T>(*mut T);
+
+// SAFETY: it stands for a box.
+unsafe impl<T: Send> Send for Parcel<T> {}
+
+impl<T> Drop for Parcel<T> {
+    fn drop(&mut self) {
+        // SAFETY: it came from a box, and its thread has ended.
+        drop(unsafe { Box::from_raw(self.0) });
+    }
+}
+
+/// Work to do as a thread ends.
+///
+/// A thread-local's destructor would not do. Arranging for one aborts if there is no memory, and
+/// comes too late if the thread is already running the destructors of its `pthread` keys.
+#[derive(Debug)]
+pub struct AtThreadExit {
+    /// 0, or one more than the key.
+    key: AtomicUsize,
+    work: fn(),
+}
+
+impl AtThreadExit {
+    /// One that runs `work` in each thread that has armed it.
+    pub const fn new(work: fn()) -> Self {
+        Self { key: AtomicUsize::new(0), work }
+    }
+
+    /// Has the calling thread do the work as it ends. Returns whether that could be arranged.
+    pub fn arm(&'static self) -> bool {
+        // SAFETY: the key is live, and its destructor expects this value.
+        self.key().is_some_and(|key| unsafe {
+            libc::pthread_setspecific(key, ptr::from_ref(self).cast()) == 0
+        })
+    }
+
+    fn key(&self) -> Option<libc::pthread_key_t> {
+        unsafe extern "C" fn run(this: *mut c_void) {
+            let _uncancellable = Uncancellable::new();
+            // SAFETY: it is the `static` that `arm` has stored.
+            let _ = catch_unwind(unsafe { (*this.cast::<AtThreadExit>()).work });
+        }
+        // Acquire and AcqRel: the key is made before it is used.
+        if self.key.load(Acquire) == 0 {
+            stay_loaded();
+            let mut key = 0;
+            // SAFETY: the call only fills `key`, and a key that has lost the race was never used.
+            unsafe {
+                (libc::pthread_key_create(&mut key, Some(run)) == 0).then_some(())?;
+                if self.key.compare_exchange(0, key as usize + 1, AcqRel, Acquire).is_err() {
+                    libc::pthread_key_delete(key);
+                }
+            }
+        }
+        Some((self.key.load(Acquire) - 1) as libc::pthread_key_t)
+    }
+}
+
+/// Keeps the object that holds this code mapped after `dlclose`, since hooks, threads and
+/// destructors point into it. The first call takes the loader's lock.
+pub(crate) fn stay_loaded() {
+    /// Relaxed: it guards no memory.
+    static IS_DONE: AtomicBool = AtomicBool::new(false);
+    if IS_DONE.load(Relaxed) {
+        return;
+    }
+    // SAFETY: `dladdr` fills `object`, and with `RTLD_NOLOAD` no code is run. For the program
+    // itself `dlopen` may fail, but that cannot be unloaded anyway.
+    unsafe {
+        let mut object: libc::Dl_info = mem::zeroed();
+        let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
+        if libc::dladdr(stay_loaded as *const c_void, &mut object) != 0
+            && libc::dlopen(object.dli_fname, flags).is_null()
+        {
+            libc::dlerror();
+        }
+    }
+    IS_DONE.store(true, Relaxed);
 }
 
 unsafe extern "C" {
@@ -60,10 +192,14 @@ unsafe extern "C" {
 
 /// A guard that makes `pthread_cancel` of the calling thread wait. Unwinding through Rust would
 /// abort.
-pub(crate) struct Uncancellable(i32);
+#[derive(Debug)]
+pub struct Uncancellable(i32);
 
 impl Uncancellable {
-    pub(crate) fn new() -> Self {
+    /// Defers cancellation until the guard is dropped, on the same thread.
+    #[inline]
+    #[expect(clippy::new_without_default, reason = "it has an effect")]
+    pub fn new() -> Self {
         const PTHREAD_CANCEL_DISABLE: i32 = 1;
         let mut before = 0;
         // SAFETY: it writes only `before`.
@@ -73,6 +209,7 @@ impl Uncancellable {
 }
 
 impl Drop for Uncancellable {
+    #[inline]
     fn drop(&mut self) {
         // SAFETY: as in `new`.
         unsafe { pthread_setcancelstate(self.0, &mut 0) };

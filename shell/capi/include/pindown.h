@@ -328,11 +328,6 @@ extern "C" {
 #endif // __cplusplus
 
 /**
- * Why this thread's last call failed: the cause and the remedy. It lasts until the next failure.
- */
-const char *pindown_last_error(void);
-
-/**
  * The library's version, such as "1.2.3".
  */
 const char *pindown_version(void);
@@ -397,8 +392,13 @@ int pindown_flush(pindown *context);
 int pindown_collect(pindown *context);
 
 /**
+ * Why this thread's last call failed: the cause and the remedy. It lasts until the next failure.
+ */
+const char *pindown_last_error(void);
+
+/**
  * Leases a region that covers the buffer, on the first rail, registering one if need be.
- * EAGAIN means that everything is leased: unpin something and try again. A len of 0 is refused.
+ * EAGAIN means that leases are in the way: unpin something and try again. A len of 0 is refused.
  */
 int pindown_pin(pindown *context,
                 const void *address,
@@ -413,7 +413,7 @@ int pindown_pin(pindown *context,
 void pindown_unpin(pindown *context, pindown_lease *lease);
 
 /**
- * Pins all of the buffers or none, with at most one system call for all the hits.
+ * Pins all of the buffers or none, with at most one system call for each 1,024 hits.
  */
 int pindown_pin_batch(pindown *context,
                       const pindown_buffer *buffers,
@@ -490,7 +490,7 @@ int pindown_set_log(void (*sink)(void *user, const char *message), void *user);
 
 /**
  * The pool for `hints`, which are "key=value,key=value" or NULL, with the keys pool, access,
- * alignment, page_size, transparent, numa_node and require. It is made on first use.
+ * alignment, page_size, transparent, numa_node, require and widen_rights. It is made on first use.
  */
 int pindown_get_pool(pindown *context, const char *hints, pindown_pool **out);
 

@@ -1,7 +1,6 @@
-//! What every call does: checking arguments, catching panics, and keeping the last error.
+//! What every call does: checking arguments, catching panics, and deferring cancellation.
 #![allow(unsafe_code, reason = "reads and writes what C points to")]
 
-use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::fmt::Display;
 use std::mem::MaybeUninit;
@@ -9,13 +8,21 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use pindown::{Access, CacheError, Error, ErrorKind, Settings, Switch};
+use pindown_hal::{Uncancellable, with_ample_stack};
 
-thread_local! {
-    static LAST_ERROR: RefCell<CString> = RefCell::default();
-}
+use crate::{last_error, reserve};
+
+/// About the most that opening a context, a pool or a heap takes from `malloc`.
+const BYTES_TO_OPEN: usize = 1 << 20;
 
 /// An `errno` value, whose message has been kept.
 pub(crate) struct Failure(c_int);
+
+impl Failure {
+    pub(crate) fn is(&self, code: c_int) -> bool {
+        self.0 == code
+    }
+}
 
 pub(crate) type Outcome<T = ()> = Result<T, Failure>;
 
@@ -25,8 +32,7 @@ pub(crate) fn c_text(text: impl Display) -> CString {
 
 #[cold]
 pub(crate) fn failure(code: c_int, message: impl Display) -> Failure {
-    // While its thread ends, there is nowhere to keep it.
-    let _ = LAST_ERROR.try_with(|last| last.replace(c_text(message)));
+    last_error::set(message);
     Failure(code)
 }
 
@@ -62,9 +68,16 @@ impl From<CacheError> for Failure {
     }
 }
 
-/// Runs the body of a call, and returns its code.
+/// Runs the body of a call, and returns its code. A `pthread_cancel` waits until it is over.
 #[inline]
 pub(crate) fn call(body: impl FnOnce() -> Outcome) -> c_int {
+    let _uncancellable = Uncancellable::new();
+    quick_call(body)
+}
+
+/// Does [`call`] for a body that reaches no cancellation point, or defers cancellation before it does.
+#[inline]
+pub(crate) fn quick_call(body: impl FnOnce() -> Outcome) -> c_int {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => 0,
         Ok(Err(Failure(code))) => code,
@@ -78,7 +91,25 @@ pub(crate) fn call_for<T: Copy>(
     out: Option<&mut MaybeUninit<T>>,
     body: impl FnOnce() -> Outcome<T>,
 ) -> c_int {
-    call(|| {
+    let _uncancellable = Uncancellable::new();
+    quick_call_for(out, body)
+}
+
+/// Does [`call_for`] for a body that opens something, and so may need more stack than the caller has.
+pub(crate) fn call_to_open<T: Copy>(
+    out: Option<&mut MaybeUninit<T>>,
+    body: impl FnOnce() -> Outcome<T>,
+) -> c_int {
+    call_for(out, || with_ample_stack(body))
+}
+
+/// Does [`call_for`] as a [`quick_call`].
+#[inline]
+pub(crate) fn quick_call_for<T: Copy>(
+    out: Option<&mut MaybeUninit<T>>,
+    body: impl FnOnce() -> Outcome<T>,
+) -> c_int {
+    quick_call(|| {
         let out = given(out, "the place for the result")?;
         body().map(|value| _ = out.write(value)).inspect_err(|_| *out = MaybeUninit::zeroed())
     })
@@ -94,7 +125,21 @@ pub(crate) unsafe fn call_for_sized<T: Copy>(
     size: usize,
     body: impl FnOnce() -> Outcome<T>,
 ) -> c_int {
-    call(|| {
+    let _uncancellable = Uncancellable::new();
+    // SAFETY: the caller's promise.
+    unsafe { quick_call_for_sized(out, size, body) }
+}
+
+/// Does [`call_for_sized`] as a [`quick_call`].
+///
+/// # Safety
+/// As for that.
+pub(crate) unsafe fn quick_call_for_sized<T: Copy>(
+    out: *mut T,
+    size: usize,
+    body: impl FnOnce() -> Outcome<T>,
+) -> c_int {
+    quick_call(|| {
         let out =
             given(std::ptr::NonNull::new(out), "the place for the result")?.cast::<u8>().as_ptr();
         // SAFETY: the caller's promise.
@@ -195,9 +240,12 @@ pub(crate) unsafe fn text<'t>(text: *const c_char) -> Outcome<&'t str> {
 
 /// The user's settings under those of `words`, which may also say where not to look.
 ///
+/// Every call that opens something starts here, so it also checks that there is memory for that.
+///
 /// # Safety
 /// As for [`text`].
 pub(crate) unsafe fn settings(words: *const c_char) -> Outcome<Settings> {
+    reserve::require(BYTES_TO_OPEN)?;
     let (mut reads_environment, mut file, mut rest) = (true, None, Vec::new());
     // SAFETY: the caller's promise.
     for pair in unsafe { text(words) }?.split(',') {
@@ -222,20 +270,10 @@ pub(crate) unsafe fn settings(words: *const c_char) -> Outcome<Settings> {
     Ok(settings)
 }
 
-/// Why this thread's last call failed: the cause and the remedy. It lasts until the next failure.
-#[unsafe(no_mangle)]
-extern "C" fn pindown_last_error() -> *const c_char {
-    LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
-}
-
 /// The library's version, such as "1.2.3".
 #[unsafe(no_mangle)]
 extern "C" fn pindown_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
-}
-
-pub(crate) fn last_error() -> String {
-    LAST_ERROR.try_with(|last| last.borrow().to_string_lossy().into_owned()).unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -243,6 +281,6 @@ mod tests {
     #[test]
     fn a_panic_becomes_an_error() {
         assert_eq!(super::call(|| std::panic::resume_unwind(Box::new(()))), libc::ENOTRECOVERABLE);
-        assert!(super::last_error().contains("bug"));
+        assert!(crate::last_error::get().contains("bug"));
     }
 }

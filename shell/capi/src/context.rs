@@ -10,7 +10,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pindown::{CacheError, Context, Error, Lease, embed};
 
-use crate::boundary::{self, Outcome, call, call_for, failure, given, read_sized};
+use crate::boundary::{
+    self, Outcome, call, call_for, call_to_open, failure, given, quick_call, read_sized,
+};
 use crate::devices::{self, Callbacks, Domain, RailSpec};
 use crate::pool::PoolHandle;
 
@@ -81,7 +83,7 @@ unsafe extern "C" fn pindown_open(
     registrar: Option<&Callbacks>,
     out: Option<&mut MaybeUninit<*mut Handle>>,
 ) -> c_int {
-    call_for(out, || {
+    call_to_open(out, || {
         // SAFETY: the contract.
         let settings = unsafe { boundary::settings(settings) }?;
         opened(match registrar {
@@ -99,7 +101,7 @@ unsafe extern "C" fn pindown_open_verbs(
     out: Option<&mut MaybeUninit<*mut Handle>>,
 ) -> c_int {
     // SAFETY: the contract.
-    call_for(out, || unsafe {
+    call_to_open(out, || unsafe {
         let settings = boundary::settings(settings)?;
         opened(Context::with_device(devices::adopted(domain, &settings)?, &settings))
     })
@@ -116,7 +118,7 @@ unsafe extern "C" fn pindown_open_rails(
     out: Option<&mut MaybeUninit<*mut Handle>>,
 ) -> c_int {
     // SAFETY: the contract.
-    call_for(out, || unsafe {
+    call_to_open(out, || unsafe {
         if rails.is_null() || !(1..=8).contains(&count) {
             return Err(failure(
                 libc::EINVAL,
@@ -182,7 +184,7 @@ extern "C" fn pindown_invalidate(
     address: *const c_void,
     length: usize,
 ) -> c_int {
-    call(|| {
+    quick_call(|| {
         let handle = given(context, "the context")?;
         if !handle.is_closing.load(Relaxed) {
             handle.context.invalidate(address.cast(), length);

@@ -11,6 +11,10 @@ use pindown::{Access, CacheError, Context, Lease, RailKey, Request};
 use crate::boundary::{Outcome, call, call_for, failure, given, rights};
 use crate::context::Handle;
 use crate::devices::Keys;
+use crate::reserve;
+
+/// How many buffers of a batch are pinned together.
+const BATCH: usize = 1024;
 
 /// Proof that a region stays registered. It may be copied, and unpinned once on any thread.
 #[derive(Clone, Copy)]
@@ -63,6 +67,7 @@ impl Ticket {
 
 #[cold]
 fn keep(handle: &Handle, lease: Lease<'_>) -> Outcome<u64> {
+    reserve::require_a_little()?;
     let mut kept = handle.kept()?;
     kept.last_lease += 1;
     let number = kept.last_lease;
@@ -100,7 +105,7 @@ fn pinning<'c>(
 }
 
 /// Leases a region that covers the buffer, on the first rail, registering one if need be.
-/// EAGAIN means that everything is leased: unpin something and try again. A len of 0 is refused.
+/// EAGAIN means that leases are in the way: unpin something and try again. A len of 0 is refused.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_pin(
     context: Option<&Handle>,
@@ -189,7 +194,7 @@ extern "C" fn unpin_slowly(context: Option<&Handle>, lease: Option<&mut Ticket>)
     });
 }
 
-/// Pins all of the buffers or none, with at most one system call for all the hits.
+/// Pins all of the buffers or none, with at most one system call for each 1,024 hits.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pindown_pin_batch(
     context: Option<&Handle>,
@@ -208,16 +213,24 @@ unsafe extern "C" fn pindown_pin_batch(
             (slice::from_raw_parts(buffers, count), slice::from_raw_parts_mut(out.cast(), count))
         };
         out.fill(MaybeUninit::new(Ticket::NONE));
-        let request = |it: &Buffer| {
-            Ok(Request::new(it.address.expose_provenance(), it.length, rights(it.access)?))
+        // In parts, so that a batch of any size needs little memory.
+        let pin = |(buffers, out): (&[Buffer], &mut [MaybeUninit<Ticket>])| {
+            let request = |it: &Buffer| {
+                Ok(Request::new(it.address.expose_provenance(), it.length, rights(it.access)?))
+            };
+            let requests = buffers.iter().map(request).collect::<Outcome<Vec<_>>>()?;
+            let mut pairs = handle.context.pin_batch(&requests)?.into_iter().zip(out);
+            pairs.try_for_each(|(lease, place)| {
+                Ticket::new(handle, lease).map(|it| _ = place.write(it))
+            })
         };
-        let leases =
-            handle.context.pin_batch(&buffers.iter().map(request).collect::<Outcome<Vec<_>>>()?)?;
-        // Only a forked child fails in here, and it has no leases.
-        leases
-            .into_iter()
-            .zip(out)
-            .try_for_each(|(lease, place)| Ticket::new(handle, lease).map(|it| _ = place.write(it)))
+        buffers.chunks(BATCH).zip(out.chunks_mut(BATCH)).try_for_each(pin).inspect_err(|_| {
+            for place in out {
+                // SAFETY: every one has been written.
+                pindown_unpin(context, Some(unsafe { place.assume_init_mut() }));
+                place.write(Ticket::NONE);
+            }
+        })
     })
 }
 

@@ -10,9 +10,11 @@
 mod boundary;
 mod context;
 mod devices;
+mod last_error;
 mod lease;
 mod logging;
 mod pool;
+mod reserve;
 mod shared;
 mod statistics;
 mod symmetric;

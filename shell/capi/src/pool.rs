@@ -7,9 +7,12 @@ use std::ptr;
 
 use pindown::Allocation;
 
-use crate::boundary::{Outcome, call, call_for, call_for_sized, failure, given, text};
+use crate::boundary::{
+    Outcome, call, call_for, call_for_sized, failure, given, quick_call, quick_call_for, text,
+};
 use crate::context::{Handle, context_of};
 use crate::devices::Keys;
+use crate::reserve;
 
 /// A pool of registered memory. It lasts until its context is closed.
 pub(crate) struct PoolHandle(pindown::Pool);
@@ -32,7 +35,7 @@ pub(crate) struct Found {
 }
 
 /// The pool for `hints`, which are "key=value,key=value" or NULL, with the keys pool, access,
-/// alignment, page_size, transparent, numa_node and require. It is made on first use.
+/// alignment, page_size, transparent, numa_node, require and widen_rights. It is made on first use.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pindown_get_pool(
     context: Option<&Handle>,
@@ -42,6 +45,7 @@ unsafe extern "C" fn pindown_get_pool(
     call_for(out, || {
         // SAFETY: the contract.
         let (handle, hints) = (given(context, "the context")?, unsafe { text(hints) }?);
+        reserve::require_a_little()?;
         let pool = PoolHandle(handle.context.pool(&hints.parse()?)?);
         Ok(ptr::from_ref(
             &**handle.kept()?.pools.entry(hints.into()).or_insert_with(|| pool.into()),
@@ -58,7 +62,7 @@ extern "C" fn pindown_pool_allocate(
     alignment: usize,
     out: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> c_int {
-    call_for(out, || {
+    quick_call_for(out, || {
         Ok(given(pool, "the pool")?.0.allocate_aligned(size, alignment.max(1))?.as_ptr().cast())
     })
 }
@@ -90,6 +94,7 @@ unsafe extern "C" fn pindown_allocate(
     out: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> c_int {
     call_for(out, || {
+        reserve::require_a_little()?;
         // SAFETY: the contract.
         Ok(context_of(context)?.allocate(size, &unsafe { text(hints) }?.parse()?)?.as_ptr().cast())
     })
@@ -99,7 +104,7 @@ unsafe extern "C" fn pindown_allocate(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pindown_free(context: Option<&Handle>, block: *mut c_void) -> c_int {
     // SAFETY: the program gives the block up, as it does to `free`.
-    call(|| Ok(unsafe { context_of(context)?.free(block.cast()) }?))
+    quick_call(|| Ok(unsafe { context_of(context)?.free(block.cast()) }?))
 }
 
 /// Describes the allocated block that holds `address`, or returns ENOENT. `size` is sizeof(*out).

@@ -7,7 +7,8 @@ use std::mem::MaybeUninit;
 use pindown::{Error, Settings, SharedPool};
 
 use crate::boundary::{
-    self, Outcome, call, call_for, call_for_sized, given, rights, text, write_text,
+    self, Outcome, call, call_for, call_for_sized, call_to_open, given, quick_call, quick_call_for,
+    rights, text, write_text,
 };
 use crate::context::{Handle, context_of};
 
@@ -57,7 +58,7 @@ unsafe extern "C" fn pindown_shared_open(
     out: Option<&mut MaybeUninit<*mut Shared>>,
 ) -> c_int {
     // SAFETY: the contract.
-    call_for(out, || unsafe { opened(name, settings, SharedPool::open) })
+    call_to_open(out, || unsafe { opened(name, settings, SharedPool::open) })
 }
 
 /// Makes the job's pool called `name`, and returns EBUSY if a live process has it already.
@@ -68,7 +69,7 @@ unsafe extern "C" fn pindown_shared_create(
     out: Option<&mut MaybeUninit<*mut Shared>>,
 ) -> c_int {
     // SAFETY: the contract.
-    call_for(out, || unsafe { opened(name, settings, SharedPool::create) })
+    call_to_open(out, || unsafe { opened(name, settings, SharedPool::create) })
 }
 
 /// Joins the pool that pindown_shared_descriptor named in another process.
@@ -79,7 +80,7 @@ unsafe extern "C" fn pindown_shared_attach(
     out: Option<&mut MaybeUninit<*mut Shared>>,
 ) -> c_int {
     // SAFETY: the contract.
-    call_for(out, || unsafe {
+    call_to_open(out, || unsafe {
         opened(descriptor, settings, |text, settings| SharedPool::attach(&text.parse()?, settings))
     })
 }
@@ -116,7 +117,7 @@ extern "C" fn pindown_shared_allocate(
     alignment: usize,
     out: Option<&mut MaybeUninit<u64>>,
 ) -> c_int {
-    call_for(out, || Ok(pool_of(pool)?.allocate_aligned(size, alignment.max(1))?))
+    quick_call_for(out, || Ok(pool_of(pool)?.allocate_aligned(size, alignment.max(1))?))
 }
 
 /// Changes a block's size, in place if it can. After a failure the block is as it was, and `*out` is 0.
@@ -135,7 +136,7 @@ unsafe extern "C" fn pindown_shared_reallocate(
 /// Frees a block, whichever process allocated it. 0 is accepted.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_shared_free(pool: Option<&Shared>, offset: u64) -> c_int {
-    call(|| Ok(pool_of(pool)?.free(offset)?))
+    quick_call(|| Ok(pool_of(pool)?.free(offset)?))
 }
 
 /// Where the `length` bytes at `offset` are in this process, if they are all in the pool.
@@ -146,7 +147,7 @@ extern "C" fn pindown_shared_address(
     length: usize,
     out: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> c_int {
-    call_for(out, || Ok(pool_of(pool)?.address(offset, length)?.as_ptr().cast()))
+    quick_call_for(out, || Ok(pool_of(pool)?.address(offset, length)?.as_ptr().cast()))
 }
 
 /// The offset of `address`.
@@ -156,7 +157,7 @@ extern "C" fn pindown_shared_offset_of(
     address: *const c_void,
     out: Option<&mut MaybeUninit<u64>>,
 ) -> c_int {
-    call_for(out, || Ok(pool_of(pool)?.offset_of(address.cast())?))
+    quick_call_for(out, || Ok(pool_of(pool)?.offset_of(address.cast())?))
 }
 
 /// The offset of the root called `name`, or 0 if there is none.

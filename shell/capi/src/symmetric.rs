@@ -7,7 +7,10 @@ use std::ptr;
 
 use pindown::{Error, ErrorKind, Exchange, NodeExchange, Settings, SymmetricHeap, Target, embed};
 
-use crate::boundary::{self, Outcome, call, call_for, call_for_sized, given, read_sized};
+use crate::boundary::{
+    self, Outcome, call, call_for, call_for_sized, call_to_open, given, quick_call,
+    quick_call_for_sized, read_sized,
+};
 use crate::context::Handle;
 use crate::devices::{self, Domain, Keys};
 
@@ -131,8 +134,13 @@ where
             connect(&settings)?,
             &settings,
         )?)))),
-        Err(_) => {
-            let reason = Error::new(ErrorKind::InvalidInput, boundary::last_error());
+        Err(failure) => {
+            let kind = if failure.is(libc::ENOMEM) {
+                ErrorKind::OutOfMemory
+            } else {
+                ErrorKind::InvalidInput
+            };
+            let reason = Error::new(kind, crate::last_error::get());
             let mut usable = Settings::load().unwrap_or_default();
             // SAFETY: as above.
             let pairs = unsafe { boundary::text(settings) }.unwrap_or_default().split(',');
@@ -154,7 +162,7 @@ unsafe extern "C" fn pindown_symmetric_open(
     out: Option<&mut MaybeUninit<*mut Symmetric>>,
 ) -> c_int {
     // SAFETY: the contract.
-    call_for(out, || unsafe {
+    call_to_open(out, || unsafe {
         given((!exchange.is_null()).then_some(()), "the exchange")?;
         let exchange = read_sized(exchange, exchange_size, ExchangeSpec::FIRST_SIZE)?;
         given(exchange.all_gather.and(exchange.barrier), "a function of the exchange")?;
@@ -179,7 +187,7 @@ unsafe extern "C" fn pindown_symmetric_open_node(
         }?)
     };
     // SAFETY: the contract.
-    call_for(out, || unsafe { opened(settings, connect) })
+    call_to_open(out, || unsafe { opened(settings, connect) })
 }
 
 /// Sets a heap up among all the processes that mpirun or srun --mpi=pmix started.
@@ -199,7 +207,7 @@ unsafe extern "C" fn pindown_symmetric_open_pmix(
         ))
     };
     // SAFETY: the contract.
-    call_for(out, || unsafe { opened(settings, connect) })
+    call_to_open(out, || unsafe { opened(settings, connect) })
 }
 
 /// Frees this PE's part. Pass a barrier first, so that no peer is still using it. NULL is accepted.
@@ -288,7 +296,7 @@ unsafe extern "C" fn pindown_symmetric_translate(
         Ok(Reach { local, address, rkeys, rails })
     };
     // SAFETY: the contract.
-    unsafe { call_for_sized(out, size, translate) }
+    unsafe { quick_call_for_sized(out, size, translate) }
 }
 
 /// Copies from `source` to PE `pe`'s object at `symmetric`. That PE has to be attached.
@@ -300,7 +308,7 @@ unsafe extern "C" fn pindown_symmetric_put(
     length: usize,
     pe: usize,
 ) -> c_int {
-    call(|| {
+    quick_call(|| {
         given((!source.is_null() || length == 0).then_some(()), "the source")?;
         // SAFETY: the contract, and the program keeps copies apart as it does for `memcpy`.
         Ok(unsafe { heap_of(heap)?.put(symmetric.cast(), source.cast(), length, pe) }?)
@@ -316,7 +324,7 @@ unsafe extern "C" fn pindown_symmetric_get(
     length: usize,
     pe: usize,
 ) -> c_int {
-    call(|| {
+    quick_call(|| {
         given((!destination.is_null() || length == 0).then_some(()), "the destination")?;
         // SAFETY: as in `pindown_symmetric_put`.
         Ok(unsafe { heap_of(heap)?.get(destination.cast(), symmetric.cast(), length, pe) }?)

@@ -10,6 +10,7 @@ use pindown::{Choice, Error, Route, embed};
 use crate::boundary::{Outcome, call, call_for, call_for_sized, failure, given, rights};
 use crate::context::Handle;
 use crate::devices::Keys;
+use crate::reserve;
 
 /// One message on its way. Take pieces until there is none, post them, complete each in any order,
 /// and take more. One thread at a time uses it.
@@ -38,6 +39,7 @@ fn started(
     route: impl FnOnce(&'static pindown::Context) -> Outcome<Route<'static>>,
 ) -> Outcome<*mut Transfer> {
     let handle = given(handle, "the context")?;
+    reserve::require_a_little()?;
     let inner = embed::Transfer::new(route(&handle.context)?);
     // Relaxed: the program orders this before a close.
     handle.transfers.fetch_add(1, Relaxed);

@@ -30,6 +30,27 @@ impl Options {
     }
 }
 
+/// Opens a context whose device can copy to itself, and says why if that is not the first choice.
+///
+/// With no back end or device named, a card that the self-test cannot drive gives way to io_uring or
+/// mlock. `settings` then name that one.
+pub(crate) fn open(settings: &mut Settings) -> Result<(Context, Option<String>), Error> {
+    let context = Context::open(settings)?;
+    let is_named = settings.backend != Backend::Auto || settings.device.is_some();
+    let refusal = Loopback::new(context.device()).err();
+    let Some(refusal) = refusal.filter(|it| it.kind() == ErrorKind::Unavailable && !is_named)
+    else {
+        return Ok((context, None));
+    };
+    drop(context);
+    let mut open = |backend| {
+        settings.backend = backend;
+        Context::open(settings)
+    };
+    let context = open(Backend::IoUring).or_else(|_| open(Backend::Mlock))?;
+    Ok((context, Some(format!("not using verbs: {}", refusal.reason()))))
+}
+
 /// How data moves in `context`, for people.
 pub(crate) fn describe(context: &Context) -> String {
     match context.device() {

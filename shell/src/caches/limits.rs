@@ -2,26 +2,40 @@
 
 use pindown_core::Registrar;
 use pindown_core::cache::Config;
-use pindown_hal::{Device, Error, error, host};
+use pindown_hal::{Device, Error, MemoryLimits, error, host};
 
 use crate::readers::MAX_READERS;
 use crate::settings::Settings;
 
 const DEFAULT_MAX_REGIONS: usize = 1 << 20;
+/// About what the metadata of one region takes.
+const REGION_BYTES: usize = 128;
 
-pub(crate) fn config(settings: &Settings, device: &Device) -> Result<Config, Error> {
+/// The limits of one of the caches of `rails`.
+pub(crate) fn config(
+    settings: &Settings,
+    device: &Device,
+    rails: usize,
+    cgroup: &MemoryLimits,
+) -> Result<Config, Error> {
     let page_size = settings.page_size.unwrap_or_else(host::page_size);
     if page_size < host::page_size() {
         let least = host::page_size().bytes();
         return Err(error!(InvalidInput, "page_size must be at least this system's, {least}"));
     }
+    let memory = cgroup.lowest().unwrap_or_else(host::physical_bytes);
+    let max_bytes = settings
+        .max_bytes
+        .unwrap_or_else(|| host::memlock_limit().unwrap_or(usize::MAX).min(memory / 4 * 3));
+    // Half for the regions, and half for the index.
+    let table_bytes = host::sparse_table_limit().map_or(usize::MAX, |limit| limit / rails / 2);
     let max_regions = match settings.max_regions {
         Some(usize::MAX) => Config::MAX_REGIONS,
-        other => other.unwrap_or(DEFAULT_MAX_REGIONS),
+        Some(count) => count,
+        // One more than `max_bytes` holds, so that it is the limit that errors name.
+        None => (max_bytes / page_size.bytes() + 1)
+            .min((table_bytes / REGION_BYTES).clamp(1024, DEFAULT_MAX_REGIONS)),
     };
-    let max_bytes = settings.max_bytes.unwrap_or_else(|| {
-        host::memlock_limit().unwrap_or(usize::MAX).min(host::physical_bytes() / 4 * 3)
-    });
 
     let mut config =
         Config::new(page_size, max_regions.min(device.limits().max_regions), max_bytes);
@@ -29,7 +43,8 @@ pub(crate) fn config(settings: &Settings, device: &Device) -> Result<Config, Err
     // With no slots there is no shortest hit, which could not track its lease.
     config.max_readers = if settings.check_leases { 0 } else { MAX_READERS };
     // Four times what can be pinned, since buffers are scattered. Only what is used is resident.
-    config.index_pages = (max_bytes / 4096 * 4).clamp(1 << 16, 1 << 24).next_power_of_two();
+    let index_pages = (max_bytes / 4096 * 4).clamp(1 << 16, 1 << 24).next_power_of_two();
+    config.index_pages = index_pages.min(1 << (table_bytes / 4).max(1 << 14).ilog2());
     config.validate()?;
     Ok(config)
 }

@@ -1,6 +1,7 @@
 //! One context's registration caches: one for each rail, under one monitor and one budget.
 #![allow(unsafe_code, reason = "the caches borrow from the set that holds them")]
 
+mod fork;
 mod lease;
 mod leased;
 mod limits;
@@ -19,7 +20,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use pindown_core::cache::{self, Budget, Host};
-use pindown_hal::{FutexLock, Process, Subscription, ZeroedPages, host};
+use pindown_core::unstable::{collect_invalidated, pin_owned};
+use pindown_hal::{BeforeFork, FutexLock, Process, Subscription, ZeroedPages, host};
 
 use crate::diagnostics::Fallbacks;
 use crate::monitor::Monitors;
@@ -65,6 +67,7 @@ unsafe impl Sync for Caches {}
 /// The fields are dropped in this order, since each borrows the next.
 #[derive(Debug, Default)]
 struct Open {
+    before_fork: Vec<BeforeFork>,
     /// What lets the hooks and the userfaultfd reach the caches.
     subscriptions: Vec<Subscription>,
     /// One for each rail that has a device.
@@ -81,8 +84,13 @@ impl Caches {
     }
 
     /// Registers memory of pindown's own with every rail. After a failure, revoke it.
-    pub(crate) fn pin_owned(&self, span: Span, access: Access) -> Result<Vec<Keys>, CacheError> {
-        self.all().iter().map(|cache| Ok(cache.pin_owned(span, access)?.key())).collect()
+    pub(crate) fn pin_owned(
+        &self,
+        span: Span,
+        access: Access,
+        widens_rights: bool,
+    ) -> Result<Vec<Keys>, CacheError> {
+        self.all().iter().map(|it| Ok(pin_owned(it, span, access, widens_rights)?.key())).collect()
     }
 
     /// Does `work` with every cache, even after a failure, and returns the first failure.
@@ -122,6 +130,12 @@ unsafe impl Host for Caches {
 
     fn is_inherited(&self) -> bool {
         self.process.is_inherited()
+    }
+
+    fn before_registering(&self) {
+        if let caches @ [_, _, ..] = self.all() {
+            caches.iter().for_each(collect_invalidated);
+        }
     }
 
     fn relieve(&self, limit: Limit) -> bool {

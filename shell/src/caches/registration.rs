@@ -51,7 +51,7 @@ impl Registration {
         let _counted = Counted(Arc::clone(&caches.registrations));
         // Made first, so that a failure rolls the other rails back.
         let mut registration = Self { caches: caches.clone(), span, keys: Vec::new(), _counted };
-        registration.keys = caches.pin_owned(span, access | Access::LOCAL_WRITE)?;
+        registration.keys = caches.pin_owned(span, access | Access::LOCAL_WRITE, false)?;
         Ok(registration)
     }
 

@@ -1,14 +1,14 @@
 //! Opening the caches, counting who uses them, and closing them after the last.
 
 use std::ops::Deref;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use pindown_core::cache::{Budget, Config, Environment};
-use pindown_hal::{InChild, Process, ZeroedPages, error};
+use pindown_hal::{BeforeFork, InChild, Process, ZeroedPages, error};
 
-use super::{Cache, Caches, LeasedRanges, Open, OwnedMemory, limits};
+use super::{Cache, Caches, LeasedRanges, Open, OwnedMemory, fork, limits};
 use crate::diagnostics::Fallbacks;
 use crate::monitor::Monitors;
 use crate::{Device, Error, Keys};
@@ -78,6 +78,11 @@ impl User {
             // SAFETY: the vector never grows again, and `Open` drops the subscriptions first.
             open.subscriptions
                 .extend(open.caches.iter().map(|it| unsafe { tracker.subscribe(it) }));
+        }
+        for cache in &open.caches {
+            // SAFETY: as for the subscriptions.
+            let (cache, is_lost) = (unsafe { &*ptr::from_ref(cache) }, lent.needs_fork_protection);
+            open.before_fork.push(BeforeFork::new(move || fork::prepare(cache, is_lost))?);
         }
         // SAFETY: nobody has asked for the caches yet. The monitors reach them by subscription.
         unsafe { *caches.open.get() = open };

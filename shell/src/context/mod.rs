@@ -11,7 +11,7 @@ pub use statistics::Statistics;
 use std::sync::Arc;
 
 use pindown_core::rails::Network;
-use pindown_hal::error;
+use pindown_hal::{MemoryLimits, error, with_ample_stack};
 
 use crate::caches::{self, Cache, User};
 use crate::diagnostics::Fallbacks;
@@ -59,9 +59,11 @@ fn request(address: *const u8, len: usize, access: Access) -> Request {
 impl Context {
     /// Opens the back end that `settings` ask for.
     pub fn open(settings: &Settings) -> Result<Self, Error> {
-        let fallbacks = Fallbacks::default();
-        let rails = backend::open(settings, &fallbacks)?.into_iter().map(Rail::from).collect();
-        Self::new(rails, settings, fallbacks)
+        with_ample_stack(|| {
+            let fallbacks = Fallbacks::default();
+            let rails = backend::open(settings, &fallbacks)?.into_iter().map(Rail::from).collect();
+            Self::new(rails, settings, fallbacks)
+        })
     }
 
     fn new(rails: Vec<Rail>, settings: &Settings, fallbacks: Fallbacks) -> Result<Self, Error> {
@@ -70,7 +72,8 @@ impl Context {
         let unmonitored = Network::new(&links, rails::policy(settings))?;
         let is_in_order = rails.is_sorted_by_key(|rail| rail.device.is_none());
         let devices: Vec<_> = rails.into_iter().filter_map(|rail| rail.device).collect();
-        let configs = devices.iter().map(|device| caches::config(settings, device));
+        let cgroup = MemoryLimits::current();
+        let configs = devices.iter().map(|it| caches::config(settings, it, devices.len(), &cgroup));
         let mut configs = configs.collect::<Result<Vec<_>, _>>()?;
         if devices.is_empty() || !is_in_order {
             return Err(error!(
@@ -88,7 +91,7 @@ impl Context {
         let leaves_pinned = settings.leave_pinned != Switch::Off && !policy.leave_pinned_pipeline;
         configs.iter_mut().for_each(|config| config.leave_pinned = leaves_pinned);
 
-        let pools = Arc::new(Pools::new(settings, &fallbacks));
+        let pools = Arc::new(Pools::new(settings, cgroup, &fallbacks));
         let caches = User::open(
             (devices, configs),
             monitors,
@@ -113,7 +116,8 @@ impl Context {
         rails: impl IntoIterator<Item = impl Into<Rail>>,
         settings: &Settings,
     ) -> Result<Self, Error> {
-        Self::new(rails.into_iter().map(Into::into).collect(), settings, Fallbacks::default())
+        let rails = rails.into_iter().map(Into::into).collect();
+        with_ample_stack(|| Self::new(rails, settings, Fallbacks::default()))
     }
 
     /// The device of each rail.

@@ -33,7 +33,7 @@ impl Context {
     }
 
     /// Deregisters and unmaps every chunk that holds no block, and returns their size. It also
-    /// happens by itself when there is no room to pin.
+    /// happens by itself when there is no room to pin, and in part when a pool is mostly empty.
     pub fn trim(&self) -> Result<usize, Error> {
         Ok(self.pools.trim(&self.caches)?)
     }

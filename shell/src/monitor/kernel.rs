@@ -54,8 +54,8 @@ pub(super) fn watch(
     let again = |why, is_worthwhile| if is_worthwhile { attempt() } else { Err(why) };
     // Another thread may change the rest of a mapping between the query and the watch.
     let outcome = attempt().or_else(|why| again(why, why == Unwatched::Refused));
-    outcome
-        .or_else(|why| again(why, why == Unwatched::Refused && claim(sources, userfaultfd, pages)))
+    let is_claimed = || !sources.finds_closed(userfaultfd) && claim(sources, userfaultfd, pages);
+    outcome.or_else(|why| again(why, why == Unwatched::Refused && is_claimed()))
 }
 
 /// Takes over `pages` from another copy of pindown.

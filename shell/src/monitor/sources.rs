@@ -10,6 +10,7 @@ use pindown_core::unstable::Kind;
 use pindown_core::{Span, Switch};
 use pindown_hal::{
     Error, Health, Hooks, Mapping, Mappings, Process, Tracker, Userfaultfd, error, host,
+    with_ample_stack,
 };
 
 use super::choice::Choice;
@@ -40,6 +41,7 @@ pub(super) struct Sources {
     pub(super) fallbacks: Arc<Fallbacks>,
     loss: Once,
     bypass: Once,
+    closing: Once,
     /// Relaxed: a late value only registers a message whole that could have been pipelined.
     is_lost: AtomicBool,
 }
@@ -76,6 +78,7 @@ impl Sources {
             fallbacks: Arc::clone(fallbacks),
             loss: Once::new(),
             bypass: Once::new(),
+            closing: Once::new(),
             is_lost: AtomicBool::new(false),
         }))
     }
@@ -88,6 +91,7 @@ impl Sources {
             self.note_bypass();
         }
         match self.userfaultfd() {
+            Some(userfaultfd) if self.finds_closed(userfaultfd) => Monitor::None,
             None if has_hooks => Monitor::Hooks,
             Some(userfaultfd) if is_bypassed && !userfaultfd.is_probe_sound() => Monitor::None,
             Some(_) if has_hooks && self.is_layered && !is_bypassed => Monitor::Layered,
@@ -111,6 +115,23 @@ impl Sources {
         self.userfaultfd.get()?.as_ref()
     }
 
+    /// Looks whether the program has closed `userfaultfd`, and says so once if it has.
+    #[cold]
+    pub(super) fn finds_closed(&self, userfaultfd: &Userfaultfd) -> bool {
+        userfaultfd.check();
+        userfaultfd.has_failed() && {
+            self.closing.call_once(|| {
+                self.is_lost.store(true, Relaxed);
+                self.fallbacks.report(error!(
+                    Unavailable,
+                    "not caching: the program has closed pindown's userfaultfd",
+                    "leave that descriptor open, or close every context and open it again"
+                ));
+            });
+            true
+        }
+    }
+
     /// Whether there are hooks that work. It falls back if they have been lost.
     #[inline]
     pub(super) fn has_hooks(&self) -> bool {
@@ -124,7 +145,10 @@ impl Sources {
     #[cold]
     fn fall_back(&self, reason: &str) {
         self.loss.call_once(|| {
-            let open = || self.fallbacks.obtain(Switch::Auto, "userfaultfd", Userfaultfd::open);
+            let open = || {
+                self.fallbacks
+                    .obtain(Switch::Auto, "userfaultfd", || with_ample_stack(Userfaultfd::open))
+            };
             let userfaultfd = self.userfaultfd.get_or_init(|| open().ok().flatten());
             let is_left = userfaultfd.as_ref().is_some_and(|it| inexactness(it).is_none());
             self.is_lost.store(!is_left, Relaxed);

@@ -76,7 +76,10 @@ impl Watcher for Checked {
         // first unmap, and that one ends every region.
         let is_exact = inexactness(userfaultfd).is_none()
             || is_known && (userfaultfd.is_probe_sound() || !is_bypassed);
-        if !is_exact || sources.needs_hooks && !has_hooks || userfaultfd.has_failed() {
+        if !is_exact
+            || sources.needs_hooks && !has_hooks
+            || userfaultfd.has_failed() && sources.finds_closed(userfaultfd)
+        {
             return Err(Unwatched::Refused);
         }
         kernel::watch(sources, userfaultfd, pages, is_known).map(|()| Notice::Lagging)
@@ -85,13 +88,15 @@ impl Watcher for Checked {
     fn catch_up(&self) -> bool {
         self.0
             .userfaultfd()
-            .is_none_or(|userfaultfd| userfaultfd.is_quiet() || await_quiet(userfaultfd))
+            .is_none_or(|userfaultfd| userfaultfd.is_quiet() || await_quiet(&self.0, userfaultfd))
     }
 }
 
 #[cold]
-fn await_quiet(userfaultfd: &Userfaultfd) -> bool {
-    (0..CATCH_UP_ROUNDS).take_while(|_| !userfaultfd.has_failed()).any(|round| {
+fn await_quiet(sources: &Sources, userfaultfd: &Userfaultfd) -> bool {
+    // An unmap is mostly over before it is worth asking whether the descriptor is still there.
+    let is_there = |&round: &u32| round != 16 || !sources.finds_closed(userfaultfd);
+    (0..CATCH_UP_ROUNDS).take_while(is_there).any(|round| {
         host::pause(round);
         userfaultfd.is_quiet()
     })

@@ -1,12 +1,13 @@
 //! The memory of one pool: mapped, faulted in, and registered with every rail.
-#![allow(unsafe_code, reason = "fills and clears parts of the pool's window")]
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, Once};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Once};
 
-use pindown_core::unstable::first_fit;
+use pindown_core::unstable::Sizing;
 use pindown_core::{PageSize, Registrar, Span, Switch};
-use pindown_hal::{PageKind, Window, error, host, locked};
+use pindown_hal::{MemoryLimits, PageKind, Pages, Placement, error, host, locked};
+use scopeguard::{ScopeGuard, guard};
 
 use super::hints::Kind;
 use crate::caches::{Caches, announce_release};
@@ -14,108 +15,97 @@ use crate::{CacheError, Error, Keys};
 
 /// Pauses that add up to a few seconds.
 const MAX_PAUSES: u32 = 30_000;
-const SMALLEST: usize = 64 << 10;
-const FIRST: usize = 2 << 20;
-const LARGEST: usize = 256 << 20;
+/// The heap notices that a stretch of this size has no block left, so large chunks share none.
+const STRETCH: usize = 2 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
-    /// One thread is making it, or releasing it.
-    Claimed,
     InUse,
+    /// One thread is releasing it.
+    Leaving,
     /// It holds no block, but a lease or the device keeps it registered.
     Unwanted,
-    /// The window no longer has these addresses.
-    Lost,
 }
 
+/// What a block's owner may know of its chunk.
 #[derive(Clone, Debug)]
-pub(super) struct Chunk {
-    span: Span,
-    state: State,
+pub(super) struct Properties {
     pub(super) keys: Vec<Keys>,
     pub(super) pages: PageKind,
     pub(super) is_on_node: bool,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
+struct Chunk {
+    memory: Pages,
+    state: State,
+    properties: Properties,
+}
+
+#[derive(Debug)]
 struct Table {
     by_start: BTreeMap<usize, Chunk>,
+    /// The size of those, and of the ones that are being made.
     bytes: usize,
-    /// Threads between starting on a chunk and giving it to the heap, or releasing one.
-    busy_threads: usize,
-    /// Counts the chunks that heaps have been given.
-    changes: usize,
+    sizing: Sizing,
 }
 
 #[derive(Debug)]
 pub(super) struct Chunks {
-    window: Window,
     kind: Kind,
     pub(super) max_bytes: usize,
+    cgroup: Arc<MemoryLimits>,
     table: Mutex<Table>,
+    /// A copy of the sizing's, which a free can read without the lock. Relaxed: it guards no memory.
+    low_water: AtomicUsize,
     reported_pages: Once,
     reported_node: Once,
 }
 
-/// A new chunk, on its way to the heap.
-pub(super) struct Growth<'c> {
-    pub(super) span: Span,
-    pub(super) align: usize,
-    chunks: &'c Chunks,
-}
-
-impl Drop for Growth<'_> {
-    fn drop(&mut self) {
-        let mut table = locked(&self.chunks.table);
-        (table.busy_threads, table.changes) =
-            (table.busy_threads - 1, table.changes.wrapping_add(1));
-    }
-}
-
 impl Chunks {
-    /// The window is larger than the pool can get, since chunks leave gaps and need aligning.
-    pub(super) fn new(kind: Kind, max_bytes: usize) -> Result<Self, Error> {
-        let slack = kind.page_size.map_or(0, PageSize::bytes).max(1 << 30);
-        let ample = max_bytes.saturating_mul(4).saturating_add(slack).min(isize::MAX as usize / 2);
-        let mut sizes =
-            std::iter::successors(Some(ample), |&size| (size > FIRST).then_some(size / 2));
-        let window = sizes.find_map(|size| Window::reserve(size).ok());
-        let window = window.ok_or_else(|| {
-            error!(OutOfMemory, "no addresses are left for a pool", "raise ulimit -v")
-        })?;
+    pub(super) fn new(
+        caches: &Caches,
+        kind: Kind,
+        max_bytes: usize,
+        cgroup: Arc<MemoryLimits>,
+    ) -> Self {
+        let largest = caches.all().iter().map(|cache| cache.registrar().limits().max_region_bytes);
+        let sizing = Sizing::new(max_bytes, largest.min().unwrap_or(0));
+        let table = Mutex::new(Table { by_start: BTreeMap::new(), bytes: 0, sizing });
         let (reported_pages, reported_node) = (Once::new(), Once::new());
-        Ok(Self { window, kind, max_bytes, table: Mutex::default(), reported_pages, reported_node })
+        Self { kind, max_bytes, cgroup, table, low_water: 0.into(), reported_pages, reported_node }
     }
 
-    #[inline]
-    pub(super) fn window(&self) -> Span {
-        self.window.span()
-    }
-
-    pub(super) fn holding(&self, address: usize) -> Option<Chunk> {
-        locked(&self.table).by_start.range(..=address).next_back().map(|(_, chunk)| chunk.clone())
+    pub(super) fn holding(&self, address: usize) -> Option<Properties> {
+        let table = locked(&self.table);
+        table.by_start.range(..=address).next_back().map(|(_, chunk)| chunk.properties.clone())
     }
 
     /// How many chunks there are, and their size.
     pub(super) fn totals(&self) -> (usize, usize) {
         let table = locked(&self.table);
-        (table.by_start.values().filter(|it| it.state != State::Lost).count(), table.bytes)
+        (table.by_start.len(), table.bytes)
     }
 
-    pub(super) fn changes(&self) -> usize {
-        locked(&self.table).changes
+    /// The pool is too large while less than this is taken.
+    pub(super) fn low_water(&self) -> usize {
+        self.low_water.load(Relaxed)
     }
 
-    /// Waits for the threads that are at work on chunks, and returns whether one added any.
-    pub(super) fn has_grown_since(&self, changes: usize) -> bool {
-        let is_pending = || {
-            let table = locked(&self.table);
-            table.busy_threads != 0 && table.changes == changes
-        };
+    /// Lends the policy, with the size of all the chunks.
+    pub(super) fn with_sizing<T>(&self, work: impl FnOnce(&mut Sizing, usize) -> T) -> T {
+        let Table { sizing, bytes, .. } = &mut *locked(&self.table);
+        let result = work(sizing, *bytes);
+        self.low_water.store(sizing.low_water(*bytes), Relaxed);
+        result
+    }
+
+    /// Waits for the threads that are releasing chunks.
+    pub(super) fn await_releases(&self) {
+        let is_pending =
+            || locked(&self.table).by_start.values().any(|it| it.state == State::Leaving);
         // Bounded, since a registrar that allocates would wait for itself.
         (0..MAX_PAUSES).take_while(|_| is_pending()).for_each(host::pause);
-        self.changes() != changes
     }
 
     /// The kinds of page to try, best first.
@@ -135,19 +125,13 @@ impl Chunks {
         kinds
     }
 
-    /// Makes a chunk of at least `needed` bytes. It takes more if it can, and more as the pool grows.
+    /// Makes a chunk of `ample` bytes, or else of those that are `needed`. Returns it and its alignment.
     pub(super) fn add(
         &self,
         caches: &Caches,
-        needed: usize,
+        [ample, needed]: [usize; 2],
         align: usize,
-    ) -> Result<Growth<'_>, Error> {
-        let device_limit =
-            caches.all().iter().map(|cache| cache.registrar().limits().max_region_bytes);
-        let most =
-            (self.max_bytes / 16).clamp(SMALLEST, LARGEST).min(device_limit.min().unwrap_or(0));
-        let ample = (self.totals().1 / 2).max(FIRST).min(most).max(needed);
-
+    ) -> Result<(Span, usize), Error> {
         let wanted = self.kind.page_size.map_or(0, PageSize::bytes);
         let mut failure = error!(
             Unavailable,
@@ -163,14 +147,15 @@ impl Chunks {
             let first_failure = failure.clone();
             for size in sizes {
                 match self.make(caches, size, align.max(page), pages) {
-                    Ok(growth) => {
+                    Ok(span) => {
                         if rank != 0 || pages.size().bytes() < wanted {
                             self.reported_pages.call_once(|| {
                                 let context = format_args!("a pool has {pages} instead");
                                 caches.fallbacks.report(first_failure.with_context(context));
                             });
                         }
-                        return Ok(growth);
+                        self.with_sizing(|sizing, _| sizing.note_growth(size));
+                        return Ok((span, align.max(page)));
                     }
                     Err(error) => failure = error,
                 }
@@ -185,29 +170,33 @@ impl Chunks {
         size: usize,
         align: usize,
         pages: PageKind,
-    ) -> Result<Growth<'_>, Error> {
-        let span = self.claim(size, align, pages)?;
-        let made = self.fill(caches, span, pages).and_then(|is_on_node| {
-            let keys = caches.pin_owned(span, self.kind.access)?;
-            Ok(Chunk { span, state: State::InUse, keys, pages, is_on_node })
+    ) -> Result<Span, Error> {
+        self.charge(size)?;
+        let mapped = self.map(caches, size, align, pages);
+        let (memory, is_on_node) = mapped.inspect_err(|_| locked(&self.table).bytes -= size)?;
+        let (span, properties) =
+            (memory.span(), Properties { keys: Vec::new(), pages, is_on_node });
+        locked(&self.table)
+            .by_start
+            .insert(span.start(), Chunk { memory, state: State::InUse, properties });
+        // After a failure or a panic, this rolls back the rails that succeeded.
+        let rollback = guard((), |()| match std::thread::panicking() {
+            true => self.update(span, |chunk| chunk.state = State::Unwanted),
+            false => drop(self.release(caches, &[span])),
         });
-        match made {
-            Ok(chunk) => {
-                locked(&self.table).by_start.insert(span.start(), chunk);
-                Ok(Growth { span, align, chunks: self })
-            }
-            Err(error) => {
-                // It rolls back the rails that succeeded. If it cannot, a later trim tries again.
-                let _ = self.release_claimed(caches, span);
-                Err(error)
-            }
-        }
+        let keys = caches.pin_owned(span, self.kind.access, self.kind.widen_rights)?;
+        ScopeGuard::into_inner(rollback);
+        self.update(span, |chunk| chunk.properties.keys = keys);
+        Ok(span)
     }
 
-    /// Sets aside the lowest addresses that fit.
-    fn claim(&self, size: usize, align: usize, pages: PageKind) -> Result<Span, Error> {
+    fn update(&self, span: Span, change: impl FnOnce(&mut Chunk)) {
+        locked(&self.table).by_start.get_mut(&span.start()).map(change);
+    }
+
+    fn charge(&self, size: usize) -> Result<(), Error> {
         let mut table = locked(&self.table);
-        let (held, most, window) = (table.bytes, self.max_bytes, self.window());
+        let (held, most) = (table.bytes, self.max_bytes);
         if size > most - held {
             return Err(error!(
                 OutOfMemory,
@@ -216,41 +205,39 @@ impl Chunks {
                  (ulimit -l)"
             ));
         }
-        let span = first_fit(window, table.by_start.values().map(|chunk| chunk.span), size, align);
-        let span = span.ok_or_else(|| {
-            error!(
-                OutOfMemory,
-                "the pool has no addresses for {size} bytes aligned to {align}", "ask for less"
-            )
-        })?;
-        let chunk =
-            Chunk { span, state: State::Claimed, keys: Vec::new(), pages, is_on_node: false };
-        table.by_start.insert(span.start(), chunk);
-        (table.bytes, table.busy_threads) = (held + size, table.busy_threads + 1);
-        Ok(span)
+        table.bytes += size;
+        Ok(())
     }
 
-    /// Returns whether the pages are on the node that was asked for.
-    fn fill(&self, caches: &Caches, span: Span, pages: PageKind) -> Result<bool, Error> {
-        let failed = |cause| {
-            let remedy = match pages {
-                PageKind::Hugetlb(_) => "reserve more in /sys/kernel/mm/hugepages",
-                PageKind::Transparent(_) => "check /sys/kernel/mm/transparent_hugepage",
-                _ => "free some memory",
-            };
-            error!(OutOfMemory, ("cannot get {} bytes of {pages}: {cause}", span.len()), "{remedy}")
+    /// Returns the memory, and whether it is on the node that was asked for.
+    fn map(
+        &self,
+        caches: &Caches,
+        size: usize,
+        align: usize,
+        pages: PageKind,
+    ) -> Result<(Pages, bool), Error> {
+        let remedy = match pages {
+            PageKind::Hugetlb(_) => {
+                "reserve more in /sys/kernel/mm/hugepages, or raise the cgroup's limit on them"
+            }
+            PageKind::Transparent(_) => "check /sys/kernel/mm/transparent_hugepage",
+            _ => "free some memory, or raise ulimit -v",
         };
+        if !matches!(pages, PageKind::Hugetlb(_)) {
+            self.cgroup.require_room(size)?;
+        }
         let is_shared = caches.needs_shared_pages && pages == PageKind::Ordinary;
-        if is_shared {
-            // SAFETY: this thread has claimed the span.
-            unsafe { self.window.share(span) }.map_err(failed)?;
-        }
-        // SAFETY: this thread has claimed the span, which is whole pages of that kind.
-        let is_on_node =
-            unsafe { self.window.fill(span, pages, self.kind.numa_node) }.map_err(failed)?;
-        if caches.needs_fork_protection || is_shared {
-            self.window.hide_from_children(span).map_err(failed)?;
-        }
+        let placement = Placement {
+            align: if size < STRETCH { align } else { align.max(STRETCH) },
+            pages,
+            node: self.kind.numa_node,
+            is_shared,
+            is_hidden: is_shared || caches.needs_fork_protection,
+        };
+        let (memory, is_on_node) = Pages::faulted_in(size, placement).map_err(|cause| {
+            error!(OutOfMemory, "cannot get {size} bytes of {pages}: {cause}", "{remedy}")
+        })?;
         if let Some(node) = self.kind.numa_node.filter(|_| !is_on_node) {
             let error = error!(
                 Unavailable,
@@ -262,7 +249,7 @@ impl Chunks {
             let report = || caches.fallbacks.report(error.with_context("a pool lies elsewhere"));
             self.reported_node.call_once(report);
         }
-        Ok(is_on_node)
+        Ok((memory, is_on_node))
     }
 
     /// Releases `returned`, and what could not be released before. Returns the bytes that went,
@@ -272,45 +259,46 @@ impl Chunks {
         caches: &Caches,
         returned: &[Span],
     ) -> (usize, Result<(), CacheError>) {
-        let mut table = locked(&self.table);
-        let mut claimed = Vec::new();
-        for chunk in table.by_start.values_mut() {
-            if chunk.state == State::Unwanted || returned.contains(&chunk.span) {
-                chunk.state = State::Claimed;
-                claimed.push(chunk.span);
+        let mut leaving = Vec::new();
+        for chunk in locked(&self.table).by_start.values_mut() {
+            if chunk.state == State::Unwanted || returned.contains(&chunk.memory.span()) {
+                chunk.state = State::Leaving;
+                leaving.push(chunk.memory.span());
             }
         }
-        table.busy_threads += claimed.len();
-        drop(table);
-
+        // Whatever is left, also after a panic, is tried again later.
+        let mut left = guard(leaving, |left| {
+            left.into_iter().for_each(|span| self.update(span, |it| it.state = State::Unwanted));
+        });
         let (mut bytes, mut outcome) = (0, Ok(()));
-        for span in claimed {
-            match self.release_claimed(caches, span) {
-                Ok(()) => bytes += span.len(),
-                Err(CacheError::Leased { .. }) => {}
-                Err(error) => outcome = outcome.and(Err(error)),
+        left.retain(|&span| match revoke(caches, span) {
+            Ok(()) => {
+                let mut table = locked(&self.table);
+                let chunk = table.by_start.remove(&span.start());
+                (table.bytes, bytes) = (table.bytes - span.len(), bytes + span.len());
+                drop((table, chunk));
+                false
             }
-        }
+            Err(CacheError::Leased { .. }) => true,
+            Err(error) => {
+                outcome = outcome.and(Err(error));
+                true
+            }
+        });
+        self.with_sizing(|_, _| ());
         (bytes, outcome)
     }
 
-    fn release_claimed(&self, caches: &Caches, span: Span) -> Result<(), CacheError> {
-        // SAFETY: this thread has claimed the span, which holds no block and no key.
-        let outcome = self.revoke(caches, span).inspect(|()| unsafe { self.window.clear(span) });
-        let mut table = locked(&self.table);
-        table.busy_threads -= 1;
-        table.bytes -= if outcome.is_ok() { span.len() } else { 0 };
-        if outcome.is_ok() && !self.window.is_lost(span) {
-            table.by_start.remove(&span.start());
-        } else if let Some(chunk) = table.by_start.get_mut(&span.start()) {
-            chunk.state = if outcome.is_ok() { State::Lost } else { State::Unwanted };
-        }
-        outcome
+    /// Ends the keys of every chunk, even after a failure.
+    pub(super) fn revoke_all(&self, caches: &Caches) -> Result<(), CacheError> {
+        let spans: Vec<_> =
+            locked(&self.table).by_start.values().map(|it| it.memory.span()).collect();
+        spans.into_iter().map(|span| revoke(caches, span)).fold(Ok(()), Result::and)
     }
+}
 
-    /// Ends this context's keys for `span`, and has every other context drop its own.
-    pub(super) fn revoke(&self, caches: &Caches, span: Span) -> Result<(), CacheError> {
-        announce_release(span);
-        caches.on_every_rail(|cache| cache.revoke_owned(span))
-    }
+/// Ends this context's keys for `span`, and has every other context drop its own.
+fn revoke(caches: &Caches, span: Span) -> Result<(), CacheError> {
+    announce_release(span);
+    caches.on_every_rail(|cache| cache.revoke_owned(span))
 }

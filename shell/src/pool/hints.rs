@@ -33,6 +33,9 @@ pub struct Hints {
     pub numa_node: Option<u32>,
     /// Whether to fail, and not fall back, if the page size or the node cannot be had.
     pub require: bool,
+    /// Whether a pin that asks for only some of the pool's remote rights gets the pool's key, and so
+    /// all of them. Otherwise such a pin registers its buffer again.
+    pub widen_rights: bool,
 }
 
 /// What sets pools apart.
@@ -43,6 +46,7 @@ pub(super) struct Kind {
     pub(super) transparent: Switch,
     pub(super) numa_node: Option<u32>,
     pub(super) require: bool,
+    pub(super) widen_rights: bool,
 }
 
 impl Kind {
@@ -52,6 +56,7 @@ impl Kind {
         transparent: Switch::Auto,
         numa_node: None,
         require: false,
+        widen_rights: false,
     };
 
     /// Itself, but for what `hints` say.
@@ -66,6 +71,7 @@ impl Kind {
             },
             numa_node: hints.numa_node.or(self.numa_node),
             require: hints.require || self.require,
+            widen_rights: hints.widen_rights || self.widen_rights,
         }
     }
 }
@@ -73,7 +79,7 @@ impl Kind {
 /// A key, what it accepts, and how to store it.
 type Key = (&'static str, &'static str, fn(&mut Hints, &str) -> Option<()>);
 
-const KEYS: [Key; 7] = [
+const KEYS: [Key; 8] = [
     ("pool", "a name", |hints, text| (!text.is_empty()).then(|| hints.pool = Some(text.into()))),
     (
         "access",
@@ -96,12 +102,13 @@ const KEYS: [Key; 7] = [
         Switch::from_name(text).map(|it| hints.transparent = it)
     }),
     ("numa_node", "a number", |hints, text| text.parse().ok().map(|it| hints.numa_node = Some(it))),
-    ("require", "on or off", |hints, text| {
-        Switch::from_name(text)
-            .filter(|&it| it != Switch::Auto)
-            .map(|it| hints.require = it == Switch::On)
-    }),
+    ("require", "on or off", |hints, text| flag(text).map(|it| hints.require = it)),
+    ("widen_rights", "on or off", |hints, text| flag(text).map(|it| hints.widen_rights = it)),
 ];
+
+fn flag(text: &str) -> Option<bool> {
+    Switch::from_name(text).filter(|&it| it != Switch::Auto).map(|it| it == Switch::On)
+}
 
 impl Hints {
     pub(super) fn checked_alignment(&self) -> Result<usize, Error> {

@@ -13,6 +13,7 @@ mod chunks;
 mod hints;
 mod registry;
 mod store;
+mod turn;
 
 pub use allocator::PoolAllocator;
 pub use block::{Block, Buffer};
@@ -32,7 +33,8 @@ use store::Store;
 /// Memory that is registered with every rail, so that pinning it is a hit under any monitor.
 ///
 /// It registers large chunks as it grows, and one key reaches a whole chunk. A pin hits if it asks
-/// for the pool's own remote rights, or for none. Blocks are aligned to 64 bytes at least.
+/// for the pool's own remote rights or for none, or under [`Hints::widen_rights`] for some of them.
+/// Blocks are aligned to 64 bytes at least. A free may deregister and unmap a chunk that it empties.
 ///
 /// ```
 /// use pindown::{Context, Settings};
@@ -129,7 +131,9 @@ impl Pool {
         else {
             return Ok(block);
         };
-        let new = match self.allocate_aligned(size, align) {
+        // A block that has grown will grow again, and then need not move each time.
+        let headroom = if size > old { old / 2 } else { 0 };
+        let new = match self.store.allocate_slowly(&self.caches, size, align, headroom) {
             Err(_) if size <= old && address.is_multiple_of(align) => return Ok(block),
             new => new?,
         };

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use pindown_core::heap::{self, Strategy};
-use pindown_hal::{error, host, locked};
+use pindown_hal::{MemoryLimits, error, host, locked, with_ample_stack};
 
 use super::hints::Kind;
 use super::store::Store;
@@ -23,17 +23,19 @@ pub(crate) struct Pools {
     adding: Mutex<()>,
     strategy: Strategy,
     max_bytes: usize,
+    cgroup: Arc<MemoryLimits>,
     leaks_to_show: usize,
 }
 
 impl Pools {
-    pub(crate) fn new(settings: &Settings, fallbacks: &Fallbacks) -> Self {
+    pub(crate) fn new(settings: &Settings, cgroup: MemoryLimits, fallbacks: &Fallbacks) -> Self {
         let max_bytes = settings.pool_max_bytes.unwrap_or(usize::MAX);
         Self {
             stores: (0..MAX_POOLS).map(|_| OnceLock::new()).collect(),
             adding: Mutex::new(()),
             strategy: settings.strategy(fallbacks),
             max_bytes: max_bytes.min(host::physical_bytes()),
+            cgroup: Arc::new(cgroup),
             leaks_to_show: settings.show_leaks.try_into().unwrap_or(usize::MAX),
         }
     }
@@ -45,7 +47,8 @@ impl Pools {
 
     #[inline]
     fn holding(&self, address: usize) -> Option<&Arc<Store>> {
-        self.iter().find(|store| store.has(address))
+        let by_mark = self.iter().find(|store| store.has_block_at(address));
+        by_mark.or_else(|| self.iter().find(|store| store.has(address)))
     }
 
     pub(crate) fn pool(&self, caches: &User, hints: &Hints) -> Result<Pool, Error> {
@@ -68,6 +71,7 @@ impl Pools {
         match self.holding(address) {
             Some(store) => store.free(caches, address),
             None if address == 0 => Ok(()),
+            None if caches.process.is_inherited() => Err(CacheError::Inherited.into()),
             None => Err(heap::Error::Foreign.into()),
         }
     }
@@ -102,15 +106,13 @@ impl Pools {
                 "a context has at most {MAX_POOLS} pools", "use fewer names and hints"
             )
         })?;
-        let store = Store::new(
-            caches,
-            hints.pool.clone(),
-            Kind::PLAIN.with(hints),
-            self.strategy,
-            // No more can be registered with every rail at once.
-            self.max_bytes.min(caches.budget.limit() / caches.all().len()),
-        )?;
-        Ok(place.get_or_init(|| Arc::new(store)))
+        // No more can be registered with every rail at once.
+        let max_bytes = self.max_bytes.min(caches.budget.limit() / caches.all().len());
+        let (name, limits) = (hints.pool.clone(), (max_bytes, Arc::clone(&self.cgroup)));
+        let store = with_ample_stack(|| {
+            Store::new(caches, name, Kind::PLAIN.with(hints), self.strategy, limits).map(Arc::new)
+        })?;
+        Ok(place.get_or_init(|| store))
     }
 
     fn existing(&self, hints: &Hints) -> Result<Option<&Arc<Store>>, Error> {

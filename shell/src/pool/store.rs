@@ -10,19 +10,24 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use pindown_core::heap::{self, Heap, Strategy};
-use pindown_core::unstable::{Concurrent, Resized};
+use pindown_core::unstable::{Concurrent, Freed, Keeping, Resized};
 use pindown_core::{OutOfMemory, Source, Span};
-use pindown_hal::{Anonymous, FutexLock, InChild, Process, WithStorage, error};
+use pindown_hal::{
+    Anonymous, FutexLock, InChild, MemoryLimits, Process, Uncancellable, WithStorage, error,
+};
 
 use super::PoolStatistics;
-use super::chunks::{Chunk, Chunks};
+use super::chunks::{Chunks, Properties};
 use super::hints::Kind;
+use super::turn::Turns;
 use crate::caches::Caches;
 use crate::readers::{self, KeepsBlocks, MAX_READERS};
 use crate::{CacheError, Error};
 
 /// How often one allocation grows the pool, while other threads take what it adds.
 const ATTEMPTS: u32 = 10_000;
+/// How often a new chunk may stay empty before it is clear that the heap lacks memory for its metadata.
+const UNUSED_CHUNKS: u32 = 8;
 
 /// Passes chunks to and from the heap, under its lock.
 #[derive(Default)]
@@ -55,6 +60,7 @@ pub(super) struct Store {
     heap: WithStorage<BlockHeap>,
     checks_leases: bool,
     chunks: Chunks,
+    turns: Turns,
     pub(super) name: Option<String>,
     pub(super) kind: Kind,
     process: &'static Process,
@@ -66,27 +72,30 @@ impl Store {
         name: Option<String>,
         kind: Kind,
         strategy: Strategy,
-        max_bytes: usize,
+        (max_bytes, cgroup): (usize, Arc<MemoryLimits>),
     ) -> Result<Self, Error> {
-        let chunks = Chunks::new(kind, max_bytes)?;
-        let bytes = BlockHeap::storage_bytes(chunks.window().len(), MAX_READERS);
+        let chunks = Chunks::new(caches, kind, max_bytes, cgroup);
+        let bytes = BlockHeap::storage_bytes(MAX_READERS);
         let heap = Heap::new(strategy, Handover::default(), Anonymous, 0);
         let class_bytes = (max_bytes / 128).min(4 << 20);
-        let make = |storage| {
-            let heap = BlockHeap::new(heap, chunks.window(), MAX_READERS, class_bytes, storage);
-            Ok(heap.ok_or(OutOfMemory { bytes })?)
-        };
+        let keeping = Keeping { readers: MAX_READERS, class_bytes, starts_slowly: true };
+        let make =
+            |storage| Ok(BlockHeap::new(heap, keeping, storage).ok_or(OutOfMemory { bytes })?);
         // A child finds every stack closed, and so comes to the check for being inherited.
         // SAFETY: the heap keeps its storage to itself.
         let heap = unsafe { WithStorage::new(bytes, InChild::Wiped, make) }?;
         let (checks_leases, process) = (caches.leased.is_some(), caches.process);
-        Ok(Self { heap, checks_leases, chunks, name, kind, process })
+        Ok(Self { heap, checks_leases, chunks, turns: Turns::default(), name, kind, process })
+    }
+
+    /// Whether `address` is in one of the chunks that the heap has.
+    pub(super) fn has(&self, address: usize) -> bool {
+        self.require_own().is_ok() && self.heap.has(address)
     }
 
     #[inline]
-    pub(super) fn has(&self, address: usize) -> bool {
-        let window = self.chunks.window();
-        (window.start()..window.end()).contains(&address)
+    pub(super) fn has_block_at(&self, address: usize) -> bool {
+        self.heap.has_block_at(address)
     }
 
     fn require_own(&self) -> Result<(), CacheError> {
@@ -102,48 +111,91 @@ impl Store {
     ) -> Result<NonNull<u8>, Error> {
         match self.heap.try_allocate(readers::current(), size, align) {
             Some(address) => Ok(NonNull::with_exposed_provenance(address)),
-            None => self.allocate_slowly(caches, size, align),
+            None => self.allocate_slowly(caches, size, align, 0),
         }
     }
 
+    /// Allocates, and if that takes a new chunk, tries to leave the block `headroom` to grow into.
     #[cold]
     #[inline(never)]
-    fn allocate_slowly(
+    pub(super) fn allocate_slowly(
         self: &Arc<Self>,
         caches: &Caches,
         size: usize,
         align: usize,
+        headroom: usize,
     ) -> Result<NonNull<u8>, Error> {
         self.require_own()?;
         let reader = readers::assigned_for(self);
-        let (mut round, mut is_last_chance) = (0, false);
-        loop {
-            let changes = self.chunks.changes();
-            let needed = match self.heap.allocate(reader, size, align) {
-                Err(heap::Error::OutOfMemory { size, .. }) if round < ATTEMPTS => size,
-                result => return Ok(NonNull::with_exposed_provenance(result?)),
-            };
-            match self.grow(caches, needed, align) {
-                Ok(()) => {}
-                // What another thread is adding, or has just added, may do for this one too.
-                Err(_) if self.chunks.has_grown_since(changes) => {}
-                // Blocks that threads keep, or chunks that are too small, may be in the way.
-                Err(_) if !std::mem::replace(&mut is_last_chance, true) => _ = self.trim(caches),
-                Err(error) => return Err(error),
+        match self.heap.allocate(reader, size, align) {
+            Err(heap::Error::OutOfMemory { .. }) => {
+                self.grow_and_allocate(caches, size, align, headroom)
             }
-            round += 1;
+            result => Ok(NonNull::with_exposed_provenance(result?)),
         }
     }
 
-    fn grow(&self, caches: &Caches, needed: usize, align: usize) -> Result<(), Error> {
-        let growth = self.chunks.add(caches, needed, align)?;
+    #[inline(never)]
+    fn grow_and_allocate(
+        &self,
+        caches: &Caches,
+        size: usize,
+        align: usize,
+        headroom: usize,
+    ) -> Result<NonNull<u8>, Error> {
+        let (_uncancellable, _turn) = (Uncancellable::new(), self.turns.take());
+        let (mut growths, mut unused, mut has_drained, mut is_last_chance) = (0, 0, false, false);
+        loop {
+            // What the last holder of the turn has added may do for this thread too.
+            let needed = match self.heap.allocate(readers::current(), size, align) {
+                Err(heap::Error::OutOfMemory { size, .. })
+                    if growths < ATTEMPTS && unused < UNUSED_CHUNKS =>
+                {
+                    size
+                }
+                result => return Ok(NonNull::with_exposed_provenance(result?)),
+            };
+            if !has_drained && !self.chunks.with_sizing(|it, held| it.may_grow(held, needed)) {
+                self.drain(caches);
+                has_drained = true;
+                continue;
+            }
+            // None of the empty chunks is large enough.
+            unused += u32::from(self.release_empty(caches, usize::MAX).0 != 0 && growths != 0);
+            let roomy = needed.saturating_add(headroom);
+            let ample = self.chunks.with_sizing(|it, held| it.next_chunk(held, roomy));
+            match self.grow(caches, [ample, needed], align) {
+                Ok(()) => growths += 1,
+                // Blocks that threads keep, or chunks that are about to go, may be in the way.
+                Err(_) if !std::mem::replace(&mut is_last_chance, true) => {
+                    self.drain(caches);
+                    self.chunks.await_releases();
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    fn grow(&self, caches: &Caches, sizes: [usize; 2], align: usize) -> Result<(), Error> {
+        let (span, align) = self.chunks.add(caches, sizes, align)?;
         let added = self.heap.with_heap(|heap| {
-            heap.source().offered.set(Some(growth.span));
-            let added = heap.grow(growth.span.len(), growth.align);
+            heap.source().offered.set(Some(span));
+            let added = heap.grow(span.len(), align);
             heap.source().offered.set(None);
             added
         });
-        Ok(added.inspect_err(|_| _ = self.chunks.release(caches, &[growth.span]))?)
+        Ok(added.inspect_err(|_| _ = self.chunks.release(caches, &[span]))?)
+    }
+
+    /// Takes back the free blocks that threads keep, and so learns how much is really allocated.
+    fn drain(&self, caches: &Caches) {
+        let allocated = self.heap.drain_all(readers::current(), caches);
+        self.chunks.with_sizing(|sizing, _| sizing.note_allocated(allocated));
+    }
+
+    /// Releases empty chunks until `bytes` have gone. Returns their size, and the first failure.
+    fn release_empty(&self, caches: &Caches, bytes: usize) -> (usize, Result<(), CacheError>) {
+        self.chunks.release(caches, &self.heap.trim(bytes, |source| source.returned.take()))
     }
 
     #[inline]
@@ -161,7 +213,25 @@ impl Store {
             return Ok(());
         }
         self.require_unleased(caches, address)?;
-        Ok(self.heap.free(readers::assigned_for(self), address)?)
+        let freed = self.heap.free(readers::assigned_for(self), address)?;
+        freed
+            .filter(|it| it.taken < self.chunks.low_water())
+            .inspect(|&it| self.shrink(caches, it));
+        Ok(())
+    }
+
+    /// Gives back empty chunks, since the pool is far larger than what is in it.
+    #[inline(never)]
+    fn shrink(&self, caches: &Caches, Freed { taken, has_cleared }: Freed) {
+        let _uncancellable = Uncancellable::new();
+        let drains = self.chunks.with_sizing(|sizing, _| sizing.should_drain(taken));
+        let taken = if drains { self.heap.drain_all(readers::current(), caches) } else { taken };
+        if drains || has_cleared {
+            // A failure has been logged, and that chunk is tried again with the next.
+            let (bytes, _) =
+                self.release_empty(caches, 2 * self.chunks.low_water().saturating_sub(taken));
+            self.chunks.with_sizing(|sizing, _| sizing.note_shrinking(bytes));
+        }
     }
 
     fn require_unleased(&self, caches: &Caches, address: usize) -> Result<(), Error> {
@@ -187,7 +257,7 @@ impl Store {
         Ok(self.heap.resize_in_place(address, size, align)?)
     }
 
-    pub(super) fn find(&self, address: usize) -> Option<(Span, Chunk)> {
+    pub(super) fn find(&self, address: usize) -> Option<(Span, Properties)> {
         self.require_own().ok()?;
         Some((self.heap.block_at(address).ok()?, self.chunks.holding(address)?))
     }
@@ -201,16 +271,13 @@ impl Store {
         if let Err(error) = self.require_own() {
             return (0, Err(error));
         }
-        self.heap.drain_all(readers::current(), caches);
-        let returned = self.heap.with_heap(|heap| {
-            heap.trim();
-            heap.source().returned.take()
-        });
-        self.chunks.release(caches, &returned)
+        self.drain(caches);
+        self.chunks.with_sizing(|sizing, _| sizing.note_trim());
+        self.release_empty(caches, usize::MAX)
     }
 
     pub(super) fn close(&self, caches: &Caches) -> Result<(), CacheError> {
-        self.chunks.revoke(caches, self.chunks.window())
+        self.chunks.revoke_all(caches)
     }
 
     pub(super) fn statistics(&self) -> Result<PoolStatistics, Error> {

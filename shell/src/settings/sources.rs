@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fmt};
 
 use pindown_core::unstable::parse_shmem_size;
-use pindown_hal::{Error, ErrorKind, error};
+use pindown_hal::{Error, ErrorKind, error, with_ample_stack};
 use toml::Value;
 
 use super::{Assignment, Settings, find};
@@ -133,7 +133,7 @@ impl Settings {
 
     /// Applies a TOML file of at most 1 MiB, or nothing if something in it is wrong.
     pub fn read_file(&mut self, path: &Path) -> Result<(), Error> {
-        self.assign(file(path)?)
+        self.assign(with_ample_stack(|| file(path))?)
     }
 
     /// Applies the `PINDOWN_*` variables and OpenSHMEM's size, or nothing if a value is wrong. An

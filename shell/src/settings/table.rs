@@ -107,10 +107,11 @@ settings! {
     leave_pinned: Switch = Switch::Auto, SWITCH, aliases ["mpi_leave_pinned"];
     /// Whether a key may carry remote rights that were not asked for, which raises the hit rate.
     widen_rights: bool = false, FLAG;
-    /// Regions at one time on each rail. `auto` is what the device holds, up to 1,048,576.
+    /// Regions at one time on each rail. `auto` is what the device and `max_bytes` hold, up to
+    /// 1,048,576, and fewer under `ulimit -v`.
     max_regions: Option<usize> = None, optional!(COUNT);
     /// Bytes pinned at one time, on all rails together. `auto` is the memlock limit, up to three
-    /// quarters of the memory.
+    /// quarters of the host's or the cgroup's memory.
     max_bytes: Option<usize> = None, optional!(SIZE);
     /// Requests are rounded outward to this. `auto` is the system's page size. With a larger one,
     /// all of the rounded range has to be mapped, and `userfaultfd` alone caches nothing.
@@ -171,6 +172,9 @@ settings! {
     hca_name: Option<String> = None, optional!(TEXT), aliases ["sshmem_verbs_hca_name"];
     /// Whether PEs on the same node can map the pages of the verbs back end.
     shared_mr: Switch = Switch::Auto, SWITCH, aliases ["sshmem_verbs_shared_mr"];
+    /// Whether each page of a heap that is not registered goes to the NUMA node that first touches it.
+    /// `auto` is on where that cannot end in `SIGBUS`.
+    first_touch: Switch = Switch::Auto, SWITCH;
     /// Whether to map the heaps of the PEs on the same node.
     attach_peers: Switch = Switch::Auto, SWITCH;
     /// Whether each collective call checks that every PE made the same one.

@@ -41,19 +41,19 @@ pub(crate) fn has_huge_pages(directory: &Path) -> bool {
 
 /// Where `name` would be, if `backing` works here. It asks nothing that changes as segments come
 /// and go, so that all the processes of a job come to the same answer.
-pub(crate) fn probe(backing: Backing, name: &str, settings: &Settings) -> Result<Location, Error> {
+pub(crate) fn probe(
+    backing: Backing,
+    job: &str,
+    name: &str,
+    settings: &Settings,
+) -> Result<Location, Error> {
     let mut directories = directories(settings);
     directories.retain(|directory| {
         backing != Backing::Sysv
             || host::can_create_in(directory).is_ok() && !has_huge_pages(directory)
     });
     let directory = directories.first().map_or(Path::new(DEFAULT_DIRECTORY), PathBuf::as_path);
-    let location = Location::new(
-        backing,
-        directory,
-        &settings.job.clone().unwrap_or_else(launcher::job),
-        name,
-    )?;
+    let location = Location::new(backing, directory, job, name)?;
     let directory = location.file_system();
     host::can_create_in(directory).map_err(|cause| {
         error!(Unavailable, "cannot create files in {directory:?}: {cause}", "set shm_directory")
@@ -73,31 +73,30 @@ pub(crate) fn probe(backing: Backing, name: &str, settings: &Settings) -> Result
     }
 }
 
+pub(crate) fn job(settings: &Settings) -> Result<String, Error> {
+    settings.job.clone().map_or_else(launcher::job, Ok)
+}
+
 pub(crate) fn choose(
     name: &str,
     settings: &Settings,
     fallbacks: &Fallbacks,
 ) -> Result<Location, Error> {
-    if settings.job.is_none() && launcher::is_anonymous() {
-        fallbacks.report(error!(
-            Unavailable,
-            "the launcher names no job, so this user's jobs on a node share their pools", "set job"
-        ));
-    }
+    let job = job(settings)?;
     let candidates: &[_] = match settings.shm_backend {
         ShmBackend::Auto => &[Backing::Mmap, Backing::Posix, Backing::Sysv],
         ShmBackend::Mmap => &[Backing::Mmap],
         ShmBackend::Posix => &[Backing::Posix],
         ShmBackend::Sysv => &[Backing::Sysv],
     };
-    fallbacks.first_that_works(candidates, |backing| probe(backing, name, settings))
+    fallbacks.first_that_works(candidates, |backing| probe(backing, &job, name, settings))
 }
 
 /// Opens the segment, with huge pages as far as `use_hugepages` asks and the host allows.
 /// `place` gives the addresses for each attempt.
 pub(crate) fn open(
     location: &Location,
-    (len, is_exclusive): (usize, bool),
+    (len, is_exclusive, first_touch): (usize, bool, Option<Switch>),
     settings: &Settings,
     fallbacks: &Fallbacks,
     mut place: impl FnMut() -> Result<Option<Pages>, Error>,
@@ -114,7 +113,7 @@ pub(crate) fn open(
     let mut open = |is_huge| {
         Segment::open(
             location,
-            SegmentOptions { len, is_huge, is_exclusive },
+            SegmentOptions { len, is_huge, is_exclusive, first_touch },
             place()?,
             settings.timeout,
             &initialise,

@@ -12,8 +12,11 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use pindown_core::shared::{self, PoolSize, SizePolicy};
-use pindown_hal::launcher;
-use pindown_hal::{InChild, Location, Segment, WithStorage, error, host, locked};
+use pindown_core::unstable::{attach_lazily, lazy_storage_bytes};
+use pindown_hal::{
+    Anonymous, InChild, Location, Segment, Uncancellable, WithStorage, error, host, launcher,
+    locked, with_ample_stack,
+};
 
 use crate::caches::{Registration, announce_release};
 use crate::diagnostics::Fallbacks;
@@ -63,7 +66,7 @@ impl Settings {
     pub fn shared_pool_size(&self) -> Result<PoolSize, Error> {
         let processes = match self.local_processes {
             Some(count) => count,
-            None => launcher::local_processes()?.map_or(1, |(count, _)| count),
+            None => launcher::local_processes()?.unwrap_or(1),
         };
         let mut policy = SizePolicy::DEFAULT;
         [policy.per_peer_size, policy.min_size, policy.max_size] =
@@ -80,12 +83,12 @@ impl SharedPool {
     /// settings decide its size and its allocator. Up to 1,024 handles can be opened on one pool.
     /// Names that start with `pindown-` are reserved.
     pub fn open(name: &str, settings: &Settings) -> Result<Self, Error> {
-        Self::open_or_create(name, settings, false)
+        with_ample_stack(|| Self::open_or_create(name, settings, false))
     }
 
     /// Makes the job's pool called `name`, and fails if a live process has it already.
     pub fn create(name: &str, settings: &Settings) -> Result<Self, Error> {
-        Self::open_or_create(name, settings, true)
+        with_ample_stack(|| Self::open_or_create(name, settings, true))
     }
 
     fn open_or_create(name: &str, settings: &Settings, is_exclusive: bool) -> Result<Self, Error> {
@@ -115,7 +118,7 @@ impl SharedPool {
             |segment: &Segment| Ok(shared::format(segment, strategy, segment.page_size())?);
         let segment = backend::open(
             &location,
-            (len, is_exclusive),
+            (len, is_exclusive, None),
             settings,
             &fallbacks,
             || Ok(None),
@@ -127,15 +130,17 @@ impl SharedPool {
     /// Joins the pool that [`descriptor`](Self::descriptor) named in another process. Of the
     /// settings, only `timeout` counts.
     pub fn attach(descriptor: &SegmentDescriptor, settings: &Settings) -> Result<Self, Error> {
-        Self::join(Segment::attach(descriptor, settings.timeout)?, Fallbacks::default())
+        with_ample_stack(|| {
+            Self::join(Segment::attach(descriptor, settings.timeout)?, Fallbacks::default())
+        })
     }
 
     fn join(segment: Segment, fallbacks: Fallbacks) -> Result<Self, Error> {
-        let attach = |storage| Ok(Heap::attach(segment, MAX_READERS, storage)?);
+        let attach = |storage| Ok(attach_lazily(segment, MAX_READERS, storage, &Anonymous)?);
         // A child finds no hints, and so comes to the check for being inherited.
         // SAFETY: the heap keeps its storage to itself.
         let heap =
-            unsafe { WithStorage::new(Heap::storage_bytes(MAX_READERS), InChild::Wiped, attach) }?;
+            unsafe { WithStorage::new(lazy_storage_bytes(MAX_READERS), InChild::Wiped, attach) }?;
         heap.attachment().accept();
         let heap = ManuallyDrop::new(heap);
         let (handles, registrations) = (1.into(), Mutex::default());
@@ -173,6 +178,7 @@ impl SharedPool {
     #[cold]
     #[inline(never)]
     fn allocate_slowly(&self, size: usize, align: usize) -> Result<u64, Error> {
+        let _uncancellable = Uncancellable::new();
         Ok(self.0.heap()?.allocate(readers::assigned_for(&self.0), size, align)?)
     }
 
@@ -195,6 +201,7 @@ impl SharedPool {
         if offset == 0 {
             return Ok(());
         }
+        let _uncancellable = Uncancellable::new();
         Ok(self.0.heap()?.free(readers::assigned_for(&self.0), offset)?)
     }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pindown_core::cache::Reader;
 use pindown_core::heap::{self, Heap, Strategy};
-use pindown_core::unstable::{Concurrent, Resized, relocate};
+use pindown_core::unstable::{Concurrent, Keeping, Resized, relocate};
 use pindown_core::{OutOfMemory, Source, Span, SpinLock};
 use pindown_hal::{Anonymous, InChild, WithStorage, error};
 
@@ -71,7 +71,8 @@ pub(super) struct Collective {
 /// The part of a [`Collective`] that can fail to be made.
 #[derive(Debug)]
 pub(super) struct LocalHeap {
-    heap: WithStorage<BlockHeap>,
+    /// Boxed, so that a heap can be returned on a small stack.
+    heap: Box<WithStorage<BlockHeap>>,
     was_refused: Arc<AtomicBool>,
 }
 
@@ -81,13 +82,18 @@ impl LocalHeap {
         let was_refused = Arc::default();
         let mut heap = Heap::new(strategy, Whole(memory), Private(Arc::clone(&was_refused)), 0);
         heap.grow(memory.len(), align)?;
-        let bytes = BlockHeap::storage_bytes(memory.len(), 1);
+        let bytes = BlockHeap::storage_bytes(1);
+        // As in release 1.0, so that its PEs and newer ones get the same offsets.
+        let keeping = Keeping { readers: 1, class_bytes: memory.len() / 256, starts_slowly: false };
         let make = |storage| {
-            let heap = BlockHeap::new(heap, memory, 1, memory.len() / 256, storage);
+            let heap = BlockHeap::new(heap, keeping, storage);
             Ok(heap.ok_or(OutOfMemory { bytes })?)
         };
         // SAFETY: the heap keeps its storage to itself.
-        Ok(Self { heap: unsafe { WithStorage::new(bytes, InChild::Copied, make) }?, was_refused })
+        Ok(Self {
+            heap: unsafe { WithStorage::new(bytes, InChild::Copied, make) }?.into(),
+            was_refused,
+        })
     }
 }
 
@@ -210,7 +216,8 @@ impl Collective {
             self.local.heap.resize_in_place(block.addr().get(), size, align).and_then(|outcome| {
                 let Resized::HasToMove { size: old } = outcome else { return Ok(block) };
                 let new = self.place(size, align)?;
-                let free = |block: NonNull<u8>| self.local.heap.free(READER, block.addr().get());
+                let free =
+                    |block: NonNull<u8>| self.local.heap.free(READER, block.addr().get()).map(drop);
                 // SAFETY: both are blocks of the heap that hold that much, and the caller's promise.
                 unsafe { relocate((block, block), (new, new), old.min(size), free) }
             });

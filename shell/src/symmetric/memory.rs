@@ -1,17 +1,18 @@
 //! One PE's memory, from the first back end that works.
 
+use libc::{EINVAL, EOPNOTSUPP};
 use pindown_core::shared::Backing;
-use pindown_hal::{Pages, Process, Segment, error, host};
+use pindown_hal::{Pages, Process, Segment, error, host, lacks_atomics};
 
 use crate::caches::{Registration, announce_release};
 use crate::diagnostics::Fallbacks;
 use crate::shared::backend;
 use crate::{
-    Access, Backend, Context, Error, Keys, Monitor, PageSize, Settings, Span, Switch,
+    Access, Backend, Context, Error, ErrorKind, Keys, Monitor, PageSize, Settings, Span, Switch,
     SymmetricBackend,
 };
 
-const RIGHTS: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE).union(Access::ATOMIC);
+const RIGHTS: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
 
 #[derive(Debug)]
 enum Mapping {
@@ -71,18 +72,32 @@ struct Maker<'m> {
 }
 
 impl Maker<'_> {
-    fn shareable(&mut self, backing: Backing) -> Result<Mapping, Error> {
-        let location = backend::probe(backing, &super::unique_name(), self.settings)?;
+    /// `first_touch` is `None` for memory that is about to be registered, which touches every page.
+    fn shareable(
+        &mut self,
+        backing: Backing,
+        first_touch: Option<Switch>,
+    ) -> Result<Mapping, Error> {
+        // The name is unique, so a job that cannot be known does no harm.
+        let job = backend::job(self.settings).unwrap_or_else(|_| "default".into());
+        let location = backend::probe(backing, &job, &super::unique_name(), self.settings)?;
         let place = || self.place.take().map(Some);
         let segment = backend::open(
             &location,
-            (self.len, true),
+            (self.len, true, first_touch),
             self.settings,
             self.fallbacks,
             place,
             |_| Ok(()),
         )?;
         segment.accept();
+        if segment.was_placed() && first_touch == Some(Switch::Auto) {
+            self.fallbacks.report(error!(
+                Unavailable,
+                "not leaving the placement of pages to their first touch, which could end in SIGBUS here",
+                "set first_touch=on to take that risk"
+            ));
+        }
         Ok(Mapping::Shareable(segment.into()))
     }
 
@@ -104,6 +119,12 @@ impl Maker<'_> {
     }
 
     fn verbs(&mut self) -> Result<Memory, Error> {
+        if self.settings.first_touch == Switch::On {
+            return Err(error!(
+                Unavailable,
+                "first_touch is on, and registering a heap touches every page", "change one"
+            ));
+        }
         let mut settings = Settings::default();
         (settings.backend, settings.monitor) = (Backend::Verbs, Monitor::None);
         (settings.fork_support, settings.max_bytes) =
@@ -113,12 +134,12 @@ impl Maker<'_> {
             (Context::open(&settings)?, self.fallbacks, self.settings.shared_mr);
         let registered = |mapping: Mapping| {
             let mut memory = Memory::new(mapping, SymmetricBackend::Verbs);
-            memory.register(&context)?;
+            memory.register(&context, fallbacks)?;
             Ok(memory)
         };
         let share = || {
             fallbacks.first_that_works(&[Backing::Sysv, Backing::Mmap], |it| {
-                self.shareable(it).and_then(registered)
+                self.shareable(it, None).and_then(registered)
             })
         };
         let mut memory = match fallbacks.obtain(wish, "shared_mr", share)? {
@@ -147,21 +168,45 @@ impl Memory {
         } else {
             &[settings.symmetric_backend]
         };
+        let first_touch = Some(settings.first_touch);
         let mut maker = Maker { place, len, settings, fallbacks };
         fallbacks.first_that_works(candidates, |backend| match backend {
             Verbs => maker.verbs(),
-            Sysv => maker.shareable(Backing::Sysv).map(|it| Self::new(it, Sysv)),
-            _ => maker.shareable(Backing::Mmap).map(|it| Self::new(it, Mmap)),
+            Sysv => maker.shareable(Backing::Sysv, first_touch).map(|it| Self::new(it, Sysv)),
+            _ => maker.shareable(Backing::Mmap, first_touch).map(|it| Self::new(it, Mmap)),
         })
     }
 
-    pub(super) fn register(&mut self, context: &Context) -> Result<(), Error> {
+    pub(super) fn register(
+        &mut self,
+        context: &Context,
+        fallbacks: &Fallbacks,
+    ) -> Result<(), Error> {
         self.current =
             self.registrations.iter().take_while(|it| !it.is_with(&context.caches)).count();
         if self.current == self.registrations.len() {
-            self.registrations.push(Registration::new(&context.caches, self.span(), RIGHTS)?);
+            self.registrations.push(self.registration(context, fallbacks)?);
         }
         Ok(())
+    }
+
+    /// A registration with atomics, unless some device lacks them or refuses that right.
+    fn registration(
+        &self,
+        context: &Context,
+        fallbacks: &Fallbacks,
+    ) -> Result<Registration, Error> {
+        let register = |rights| Registration::new(&context.caches, self.span(), rights);
+        let reason = match context.devices().any(lacks_atomics) {
+            true => error!(Unavailable, "the device has none", "do them in software"),
+            false => match register(RIGHTS | Access::ATOMIC) {
+                Err(error) if matches!(error.kind(), ErrorKind::System(EOPNOTSUPP | EINVAL)) => {
+                    error
+                }
+                outcome => return outcome,
+            },
+        };
+        register(RIGHTS).inspect(|_| fallbacks.skip("atomics in the heap's keys", reason))
     }
 
     pub(super) fn keys(&self) -> &[Keys] {

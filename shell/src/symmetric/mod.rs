@@ -14,7 +14,7 @@ use std::ptr::{self, NonNull};
 use std::sync::{Mutex, MutexGuard};
 
 use pindown_core::symmetric::{Peer, Translation};
-use pindown_hal::{Process, error, locked};
+use pindown_hal::{Process, error, locked, with_ample_stack};
 
 use crate::diagnostics::Fallbacks;
 use crate::{
@@ -71,7 +71,12 @@ impl SymmetricHeap {
         exchange: impl Exchange<Error = Error> + Send + 'static,
         settings: &Settings,
     ) -> Result<Self, Error> {
-        let (mut team, fallbacks) = (Team::new(Box::new(exchange))?, Fallbacks::default());
+        let team = Team::new(Box::new(exchange))?;
+        with_ample_stack(|| Self::set_up(team, settings))
+    }
+
+    fn set_up(mut team: Team, settings: &Settings) -> Result<Self, Error> {
+        let fallbacks = Fallbacks::default();
         let (len, strategy) = setup::terms(&mut team, settings, &fallbacks)?;
         let place = setup::place(&mut team, len, settings)?;
         let memory = Memory::make(place, len, settings, &fallbacks);
@@ -110,8 +115,10 @@ impl SymmetricHeap {
         reason
     }
 
-    /// Registers the heap with every rail of the runtime's own `context`, for reads, writes and
-    /// atomics, and exchanges the keys. Translations give those from now on. Collective.
+    /// Registers the heap with every rail of the runtime's own `context`, and exchanges the keys.
+    /// Translations give those from now on. Collective.
+    ///
+    /// The keys allow reads and writes. They allow atomics too, unless a fallback says why not.
     pub fn register(&mut self, context: &Context) -> Result<(), Error> {
         self.register_or_refuse(Ok(context))
     }
@@ -120,10 +127,14 @@ impl SymmetricHeap {
         &mut self,
         context: Result<&Context, Error>,
     ) -> Result<(), Error> {
+        with_ample_stack(|| self.register_together(context))
+    }
+
+    fn register_together(&mut self, context: Result<&Context, Error>) -> Result<(), Error> {
         self.collective()?.synchronise(Call::Register, 0, 0, 0)?;
         let (memory, team) = (&mut self.memory, &mut locked(&self.collective).team);
         let (count, current) = (memory.registrations.len(), memory.current);
-        let registered = context.and_then(|context| memory.register(context));
+        let registered = context.and_then(|context| memory.register(context, &self.fallbacks));
         let all = setup::describe(team, registered.map(|()| &*memory), self.span.len());
         let peers = all.and_then(|all| setup::peers(&all, (self.rank, self.span), &self.attached));
         self.peers = peers.inspect_err(|_| {

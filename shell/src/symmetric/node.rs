@@ -3,8 +3,7 @@
 use pindown_core::Switch;
 use pindown_core::symmetric::Exchange;
 use pindown_core::unstable::SegmentExchange;
-use pindown_hal::Segment;
-use pindown_hal::{error, launcher};
+use pindown_hal::{Segment, launcher, with_ample_stack};
 
 use crate::diagnostics::Fallbacks;
 use crate::shared::backend;
@@ -14,11 +13,15 @@ use crate::{Error, Settings};
 ///
 /// It notices at once if one of them dies.
 #[derive(Debug)]
-pub struct NodeExchange(SegmentExchange<Segment>);
+pub struct NodeExchange(Box<SegmentExchange<Segment>>);
 
 impl NodeExchange {
     /// Joins as PE `rank`, and waits for all `size` of them.
     pub fn open(rank: usize, size: usize, settings: &Settings) -> Result<Self, Error> {
+        with_ample_stack(|| Self::join(rank, size, settings))
+    }
+
+    fn join(rank: usize, size: usize, settings: &Settings) -> Result<Self, Error> {
         let (mut settings, fallbacks) = (settings.clone(), Fallbacks::default());
         settings.use_hugepages = Switch::Off;
         settings.shm_directory.take_if(|directory| backend::has_huge_pages(directory));
@@ -26,7 +29,7 @@ impl NodeExchange {
             backend::choose(&format!("{}exchange", backend::OWN_PREFIX), &settings, &fallbacks)?;
         let segment = backend::open(
             &location,
-            (SegmentExchange::<Segment>::BYTES, false),
+            (SegmentExchange::<Segment>::BYTES, false, None),
             &settings,
             &fallbacks,
             || Ok(None),
@@ -36,18 +39,14 @@ impl NodeExchange {
         let exchange = SegmentExchange::join(segment, rank, size)?;
         // Everyone is in, so the name is free for the job's next exchange.
         exchange.attachment().remove()?;
-        Ok(Self(exchange))
+        Ok(Self(exchange.into()))
     }
 
     /// Joins with the rank and the size that the launcher gives for this node. Without a launcher,
-    /// this process is alone.
+    /// or in a batch script, this process is alone. It fails if the launcher does not give them.
     pub fn from_launcher(settings: &Settings) -> Result<Self, Error> {
-        match launcher::local_processes()? {
-            Some((size, Some(rank))) => Self::open(rank, size, settings),
-            Some((2.., None)) => Err(error!(
-                InvalidInput,
-                "the launcher gives no local rank", "pass the rank and the size"
-            )),
+        match launcher::local_place(settings.local_processes)? {
+            Some((rank, size)) if (rank, size) != (0, 1) => Self::open(rank, size, settings),
             _ => {
                 let mut alone = settings.clone();
                 alone.job = Some(super::unique_name());

@@ -1,5 +1,6 @@
 //! Steps that all PEs take together, and fail together.
 
+use pindown_core::OutOfMemory;
 use pindown_core::symmetric::Exchange;
 use pindown_core::unstable::FrameHeader;
 use pindown_hal::error;
@@ -51,7 +52,9 @@ impl Team {
 
     /// Everyone's `mine`, which is equally long in all.
     pub(super) fn gather(&mut self, mine: &[u8]) -> Result<Vec<u8>, Error> {
-        let mut all = vec![0; mine.len() * self.size];
+        let (mut all, bytes) = (Vec::new(), mine.len() * self.size);
+        all.try_reserve_exact(bytes).map_err(|_| self.leave(OutOfMemory { bytes }.into()))?;
+        all.resize(bytes, 0);
         if !mine.is_empty() {
             self.with_exchange(|it| it.all_gather(mine, &mut all))?;
         }

@@ -66,6 +66,9 @@ struct Model<'c, 's> {
     known: Vec<Known>,
     leases: Vec<Lease<'c, Key>>,
     served: u64,
+    /// The bytes that pins have asked for, and those that were registered for them.
+    asked: usize,
+    registered: usize,
 }
 
 /// Replays `bytes`.
@@ -116,6 +119,8 @@ pub fn check(bytes: &[u8]) {
         known,
         leases,
         served: 0,
+        asked: 0,
+        registered: 0,
     };
     while !script.is_over() {
         model.step(&mut script, base);
@@ -195,6 +200,8 @@ impl Model<'_, '_> {
     fn learn(&mut self, request: Option<(Way, Span)>) -> bool {
         let valid: Vec<_> =
             self.known.iter().filter(|known| known.is_valid).map(|known| known.pages).collect();
+        let idle = self.known.iter().filter(|known| !self.is_leased(known.key));
+        let idle: Vec<_> = idle.map(|known| known.pages).collect();
         let mut has_registered = false;
         for call in self.cache.registrar().take_calls() {
             match call {
@@ -219,6 +226,19 @@ impl Model<'_, '_> {
                             "a page was guessed"
                         );
                     }
+                    self.registered += pages.len();
+                    assert!(
+                        self.registered <= 2 * self.asked,
+                        "merges have more than doubled the bytes"
+                    );
+                    let asked = asked.to_pages(self.config.page_size).unwrap();
+                    let is_idle_and_holds = |page| {
+                        idle.iter().any(|span: &Span| (span.start()..span.end()).contains(&page))
+                    };
+                    let mut added = (pages.start()..pages.end())
+                        .step_by(self.config.page_size.bytes())
+                        .filter(|page| !(asked.start()..asked.end()).contains(page));
+                    assert!(added.all(is_idle_and_holds), "a leased region was registered again");
                     let is_persistent = way == Way::Persistent;
                     let is_valid =
                         is_persistent || way == Way::Pin && !pages.overlaps(self.monitor.refuses);
@@ -256,6 +276,8 @@ impl Model<'_, '_> {
         });
 
         let (address, len) = (buffer.start(), buffer.len());
+        let bytes = buffer.to_pages(self.config.page_size).unwrap().len();
+        self.asked += if way == Way::Lookup { 0 } else { bytes };
         let result = match way {
             Way::Pin => self.cache.pin(reader, address, len, access).map(Some),
             Way::Lookup => self.cache.lookup(reader, address, len, access),
@@ -276,14 +298,24 @@ impl Model<'_, '_> {
                 self.served += 1;
                 self.leases.extend(script.flag().then_some(lease));
             }
-            Err(Error::Exhausted { .. }) if self.is_exact => {
+            Err(error @ (Error::Exhausted { .. } | Error::NoRoom { .. })) if self.is_exact => {
+                let lasting = || self.known.iter().filter(|it| it.is_valid && it.is_persistent);
+                let lasting_bytes: usize = lasting().map(|known| known.pages.len()).sum();
+                let could_fit = lasting().count() < self.config.max_regions
+                    && lasting_bytes + bytes <= self.config.max_bytes;
+                assert_eq!(error.is_retryable(), could_fit, "{error}");
                 let is_needed = |known: &Known| {
                     known.is_valid && known.is_persistent || self.is_leased(known.key)
                 };
                 assert!(self.known.iter().all(is_needed), "an idle region was spared");
             }
             Ok(None)
-            | Err(Error::Exhausted { .. } | Error::TooLarge { .. } | Error::Register { .. }) => {}
+            | Err(
+                Error::Exhausted { .. }
+                | Error::NoRoom { .. }
+                | Error::TooLarge { .. }
+                | Error::Register { .. },
+            ) => {}
             Err(other) => panic!("{other}"),
         }
     }

@@ -20,7 +20,10 @@ use loom::cell::UnsafeCell;
 use loom::thread;
 
 use crate::cache::{Cache, Config, Environment, Host, Lease, Reader};
-use crate::heap::{Heap, Strategy, concurrent::Concurrent};
+use crate::heap::{
+    Heap, Strategy,
+    concurrent::{Concurrent, Keeping},
+};
 use crate::sync::{Acquire, AtomicBool, AtomicUsize, Relaxed, Release, SeqCst, fence, shadow};
 use crate::{Access, Arena, DeviceError, Lock, PageSize, Registrar, Span, Storage};
 
@@ -199,14 +202,12 @@ fn a_free_from_another_thread_against_taking_its_stack() {
     check(200, true, |machine| {
         type Carver =
             Concurrent<'static, &'static Arena<'static>, &'static Arena<'static>, Yielding>;
-        let [data, metadata] = [2 * PAGE, 4 * PAGE].map(|len| &*leaked(Arena::new(bytes(len))));
+        let [data, metadata] = [2 * PAGE, 64 * PAGE].map(|len| &*leaked(Arena::new(bytes(len))));
         let mut heap = Heap::new(Strategy::Tlsf, data, metadata, 0);
         heap.grow(PAGE, 1).unwrap();
-        let window =
-            Span::new(heap.address(crate::heap::Offset::new(0)).unwrap().addr().get(), PAGE)
-                .unwrap();
-        let storage = Storage::new(bytes(Carver::storage_bytes(PAGE, 1)));
-        let heap = &*leaked(Carver::new(heap, window, 1, PAGE, storage).unwrap());
+        let storage = Storage::new(bytes(Carver::storage_bytes(1)));
+        let keeping = Keeping { readers: 1, class_bytes: PAGE, starts_slowly: true };
+        let heap = &*leaked(Carver::new(heap, keeping, storage).unwrap());
 
         // The first free opens the stacks, so that the second takes no lock.
         let blocks: Vec<_> =

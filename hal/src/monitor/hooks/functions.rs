@@ -95,19 +95,3 @@ fn symbol(handle: *mut c_void, name: &CStr) -> Option<usize> {
         (address != 0).then_some(address).or_else(|| (libc::dlerror(), None).1)
     }
 }
-
-/// Keeps the object that holds this code mapped, even after `dlclose`.
-pub(super) fn stay_loaded() {
-    // SAFETY: `dladdr` fills `object`, and with `RTLD_NOLOAD` no code is run. For the program
-    // itself `dlopen` may fail, but that cannot be unloaded anyway.
-    unsafe {
-        let mut object: libc::Dl_info = mem::zeroed();
-        if libc::dladdr(stay_loaded as *const c_void, &mut object) != 0 {
-            libc::dlopen(
-                object.dli_fname,
-                libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE,
-            );
-            libc::dlerror();
-        }
-    }
-}

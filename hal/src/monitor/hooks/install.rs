@@ -31,7 +31,6 @@ impl Libc {
         }
         let library = functions::Library::open()?;
         let loader = library.address(c"__tls_get_addr").and_then(Object::holding);
-        functions::stay_loaded();
         Ok(Self {
             functions: library.hooked_functions()?,
             loader: loader.ok_or("the dynamic loader has no table of its functions")?,

@@ -44,7 +44,7 @@ use pindown_core::journal::Event;
 
 use crate::system::lock::locked;
 use crate::system::process::PerProcess;
-use crate::{Error, Tracker, error};
+use crate::{Error, Tracker, error, with_ample_stack};
 use install::Libc;
 
 /// Hooks are never removed, and an attempt that failed is not repeated.
@@ -154,7 +154,7 @@ impl Hooks {
     pub fn health(&'static self) -> Health {
         match self.are_unchanged() {
             true => Health::Working,
-            false => self.loss().unwrap_or_else(|| self.review()),
+            false => self.loss().unwrap_or_else(|| with_ample_stack(|| self.review())),
         }
     }
 

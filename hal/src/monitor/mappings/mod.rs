@@ -13,6 +13,7 @@ use std::ops::ControlFlow;
 use pindown_core::Span;
 
 use crate::Error;
+use crate::system::descriptor::KeptFile;
 use search::Search;
 
 /// Not `/proc/self`, whose maps are empty once the first thread has exited.
@@ -38,7 +39,7 @@ pub struct Mappings(Method);
 
 #[derive(Debug)]
 enum Method {
-    Query(File),
+    Query(KeptFile),
     Search(Search),
     List,
 }
@@ -47,8 +48,9 @@ impl Mappings {
     /// Opens the mappings of the calling process. A forked child has to open its own.
     pub fn open() -> Result<Self, Error> {
         let file = File::open(PATH)
+            .and_then(KeptFile::new)
             .map_err(|cause| Error::system(format_args!("open {PATH}"), cause, "mount /proc"))?;
-        Ok(Self(match query::query(&file, 0) {
+        Ok(Self(match file.get().and_then(|file| query::query(file, 0)) {
             Ok(_) => Method::Query(file),
             Err(_) => Search::tested().map_or(Method::List, Method::Search),
         }))
@@ -109,7 +111,11 @@ impl Mappings {
     ) -> io::Result<Option<B>> {
         loop {
             let next = match &self.0 {
-                Method::Query(file) => query::query(file, rest.start())?,
+                Method::Query(file) => match file.get() {
+                    Ok(file) => query::query(file, rest.start())?,
+                    // The program has closed it.
+                    Err(_) => return walk_list(rest, visit),
+                },
                 Method::Search(search) => match search.at(rest.start(), may_read) {
                     None => return walk_list(rest, visit),
                     found => found,
@@ -156,7 +162,7 @@ mod tests {
     fn the_list_the_search_and_the_query_agree() {
         let page = host::page_size().bytes();
         // Reservations on both sides keep other tests' mappings from merging with the subjects.
-        let window = crate::Window::reserve(5000 * page).unwrap();
+        let window = crate::Pages::reserve(5000 * page, 1).unwrap();
         let part =
             |first, pages| Span::new(window.span().start() + first * page, pages * page).unwrap();
         let subjects = [(part(1, 1), true), (part(2, 7), false), (part(9, 4321), true)];
@@ -164,8 +170,9 @@ mod tests {
             #[allow(unsafe_code, reason = "fills a window of its own")]
             // SAFETY: the part is inside the window, and unused.
             unsafe {
-                window.fill(span, crate::PageKind::Ordinary, None).unwrap()
+                crate::system::raw::protect(span, libc::PROT_READ | libc::PROT_WRITE).unwrap()
             };
+            crate::system::memory::fault_in(span, host::page_size()).unwrap();
         }
         let search = Search::tested().unwrap();
         assert!(search.at(part(9, 1).start(), true).is_some());

@@ -25,8 +25,7 @@ impl Search {
     pub(super) fn tested() -> Option<Self> {
         // Older kernels charge the growth before they refuse it. Under strict accounting that could
         // fail another process's call, and under a limit on data it is logged.
-        let is_strict = fs::read("/proc/sys/vm/overcommit_memory").ok()?.starts_with(b"2");
-        if is_strict || host::limit(rustix::process::Resource::Data).is_some() {
+        if host::never_overcommits() || host::limit(rustix::process::Resource::Data).is_some() {
             return None;
         }
         let page = host::page_size().bytes();

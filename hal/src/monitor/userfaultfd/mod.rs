@@ -1,5 +1,5 @@
 //! The kernel's own reports of released pages.
-#![allow(unsafe_code, reason = "its self-test leaks a page rather than hang")]
+#![allow(unsafe_code, reason = "its self-test leaks a page, and its thread closes descriptors")]
 
 mod reader;
 mod self_test;
@@ -13,7 +13,7 @@ use super::uffd::Descriptor;
 use crate::system::lock::locked;
 use crate::system::process::PerProcess;
 use crate::{Error, Process, Tracker};
-use reader::{Orders, Reader};
+use reader::{Reader, Shared};
 
 /// The process's one reader, and how many hold it.
 #[derive(Default)]
@@ -24,11 +24,11 @@ struct Users {
 
 /// A share in the process's userfaultfd, whose events go to the [`Tracker`].
 ///
-/// The first starts a thread. Dropping the last removes every watch, and ends the thread.
+/// The first starts two threads. Dropping the last removes every watch, and ends them.
 pub struct Userfaultfd {
     descriptor: Descriptor,
     is_probe_sound: bool,
-    orders: Arc<Orders>,
+    shared: Arc<Shared>,
     users: &'static Mutex<Users>,
     process: &'static Process,
 }
@@ -39,11 +39,14 @@ impl Userfaultfd {
         static USERS: PerProcess<Mutex<Users>> = PerProcess::new();
         let (process, users) = (Process::current()?, USERS.get_or_default()?);
         let (tracker, mut guard) = (Tracker::current()?, locked(users));
-        if guard.reader.as_ref().is_some_and(|reader| reader.orders.has_failed()) {
+        if guard.reader.as_ref().is_some_and(|reader| {
+            reader.shared.check();
+            reader.shared.is_lost()
+        }) {
             let remedy = "leave its descriptor open, and close every context to start it again";
             return Err(Error::system(
                 "use userfaultfd",
-                io::Error::other("its thread has failed"),
+                io::Error::other("it has failed, since the program has closed it"),
                 remedy,
             ));
         }
@@ -53,11 +56,11 @@ impl Userfaultfd {
                 "it needs Linux 5.11 (6.10 on Arm) and a container profile that allows it, so otherwise set monitor=fastest";
             Error::system("use userfaultfd", cause, remedy)
         })?;
-        let (descriptor, orders) = (reader.descriptor, Arc::clone(&reader.orders));
+        let (descriptor, shared) = (reader.shared.descriptor, Arc::clone(&reader.shared));
         let is_probe_sound = reader.is_probe_sound;
         guard.reader = Some(reader);
         guard.count += 1;
-        Ok(Self { descriptor, is_probe_sound, orders, users, process })
+        Ok(Self { descriptor, is_probe_sound, shared, users, process })
     }
 
     /// Has another copy of pindown give up its watch on `pages`, if none of its regions needs it.
@@ -79,10 +82,18 @@ impl Userfaultfd {
         self.descriptor.is_quiet() && !self.has_failed()
     }
 
-    /// Whether its thread has ended untold, so that it will never be quiet again.
+    /// Whether the program is known to have closed it, so that it will never be quiet again.
     #[inline]
     pub fn has_failed(&self) -> bool {
-        self.orders.has_failed()
+        self.shared.is_lost()
+    }
+
+    /// Finds out whether the program has closed it, and if so invalidates every region. Do not hold
+    /// the [`Tracker`]'s record meanwhile.
+    pub fn check(&self) {
+        if !self.process.is_inherited() {
+            self.shared.check();
+        }
     }
 }
 
@@ -92,7 +103,7 @@ impl Drop for Userfaultfd {
             let mut users = locked(self.users);
             users.count -= 1;
             if users.count == 0 {
-                users.reader = users.reader.take().and_then(|reader| reader.stop().err());
+                users.reader = None;
             }
         }
     }

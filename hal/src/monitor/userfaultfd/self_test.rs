@@ -10,7 +10,6 @@ use crate::monitor::uffd::{Descriptor, Report};
 use crate::system::memory::require_mapped;
 use crate::system::raw::RawPages;
 use crate::system::thread::Thread;
-use crate::system::thread::with_signals_blocked;
 
 /// How long each step may take.
 const MILLISECONDS: u32 = 10_000;
@@ -48,7 +47,7 @@ fn with_two_unmaps_pending(descriptor: Descriptor) -> io::Result<bool> {
             // Release and Acquire: the system call comes before the count.
             finished.fetch_add(1, Release);
         };
-        let thread = with_signals_blocked(|| Thread::spawn(c"pindown-test", unmap))?;
+        let thread = Thread::spawn(c"pindown-test", unmap)?;
         // Should another mapping fill the hole, the time has served as well.
         eventually(MILLISECONDS / 10, || require_mapped(span).is_err());
         io::Result::Ok((span, thread))

@@ -10,6 +10,7 @@ use pindown_core::Switch;
 use pindown_core::rails::Link;
 
 use super::{ForkSafety, failure, returned};
+use crate::system::descriptor::{Identity, above_standard_streams};
 use crate::{Error, error};
 
 const NO_DEVICE: &str = "load the card's driver and ib_uverbs, or choose another backend";
@@ -19,6 +20,8 @@ const NO_DEVICE: &str = "load the card's driver and ib_uverbs, or choose another
 pub(crate) struct Card {
     context: NonNull<sys::ibv_context>,
     name: String,
+    /// The descriptor through which the library gives the device its commands.
+    pub(super) commands: Identity,
 }
 
 impl Card {
@@ -46,8 +49,10 @@ impl Card {
 
 impl Drop for Card {
     fn drop(&mut self) {
-        // SAFETY: the context is ours, and is not used again.
-        unsafe { sys::ibv_close_device(self.context()) };
+        if self.commands.is_current() {
+            // SAFETY: the context is ours, and is not used again.
+            unsafe { sys::ibv_close_device(self.context()) };
+        }
     }
 }
 
@@ -55,6 +60,27 @@ fn port(context: *mut sys::ibv_context, number: u8) -> io::Result<sys::ibv_port_
     let mut port = sys::ibv_port_attr::default();
     // SAFETY: callers pass an open context, and the library fills at most the start of `port`.
     returned(unsafe { sys::ibv_query_port(context, number, (&raw mut port).cast()) }).map(|()| port)
+}
+
+/// The port's `active_speed_ex`, or 0. Only that field can say XDR.
+///
+/// The exported `ibv_query_port` stops short of it. The header's calls a function that is stored
+/// before the context, at a distance that is part of the library's ABI.
+fn extended_speed(context: *mut sys::ibv_context, number: u8) -> u32 {
+    type Query =
+        unsafe extern "C" fn(*mut sys::ibv_context, u8, *mut sys::ibv_port_attr, usize) -> i32;
+    const WORDS_BEFORE: usize = 40;
+    let (mut port, words) = (sys::ibv_port_attr::default(), context.cast::<usize>());
+    // SAFETY: callers pass an open context. An extended one ends a struct whose size comes just before.
+    unsafe {
+        let is_there = (*context).abi_compat.addr() == usize::MAX
+            && words.sub(1).read()
+                >= WORDS_BEFORE * size_of::<usize>() + size_of::<sys::ibv_context>();
+        let query =
+            is_there.then(|| words.sub(WORDS_BEFORE).cast::<Option<Query>>().read()).flatten();
+        query.map(|query| query(context, number, &mut port, size_of_val(&port)));
+    }
+    port.active_speed_ex
 }
 
 /// One port of an RDMA device.
@@ -73,15 +99,22 @@ pub struct Port {
 
 impl Port {
     pub(super) fn query(context: *mut sys::ibv_context, device: &str, number: u8) -> Option<Self> {
-        // By the bit that is set: SDR, DDR, QDR, FDR10, FDR, EDR, HDR and NDR, in Mbit/s for a lane.
-        const SPEEDS: [u32; 8] = [2500, 5000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000];
+        // By the bit that is set: SDR, DDR, QDR, FDR10, FDR, EDR, HDR, NDR and XDR, in Mbit/s for a lane.
+        const SPEEDS: [u32; 9] =
+            [2500, 5000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000, 200_000];
         const LANES: [u32; 5] = [1, 4, 8, 12, 2];
+        /// EFA and usNIC give their MTU as `max_msg_sz`. It bounds a datagram, and no RDMA transfer.
+        const LARGEST_MTU: u32 = 16 << 10;
         let (port, mut link) = (port(context, number).ok()?, Link::UNKNOWN);
-        let entry = |table: &[u32], bits: u8| {
+        let entry = |table: &[u32], bits: u32| {
             table.get(bits.trailing_zeros() as usize).copied().unwrap_or(0)
         };
-        link.bandwidth = entry(&SPEEDS, port.active_speed) * entry(&LANES, port.active_width);
-        link.max_piece = if port.max_msg_sz == 0 { link.max_piece } else { port.max_msg_sz };
+        let speed =
+            extended_speed(context, number).max(port.active_speed_ex).max(port.active_speed.into());
+        link.bandwidth = entry(&SPEEDS, speed) * entry(&LANES, port.active_width.into());
+        if port.max_msg_sz > LARGEST_MTU {
+            link.max_piece = port.max_msg_sz;
+        }
         Some(Self {
             device: device.into(),
             number,
@@ -183,10 +216,16 @@ impl List {
                 (device, CStr::from_ptr(sys::ibv_get_device_name(device)).to_string_lossy())
             };
             (name.to_string(), move || {
-                // SAFETY: the closure borrows the list, so the device is alive.
-                let context = NonNull::new(unsafe { sys::ibv_open_device(device) })
-                    .ok_or_else(|| failure(&format!("open {name}"), io::Error::last_os_error()))?;
-                Ok(Card { context, name: name.to_string() })
+                let open = || {
+                    // SAFETY: the closure borrows the list, so the device is alive.
+                    NonNull::new(unsafe { sys::ibv_open_device(device) })
+                        .ok_or_else(io::Error::last_os_error)
+                };
+                let context = above_standard_streams(open)
+                    .map_err(|cause| failure(&format!("open {name}"), cause))?;
+                // SAFETY: it was just made.
+                let commands = Identity::of(unsafe { context.as_ref() }.cmd_fd);
+                Ok(Card { context, name: name.to_string(), commands })
             })
         })
     }

@@ -8,6 +8,7 @@ use ibverbs_sys as sys;
 use pindown_core::{Access, Span, Switch};
 
 use super::{Verbs, returned};
+use crate::registrar::is_asked_to_hide;
 use crate::system::error::checked;
 use crate::system::lock::locked;
 use crate::system::memory::pointer_to;
@@ -75,10 +76,6 @@ pub(super) fn hides_pages(verbs: &Verbs) -> bool {
         is_split.ok()?
     };
     verbs.fork_safety == ForkSafety::Hidden || observe().unwrap_or_else(is_asked_to_hide)
-}
-
-pub(super) fn is_asked_to_hide() -> bool {
-    ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE"].iter().any(|name| std::env::var_os(name).is_some())
 }
 
 /// The library counts by address, and so skips a new mapping under a region that is still

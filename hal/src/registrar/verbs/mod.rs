@@ -3,6 +3,7 @@
 
 mod discovery;
 mod fork;
+mod refusal;
 
 pub use discovery::Port;
 pub use fork::ForkSafety;
@@ -97,6 +98,27 @@ impl Verbs {
         &self.fork_safety
     }
 
+    /// Whether a forked child lacks the pages that are registered. It is known once one has been.
+    pub(crate) fn hides_pages(&self) -> bool {
+        self.hides_pages.get() == Some(&true)
+    }
+
+    /// Whether the device says that it does atomics.
+    pub(crate) fn has_atomics(&self) -> bool {
+        // SAFETY: the domain is live.
+        let device = discovery::attributes(unsafe { self.domain.as_ref() }.context);
+        device.is_ok_and(|it| it.atomic_cap != sys::IBV_ATOMIC_NONE)
+    }
+
+    /// Fails in a forked child, or if the program has closed the device's descriptor. The library
+    /// would write its commands to whichever file has that number.
+    fn require_own(&self) -> Result<(), DeviceError> {
+        self.process.require_own_device()?;
+        self.own
+            .as_ref()
+            .map_or(Ok(()), |(card, _)| card.commands.checked().map(drop).map_err(device_error))
+    }
+
     fn register_raw(&self, pages: Span, access: Access) -> io::Result<NonNull<sys::ibv_mr>> {
         use sys::ibv_access_flags as Flags;
         let flags = [
@@ -120,8 +142,9 @@ impl Verbs {
 
 fn limits(context: *mut sys::ibv_context) -> Result<DeviceLimits, Error> {
     let device = discovery::attributes(context)?;
-    let largest = usize::try_from(device.max_mr_size).unwrap_or(usize::MAX);
-    Ok(DeviceLimits::new(device.max_mr.max(1) as usize, largest))
+    // A driver that leaves one at 0 knows of no limit.
+    let known = |most: u64| usize::try_from(most).ok().filter(|&it| it != 0).unwrap_or(usize::MAX);
+    Ok(DeviceLimits::new(known(device.max_mr.max(0) as u64), known(device.max_mr_size)))
 }
 
 pub(crate) fn failure(action: &str, cause: io::Error) -> Error {
@@ -141,12 +164,11 @@ impl Registrar for Verbs {
     type Key = Keys;
 
     fn register(&self, pages: Span, access: Access) -> Result<Keys, DeviceError> {
-        self.process.require_own_device()?;
+        self.require_own()?;
         let hides_pages = *self.hides_pages.get_or_init(|| fork::hides_pages(self));
-        let region = self.register_raw(pages, access).map_err(|cause| {
-            // Hiding a hole fails first, and with the code for "out of memory".
-            require_mapped(pages).err().unwrap_or(device_error(cause))
-        })?;
+        let region = self
+            .register_raw(pages, access)
+            .map_err(|cause| refusal::meaning(cause, pages, access))?;
         // SAFETY: it was just made.
         let sys::ibv_mr { lkey, rkey, .. } = *unsafe { region.as_ref() };
         let keys = Keys { lkey: lkey.into(), rkey: rkey.into(), handle: region.as_ptr().cast() };
@@ -159,7 +181,7 @@ impl Registrar for Verbs {
     }
 
     unsafe fn deregister(&self, keys: Keys, _: Span) -> Result<(), DeviceError> {
-        self.process.require_own_device()?;
+        self.require_own()?;
         // SAFETY: the caller promises that the handle is a live `ibv_mr`.
         returned(unsafe { sys::ibv_dereg_mr(keys.handle.cast()) }).map_err(device_error)
     }
@@ -171,7 +193,7 @@ impl Registrar for Verbs {
     fn limits(&self) -> DeviceLimits {
         let mut limits = self.limits;
         // Hiding a region splits its mapping in three.
-        if self.fork_safety == ForkSafety::Hidden || fork::is_asked_to_hide() {
+        if self.fork_safety == ForkSafety::Hidden || super::is_asked_to_hide() {
             limits.max_regions = limits.max_regions.min(crate::host::max_map_count() / 4);
         }
         limits
@@ -184,7 +206,7 @@ impl Drop for Verbs {
         // SAFETY: the domain is ours, and is not used again.
         let free = || unsafe { sys::ibv_dealloc_pd(self.domain.as_ptr()) } == 0;
         // A forked child shares the parent's objects. A domain that is still in use needs its card.
-        if self.process.is_inherited() || !free() {
+        if self.process.is_inherited() || !own.0.commands.is_current() || !free() {
             std::mem::forget(own);
         }
     }

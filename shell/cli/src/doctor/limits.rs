@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use pindown::{Settings, SharedPool};
-use pindown_hal::{FileSystem, host};
+use pindown_hal::{FileSystem, MemoryLimits, host};
 
 use super::{Finding, Status};
 use crate::size::roughly;
@@ -17,6 +17,7 @@ pub(super) fn all(settings: &Settings) -> Vec<Finding> {
         .unwrap_or(0);
     vec![
         memlock(),
+        cgroup(),
         huge_pages(),
         shared_space(settings, pool),
         sysv(pool.max(settings.symmetric_size as u64)),
@@ -36,6 +37,13 @@ fn memlock() -> Finding {
         format_args!("only {} can be pinned at a time", roughly(limit as u64)),
     );
     finding.unless(limit >= host::physical_bytes() / 16, Status::Problem, fix)
+}
+
+fn cgroup() -> Finding {
+    let limit = MemoryLimits::current().lowest().map(|limit| roughly(limit as u64));
+    let found =
+        limit.map(|limit| format!("{limit} of memory, of which three quarters may be pinned"));
+    Finding::ok("cgroup", found.as_deref().unwrap_or("no limit on memory"))
 }
 
 fn huge_pages() -> Finding {

@@ -67,7 +67,9 @@ fn backend(settings: &Settings) -> Result<&'static str, String> {
     let mut plain = settings.clone();
     (plain.monitor, plain.use_mem_hooks) = (Monitor::None, Switch::Off);
     (plain.leave_pinned, plain.leave_pinned_pipeline) = (Switch::Off, Switch::Off);
-    Context::open(&plain).map(|it| it.device().backend()).map_err(|error| error.to_string())
+    crate::device::open(&mut plain)
+        .map(|(it, _)| it.device().backend())
+        .map_err(|error| error.to_string())
 }
 
 fn trial(

@@ -1,7 +1,7 @@
 //! What is found out by trying it.
 
 use pindown::{Access, Backend, Context, Error, Monitor, Settings, SharedPool, ShmBackend, Switch};
-use pindown_hal::{Pages, host};
+use pindown_hal::{Loopback, Pages, host, lacks_atomics};
 
 use super::{Finding, Status};
 
@@ -16,8 +16,9 @@ pub(super) fn all(settings: &Settings) -> Vec<Finding> {
         findings.push(of_trial(
             format!("backend {backend}"),
             is_needed,
-            outcome.map(|()| "registers memory"),
+            outcome.as_ref().map(|_| "registers memory").map_err(Error::clone),
         ));
+        findings.extend(outcome.iter().filter(|_| backend == Backend::Verbs).flat_map(abilities));
     }
     findings.push(fork_safety(settings));
     findings.extend(super::monitors::all(settings));
@@ -84,14 +85,25 @@ fn devices() -> Vec<Finding> {
     }]
 }
 
-fn try_backend(backend: Backend, user: &Settings) -> Result<(), Error> {
+fn try_backend(backend: Backend, user: &Settings) -> Result<Context, Error> {
     let mut settings = Settings::default();
     (settings.backend, settings.monitor, settings.fork_support) =
         (backend, Monitor::None, user.fork_support);
     settings.device = user.device.clone().filter(|_| backend == Backend::Verbs);
     let (context, page) = (Context::open(&settings)?, Pages::new(1)?);
     drop(context.pin(page.start().as_ptr(), 1, Access::LOCAL_WRITE)?);
-    Ok(())
+    Ok(context)
+}
+
+/// What a card that registers memory cannot do.
+fn abilities(context: &Context) -> Vec<Finding> {
+    let self_test = Loopback::new(context.device()).err();
+    let self_test = self_test.map(|error| Finding::failed("self-test", Status::Note, &error));
+    let atomics = lacks_atomics(context.device()).then(|| {
+        let fix = "do them in software, since a symmetric heap's keys do not allow them";
+        Finding::ok("atomics", "the device has none").unless(false, Status::Note, fix)
+    });
+    self_test.into_iter().chain(atomics).collect()
 }
 
 fn fork_safety(settings: &Settings) -> Finding {

@@ -43,9 +43,9 @@ pub(crate) fn run(options: &Options, mut settings: Settings) -> anyhow::Result<(
     ensure!(options.sizes.len() <= MAX_SIZES, "--sizes takes at most {MAX_SIZES} sizes");
     options.device.apply(&mut settings);
     settings.rails = options.rails.or(settings.rails);
-    let context = Context::open(&settings)?;
+    let (context, note) = device::open(&mut settings)?;
     let mut sender = Sender::new(&context)?;
-    let mut notes = Vec::new();
+    let mut notes = Vec::from_iter(note);
     let wanted = rows_that_fit(&options.sizes, &context, &mut notes)?;
 
     let count = wanted.len();

@@ -18,7 +18,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context as _, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use pindown::{Context, Monitor, Settings};
+use pindown::{Monitor, Settings};
 
 use crate::device;
 use report::{Column, Outcome, Report};
@@ -64,7 +64,7 @@ pub(crate) fn work(options: &Options) -> anyhow::Result<()> {
 
 pub(crate) fn run(options: &Options, mut settings: Settings) -> anyhow::Result<()> {
     options.apply(&mut settings);
-    let context = Context::open(&settings)?;
+    let (context, note) = device::open(&mut settings)?;
     let (selected, backend) = (context.statistics()?.monitor, context.device().backend());
     let mut monitors =
         vec![Monitor::Layered, Monitor::Userfaultfd, Monitor::Hooks, Monitor::Both, Monitor::None];
@@ -79,7 +79,7 @@ pub(crate) fn run(options: &Options, mut settings: Settings) -> anyhow::Result<(
         progress.inc(1);
         (monitor, column)
     });
-    let report = Report::new(&context, selected, columns.collect())?;
+    let report = Report::new(&context, selected, note, columns.collect())?;
     drop(progress);
 
     let printed = report.write(&mut io::stdout().lock(), options.json);
@@ -88,6 +88,7 @@ pub(crate) fn run(options: &Options, mut settings: Settings) -> anyhow::Result<(
         stale == 0,
         "{stale} cases left a stale key under {selected}; use another monitor on this host"
     );
+    ensure!(report.has_run(), "the check of {selected} could not run; see the notes");
     ensure!(report.passed, "the check of {selected} did not finish; see the notes");
     Ok(printed?)
 }

@@ -60,6 +60,7 @@ impl Report {
     pub(super) fn new(
         context: &Context,
         selected: Monitor,
+        note: Option<String>,
         columns: Vec<(Monitor, Column)>,
     ) -> anyhow::Result<Self> {
         let mut report = Self {
@@ -71,7 +72,7 @@ impl Report {
             cases: cases::all()
                 .map(|case| Row { case: case.name(), results: BTreeMap::new() })
                 .collect(),
-            notes: context.statistics()?.fallbacks,
+            notes: note.into_iter().chain(context.statistics()?.fallbacks).collect(),
         };
         for (monitor, column) in columns {
             let (results, rest, reason) = match column {
@@ -90,9 +91,14 @@ impl Report {
                     .extend(note.map(|remark| format!("{} under {monitor}: {remark}", row.case)));
             }
         }
-        let has_run = report.count(Outcome::Ok) + report.count(Outcome::PerUse) != 0;
-        report.passed = has_run && report.count(Outcome::Stale) + report.count(Outcome::Error) == 0;
+        let has_sound_case = report.count(Outcome::Ok) + report.count(Outcome::PerUse) != 0;
+        report.passed =
+            has_sound_case && report.count(Outcome::Stale) + report.count(Outcome::Error) == 0;
         Ok(report)
+    }
+
+    pub(super) fn has_run(&self) -> bool {
+        self.count(Outcome::Unsupported) != self.cases.len()
     }
 
     /// Under the selected monitor.
@@ -127,6 +133,7 @@ impl Report {
                 "\nPassed: no stale key under {} outside its blind spots.",
                 self.monitor
             ),
+            false if !self.has_run() => writeln!(out, "\nNot checked: no case can run here."),
             false => writeln!(out, "\nFAILED under {}.", self.monitor),
         }
     }

@@ -4,6 +4,10 @@
 //! that memory first runs the [`Host`]'s barrier, so the reader itself never fences.
 #![allow(unsafe_code, reason = "only the embedder knows that a number has one user")]
 
+mod per_reader;
+
+pub(crate) use per_reader::PerReader;
+
 use crate::base::error::Limit;
 use crate::{DeviceError, Span};
 
@@ -55,6 +59,10 @@ pub unsafe trait Host: Sync {
     fn is_inherited(&self) -> bool {
         false
     }
+
+    /// Hears that a cache is about to register. A host with several caches can have the others
+    /// [`collect`](crate::cache::Cache::collect), so that freed memory does not stay pinned there.
+    fn before_registering(&self) {}
 
     /// Unpins something else for a cache that has met `limit` and has nothing left to evict.
     /// Returns whether it did.
