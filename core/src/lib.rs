@@ -68,7 +68,7 @@ pub mod unstable {
     pub use crate::base::error::Explain;
     pub use crate::base::gaps::gaps;
     pub use crate::base::size::{parse_shmem_size, parse_size};
-    pub use crate::cache::hosted::{collect_invalidated, pin_owned};
+    pub use crate::cache::hosted::{batch_error, collect_invalidated, pin_owned};
     pub use crate::heap::concurrent::{Concurrent, Freed, Keeping, Resized};
     pub use crate::heap::relocate::relocate;
     pub use crate::heap::sizing::Sizing;

@@ -320,6 +320,8 @@ static void *outlive_main(void *unused)
 static void end_main_first(void)
 {
     pthread_t thread;
+    /* The program's threads may have names like pindown's. */
+    CHECK(!pthread_setname_np(pthread_self(), "pindown-user"));
     CHECK(dup2(ends[1], 1) == 1 && !setvbuf(stdout, NULL, _IOFBF, 0));
     start();
     CHECK(!use(buffer, 1) && !atexit(say_goodbye) && !pthread_create(&thread, NULL, outlive_main, NULL));

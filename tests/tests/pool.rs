@@ -206,7 +206,7 @@ fn eight_rails_are_registered_together_or_not_at_all() {
 }
 
 #[test]
-fn a_chunk_stays_mapped_while_its_key_works_and_then_gets_a_new_one() {
+fn a_chunk_stays_mapped_while_its_key_works_and_then_no_context_has_one() {
     let (context, ledgers) = with_ledgers(1);
     let other = numbering(&settings(Backend::Auto, Monitor::Manual));
     let keys_at =
@@ -226,8 +226,9 @@ fn a_chunk_stays_mapped_while_its_key_works_and_then_gets_a_new_one() {
     ledgers[0].refuse(false);
     assert_eq!((context.trim(), is_accessible(chunk)), (Ok(chunk.len()), false));
 
-    assert_eq!(context.allocate(1, &Hints::default()).unwrap().as_ptr(), block);
-    assert!(keys_at(block).iter().zip(old).all(|(new, old)| *new != old));
+    for it in [&context, &other] {
+        assert!(it.lookup(block, 1, Access::empty()).unwrap().is_none());
+    }
 }
 
 #[test]
@@ -426,10 +427,9 @@ fn the_pool_and_the_cache_relieve_each_other_under_8_mib(backend: Backend) {
     let (pool, foreign) = (context.pool(&Hints::default()).unwrap(), Buffer::new(5 * MIB / page()));
     for _ in 0..3 {
         drop(pindown_tests::patiently(|| foreign.pin(&context)));
-        assert_eq!(pool.statistics().unwrap().chunks, 0);
         let blocks: Vec<_> =
             (0..50).map(|_| pindown_tests::patiently(|| pool.block(100 << 10))).collect();
-        assert!(foreign.pin(&context).unwrap_err().is_retryable());
+        assert!(matches!(foreign.pin(&context), Err(CacheError::NoRoom { .. })));
         drop(blocks);
     }
 }

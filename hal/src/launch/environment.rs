@@ -124,11 +124,11 @@ pub fn local_place(stated: Option<usize>) -> Result<Option<(usize, usize)>, Erro
 /// What tells this job from the user's others, where the variables of `JOB` do not.
 fn further_id() -> Result<Option<String>, Error> {
     let launcher = starter().map(|[name, _]| name);
-    let is_torch = launcher.is_none_or(|name| name == TORCHRUN)
-        && variable("TORCHELASTIC_RUN_ID").or(variable("MASTER_PORT")).is_some();
-    if is_torch || is_in_slurm_step() || variable("PMIX_NAMESPACE").is_some() {
+    if variable("PMIX_NAMESPACE").is_some() {
         return Ok(None);
     }
+    let is_torch = launcher.is_none_or(|name| name == TORCHRUN)
+        && variable("TORCHELASTIC_RUN_ID").or(variable("MASTER_PORT")).is_some();
     // A job's id is unique only within its instance of Flux.
     let flux = || {
         let instance = variable("FLUX_URI").unwrap_or_default().into_bytes();
@@ -139,11 +139,13 @@ fn further_id() -> Result<Option<String>, Error> {
     let proxy = || variable("PMI_PORT").or_else(|| proxy::identity(number("PMI_FD")?));
     let id = match launcher {
         Some(HYDRA) => proxy(),
+        Some(name) if name.starts_with("SLURM") => None,
+        _ if is_torch || is_in_slurm_step() => variable("PALS_APID").or_else(flux),
         _ => variable("PALS_APID").or_else(flux).or_else(proxy),
     };
     let rank = || RANKS.into_iter().find(|name| variable(name).is_some());
     match launcher.filter(|name| !name.starts_with("SLURM")).or_else(rank) {
-        Some(name) if id.is_none() => Err(error!(
+        Some(name) if id.is_none() && !is_torch && !is_in_slurm_step() => Err(error!(
             InvalidInput,
             "the launcher has set {name}, but nothing that tells this job from your others",
             "set job to the same text in all of its processes"

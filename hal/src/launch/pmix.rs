@@ -10,7 +10,7 @@ use std::{ptr, slice};
 
 use pindown_core::symmetric::Exchange;
 
-use crate::system::descriptor::above_standard_streams;
+use crate::system::streams::above_standard_streams;
 use crate::{Error, Process, error};
 
 // From pmix_common.h. The PMIx standard fixes these and the structs.

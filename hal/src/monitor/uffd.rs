@@ -95,7 +95,8 @@ impl Descriptor {
     /// The kernel refuses this request with `EAGAIN` from before a watched range is released until
     /// the event has been read, and otherwise gets as far as objecting to the empty range.
     ///
-    /// It is part of a hit, so the descriptor is not checked. No other file knows the request.
+    /// It is part of a hit, so the descriptor is not checked. Another file with its number
+    /// does not act on the request, but may seem quiet until the reader or a miss notices.
     #[inline]
     pub(super) fn is_quiet(self) -> bool {
         static EMPTY: uffdio_writeprotect =

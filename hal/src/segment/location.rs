@@ -11,7 +11,8 @@ use pindown_core::shared::{Backing, SegmentDescriptor};
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::shm;
 
-use crate::system::descriptor::{KeptFile, above_standard_streams};
+use crate::system::descriptor::KeptFile;
+use crate::system::streams::above_standard_streams;
 use crate::{Error, error, host};
 
 /// Where Linux keeps the objects of `shm_open`.

@@ -12,7 +12,6 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use linux_raw_sys::general::{F_GETSIG, F_SETSIG};
-use rustix::fs::{Mode, OFlags};
 use rustix::process::Resource;
 
 use crate::host;
@@ -80,7 +79,7 @@ fn tag_of(number: RawFd) -> usize {
     unsafe { raw(libc::SYS_fcntl, [number as usize, F_GETSIG as usize]) }.unwrap_or(0)
 }
 
-fn inode_of(number: RawFd) -> Option<(u64, u64)> {
+pub(super) fn inode_of(number: RawFd) -> Option<(u64, u64)> {
     // SAFETY: the number is not -1, and asking about one that is closed only fails.
     let file = (number >= 0).then(|| unsafe { BorrowedFd::borrow_raw(number) })?;
     rustix::fs::fstat(file).ok().map(|status| (status.st_dev, status.st_ino))
@@ -106,7 +105,7 @@ impl KeptFile {
         }))
     }
 
-    fn in_place(file: OwnedFd) -> Self {
+    pub(super) fn in_place(file: OwnedFd) -> Self {
         Self { identity: Identity::of(file.as_raw_fd()), file: ManuallyDrop::new(file.into()) }
     }
 
@@ -129,16 +128,4 @@ impl Drop for KeptFile {
             unsafe { ManuallyDrop::drop(&mut self.file) };
         }
     }
-}
-
-/// Runs `open` so that no descriptor that it makes becomes a standard stream, where another thread's
-/// `printf` would write to it. Meanwhile the closed streams are files that refuse as closed ones do.
-pub(crate) fn above_standard_streams<T>(open: impl FnOnce() -> T) -> T {
-    let plug = |number| {
-        inode_of(number).is_none().then_some(())?;
-        let file = rustix::fs::open(c"/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-        file.ok().map(KeptFile::in_place)
-    };
-    let _plugs = [0, 1, 2].map(plug);
-    open()
 }

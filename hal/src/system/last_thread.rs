@@ -12,7 +12,7 @@ use procfs_core::process::Stat;
 use super::thread::Thread;
 
 /// How the names start of the threads that are not the program's: any pindown's, and io_uring's.
-const HELPERS: [&str; 2] = ["pindown-", "iou-"];
+const HELPERS: [&str; 4] = ["pindown-keeper", "pindown-monitor", "iou-wrk-", "iou-sqp-"];
 
 /// Exits as libc would if none of the program's threads is left. Returns whether it has begun to.
 ///

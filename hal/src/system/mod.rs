@@ -14,4 +14,5 @@ pub(crate) mod process;
 pub(crate) mod raw;
 pub(crate) mod stack;
 pub(crate) mod storage;
+pub(crate) mod streams;
 pub(crate) mod thread;

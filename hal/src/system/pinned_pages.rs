@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::{mem, ptr};
 
 use crate::host;
-use crate::system::descriptor::above_standard_streams;
 use crate::system::raw::{RawPages, protect, raw};
+use crate::system::streams::above_standard_streams;
 
 /// Whether `mprotect` and then a store take a page from under its key. In doubt, they do.
 ///

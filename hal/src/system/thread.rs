@@ -46,11 +46,18 @@ impl Thread {
         }
     }
 
-    /// Starts a thread that may run the program's code: it has the usual stack, and takes signals.
+    /// Starts a thread that may run the program's code: it has the usual stack, and takes the
+    /// signals that ask a process to end.
     pub(crate) fn spawn_ordinary(name: &'static CStr, work: fn()) -> io::Result<Self> {
         let work = move || {
-            // SAFETY: zeros are an empty set, which the call only reads.
-            unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &mem::zeroed(), ptr::null_mut()) };
+            // SAFETY: zeros are an empty set, and the calls touch nothing else.
+            unsafe {
+                let mut signals = mem::zeroed();
+                for signal in [libc::SIGTERM, libc::SIGINT, libc::SIGHUP, libc::SIGQUIT] {
+                    libc::sigaddset(&mut signals, signal);
+                }
+                libc::pthread_sigmask(libc::SIG_UNBLOCK, &signals, ptr::null_mut());
+            }
             work();
         };
         // SAFETY: null stands for the default attributes.

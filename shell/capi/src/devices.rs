@@ -31,7 +31,8 @@ impl From<pindown::Keys> for Keys {
 
 /// The program's own way of registering memory. Any thread may call it, and several at once.
 /// Both functions return 0 or an errno value. ENOMEM means: evict something and try again.
-/// Of this library, they may call pindown_invalidate.
+/// Of this library, they may call pindown_invalidate. Where a fork hides or takes pinned pages, a fork
+/// handler calls deregister_range: install any handler that locks your registrar before pindown_open.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Callbacks {

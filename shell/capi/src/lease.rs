@@ -224,13 +224,23 @@ unsafe extern "C" fn pindown_pin_batch(
                 Ticket::new(handle, lease).map(|it| _ = place.write(it))
             })
         };
-        buffers.chunks(BATCH).zip(out.chunks_mut(BATCH)).try_for_each(pin).inspect_err(|_| {
-            for place in out {
-                // SAFETY: every one has been written.
-                pindown_unpin(context, Some(unsafe { place.assume_init_mut() }));
-                place.write(Ticket::NONE);
+        let mut pin_in_parts = |part: usize| {
+            buffers.chunks(part).zip(out.chunks_mut(part)).try_for_each(pin).inspect_err(|_| {
+                for place in &mut *out {
+                    // SAFETY: every one has been written.
+                    pindown_unpin(context, Some(unsafe { place.assume_init_mut() }));
+                    place.write(Ticket::NONE);
+                }
+            })
+        };
+        match pin_in_parts(BATCH) {
+            // Only the whole batch can tell whether its own leases are what is in the way.
+            Err(failure) if failure.is(libc::EAGAIN) && count > BATCH => {
+                reserve::require(count.saturating_mul(size_of::<(Request, Lease<'_>)>()))?;
+                pin_in_parts(count)
             }
-        })
+            outcome => outcome,
+        }
     })
 }
 

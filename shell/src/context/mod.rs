@@ -11,6 +11,7 @@ pub use statistics::Statistics;
 use std::sync::Arc;
 
 use pindown_core::rails::Network;
+use pindown_core::unstable::batch_error;
 use pindown_hal::{MemoryLimits, error, with_ample_stack};
 
 use crate::caches::{self, Cache, User};
@@ -146,10 +147,16 @@ impl Context {
     /// Pins every one of `requests` or none, with at most one system call for all the hits.
     pub fn pin_batch(&self, requests: &[Request]) -> Result<Vec<Lease<'_>>, CacheError> {
         let mut leases = Vec::with_capacity(requests.len());
-        self.caches.first().pin_batch(readers::assigned(), requests, |request, lease| {
+        let cache = self.caches.first();
+        let outcome = cache.pin_batch(readers::assigned(), requests, |request, lease| {
             leases.push(Lease::new(lease, &self.caches, request));
-        })?;
-        Ok(leases)
+        });
+        let Err(error) = outcome else { return Ok(leases) };
+        let identity =
+            |it: &Lease<'_>| (it.region().start(), it.region().len(), it.access().bits());
+        leases.sort_unstable_by_key(identity);
+        leases.dedup_by_key(|it| identity(it));
+        Err(batch_error(cache, error, leases.iter().map(Lease::region)))
     }
 
     /// Leases a region that covers the buffer, if there is one. It never registers.

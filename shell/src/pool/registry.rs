@@ -69,7 +69,11 @@ impl Pools {
     #[inline]
     pub(crate) fn free(&self, caches: &Caches, address: usize) -> Result<(), Error> {
         match self.holding(address) {
-            Some(store) => store.free(caches, address),
+            Some(store) => store.free(caches, address).or_else(|error| {
+                // A mark that is read without the lock may by then be another chunk's.
+                let owner = self.iter().find(|it| !Arc::ptr_eq(it, store) && it.has(address));
+                owner.ok_or(error)?.free(caches, address)
+            }),
             None if address == 0 => Ok(()),
             None if caches.process.is_inherited() => Err(CacheError::Inherited.into()),
             None => Err(heap::Error::Foreign.into()),

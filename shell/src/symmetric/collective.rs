@@ -90,10 +90,8 @@ impl LocalHeap {
             Ok(heap.ok_or(OutOfMemory { bytes })?)
         };
         // SAFETY: the heap keeps its storage to itself.
-        Ok(Self {
-            heap: unsafe { WithStorage::new(bytes, InChild::Copied, make) }?.into(),
-            was_refused,
-        })
+        let heap = unsafe { WithStorage::new(bytes, InChild::Copied, make) }?.into();
+        Ok(Self { heap, was_refused })
     }
 }
 

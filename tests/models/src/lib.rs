@@ -10,6 +10,8 @@ pub mod descriptors;
 pub mod heap;
 #[cfg(target_pointer_width = "64")]
 pub mod parsers;
+#[cfg(target_pointer_width = "64")]
+pub mod pool;
 pub mod rails;
 pub mod rig;
 pub mod shared;

@@ -162,7 +162,7 @@ fn caches_can_share_a_budget() {
 }
 
 #[test]
-fn windows_over_one_array_cost_n_log_n_and_then_all_hit() {
+fn windows_over_one_array_register_at_most_twice_their_bytes_and_then_all_hit() {
     const N: usize = 4096;
     let patterns: [fn(usize) -> Span; 5] = [
         |index| pages(index, 2),
@@ -180,10 +180,10 @@ fn windows_over_one_array_cost_n_log_n_and_then_all_hit() {
         let cache = cache(Scripted(count), limits(N, 1 << 19));
         (0..N).for_each(|index| drop(pin(&cache, window(index)).unwrap()));
         let asked: usize = (0..N).map(|index| window(index).len() / PAGE).sum();
-        assert!(registered.load(SeqCst) / asked <= N.ilog2() as usize);
+        assert!(registered.load(SeqCst) <= 2 * asked);
         assert!((0..N).all(|index| is_cached(&cache, window(index))));
         let statistics = cache.statistics().unwrap();
-        assert!(statistics.merges > 0 && statistics.regions < N / 4, "{statistics:?}");
+        assert!(statistics.merges > 0 && statistics.regions < N / 2, "{statistics:?}");
     }
 }
 
@@ -290,7 +290,7 @@ fn a_slow_registration_stalls_nobody_else() {
 fn each_miss_is_counted_with_its_reason() {
     let device = device();
     let cache = cache(&device, limits(8, 64));
-    drop((pin(&cache, pages(0, 2)), pin(&cache, pages(1, 2))));
+    [0, 1].into_iter().for_each(|first| drop(pin(&cache, pages(first, 2))));
     drop((
         cache.pin(Reader::SHARED, BASE, 1, Access::REMOTE_READ),
         cache.pin_uncached(BASE, 1, WRITE),

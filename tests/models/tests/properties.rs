@@ -73,3 +73,9 @@ fn plans_and_pipelines_tile_their_messages_and_leak_nothing() {
 fn settings_read_back_what_they_show() {
     for_random_scripts(200, pindown_models::parsers::check);
 }
+
+#[test]
+#[cfg(target_pointer_width = "64")]
+fn a_pool_stays_within_three_times_its_peak() {
+    for_random_scripts(150, pindown_models::pool::check);
+}

@@ -56,6 +56,25 @@ fn a_live_holder_of_the_lock_is_waited_for_and_never_repaired() {
 }
 
 #[test]
+fn after_one_refusal_a_full_heap_refuses_without_a_sweep_and_still_takes_frees() {
+    for strategy in STRATEGIES {
+        let node = Node::formatted(strategy);
+        let test = |heap: &shared::Heap<'_, Process<'_>>| {
+            let allocate = |size| heap.allocate(reader(0), size, 1);
+            let blocks: Vec<_> = std::iter::from_fn(|| allocate(64).ok()).collect();
+            for block in blocks.into_iter().step_by(20).take(50) {
+                heap.free(reader(0), block).unwrap();
+                // A sweep would take the lock, which is two stores, and then count anew.
+                let stores = node.film(|| assert!(allocate(64 << 10).is_err())).len();
+                assert!(stores <= 2, "{stores}");
+                allocate(64).unwrap();
+            }
+        };
+        node.join(test).unwrap();
+    }
+}
+
+#[test]
 fn the_first_root_of_a_name_wins_and_there_are_sixteen() {
     let test = |heap: &shared::Heap<'_, Process<'_>>| {
         let [first, second] = [(); 2].map(|()| heap.allocate(reader(0), 1, 1).unwrap());

@@ -88,8 +88,7 @@ impl Userfaultfd {
         self.shared.is_lost()
     }
 
-    /// Finds out whether the program has closed it, and if so invalidates every region. Do not hold
-    /// the [`Tracker`]'s record meanwhile.
+    /// Finds out whether the program has closed it, and if so invalidates every region.
     pub fn check(&self) {
         if !self.process.is_inherited() {
             self.shared.check();

@@ -15,6 +15,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::time::Instant;
 
 use pindown_core::Span;
 use pindown_core::journal::Event;
@@ -56,12 +57,11 @@ impl Shared {
     }
 
     /// Looks whether the program has closed the descriptor. If so, every region is invalidated, and
-    /// the threads end. The caller must not hold the record.
+    /// the threads end.
     pub(super) fn check(&self) {
         if !self.is_lost() && !self.descriptor.0.is_current() {
             self.is_lost.store(true, Release);
             self.tracker.journal().record(Event::Suspected(Span::ALL));
-            self.tracker.watch_with(None);
             self.order_stop();
         }
     }
@@ -135,10 +135,10 @@ impl Reader {
 impl Drop for Reader {
     fn drop(&mut self) {
         let shared = &self.shared;
-        // First, so that no hook starts a watch behind the sweep.
-        shared.tracker.watch_with(None);
         let is_read = shared.has_started.load(Acquire) && !shared.is_lost();
         let last_page = is_read.then(|| {
+            // First, so that no hook starts a watch behind the sweep.
+            shared.tracker.watch_with(None);
             self.unwatch_all();
             self_test::watched_page(shared.descriptor, 1).ok()
         });
@@ -178,12 +178,21 @@ fn read(shared: &Shared) {
     let Shared { descriptor, tracker, .. } = *shared;
     let has_own_table = keep_only(descriptor.0.number() as usize);
     shared.has_started.store(true, Release);
-    let mut is_last_page_read = false;
+    let (mut is_last_page_read, mut round_start) = (false, Instant::now());
     loop {
         let is_stopping = is_last_page_read || shared.is_stopping.load(Acquire);
         let waited = descriptor.wait(if is_stopping { 0 } else { ROUND_MILLISECONDS });
         if !has_own_table && !descriptor.0.is_current() {
-            return shared.check();
+            shared.check();
+            return tracker.watch_with(None);
+        }
+        if round_start.elapsed().as_millis() >= ROUND_MILLISECONDS as u128 {
+            round_start = Instant::now();
+            // The path leads through the first thread's table, so this fails once that thread has ended.
+            let found = rustix::fs::stat(&shared.path).ok().map(|it| (it.st_dev, it.st_ino));
+            if found != descriptor.0.inode() {
+                shared.wake_keeper();
+            }
         }
         // `poll` fails if the limit on descriptors is 0, and then the probe has to do.
         if waited.unwrap_or_else(|_| (host::nap(u32::MAX), !descriptor.is_quiet()).1) {
@@ -219,16 +228,15 @@ fn read(shared: &Shared) {
                 None
             });
         } else if is_stopping {
+            if shared.is_lost() {
+                // A copy of the descriptor may live on in a child that ran no fork handler.
+                tracker.await_record().give_up(Span::ALL);
+                tracker.watch_with(None);
+            }
             if descriptor.is_quiet() {
                 return;
             }
             std::thread::yield_now();
-        } else {
-            // The path leads through the first thread's table, so this fails once that thread has ended.
-            let found = rustix::fs::stat(&shared.path).ok().map(|it| (it.st_dev, it.st_ino));
-            if found != descriptor.0.inode() {
-                shared.wake_keeper();
-            }
         }
     }
 }

@@ -10,7 +10,8 @@ use pindown_core::Switch;
 use pindown_core::rails::Link;
 
 use super::{ForkSafety, failure, returned};
-use crate::system::descriptor::{Identity, above_standard_streams};
+use crate::system::descriptor::Identity;
+use crate::system::streams::above_standard_streams;
 use crate::{Error, error};
 
 const NO_DEVICE: &str = "load the card's driver and ib_uverbs, or choose another backend";

@@ -1,0 +1,84 @@
+/* Preloaded, it makes Soft-RoCE answer as the driver that TEST_DRIVER names: efa, mana, bnxt_re, iwarp,
+ * xdr or grh. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <infiniband/verbs.h>
+#include <stdlib.h>
+#include <string.h>
+
+#undef ibv_query_port
+#define REAL(name) ((__typeof__(name) *)dlvsym(RTLD_NEXT, #name, "IBVERBS_1.1"))
+
+static int is(const char *driver)
+{
+    const char *chosen = getenv("TEST_DRIVER");
+    return chosen && !strcmp(chosen, driver);
+}
+
+static void *refuse(int code)
+{
+    errno = code;
+    return NULL;
+}
+
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *address, size_t length, uint64_t iova,
+                                unsigned access)
+{
+    if ((is("efa") || is("mana")) && access & IBV_ACCESS_REMOTE_ATOMIC)
+        return refuse(is("efa") ? EOPNOTSUPP : EINVAL);
+    __typeof__(ibv_reg_mr_iova2) *real = dlsym(RTLD_NEXT, "ibv_reg_mr_iova2");
+    struct ibv_mr *region = real(domain, address, length, iova, access);
+    return !region && errno == ENOMEM && is("bnxt_re") ? refuse(EFAULT) : region;
+}
+
+int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *device)
+{
+    int code = REAL(ibv_query_device)(context, device);
+    if (is("efa"))
+        device->atomic_cap = IBV_ATOMIC_NONE;
+    return code;
+}
+
+int ibv_query_port(struct ibv_context *context, uint8_t number, struct _compat_ibv_port_attr *result)
+{
+    int code = REAL(ibv_query_port)(context, number, result);
+    struct ibv_port_attr *port = (struct ibv_port_attr *)result;
+    if (is("efa"))
+        port->max_msg_sz = 8928;
+    if (is("xdr"))
+        port->active_speed = 128, port->active_width = 2;
+    if (is("grh"))
+        port->link_layer = IBV_LINK_LAYER_INFINIBAND, port->flags |= IBV_QPF_GRH_REQUIRED;
+    return code;
+}
+
+static int (*extended_query)(struct ibv_context *, uint8_t, struct ibv_port_attr *, size_t);
+
+/* Older headers lack active_speed_ex, which follows port_cap_flags2. */
+static int query_xdr(struct ibv_context *context, uint8_t number, struct ibv_port_attr *port, size_t size)
+{
+    const size_t offset = offsetof(struct ibv_port_attr, port_cap_flags2) + 2;
+    const uint32_t xdr = 256;
+    int code = extended_query(context, number, port, size);
+    if (size >= offset + sizeof xdr)
+        memcpy((char *)port + offset, &xdr, sizeof xdr);
+    return code;
+}
+
+struct ibv_context *ibv_open_device(struct ibv_device *device)
+{
+    struct ibv_context *context = REAL(ibv_open_device)(device);
+    if (context && is("iwarp"))
+        device->transport_type = IBV_TRANSPORT_IWARP;
+    if (context && is("xdr")) {
+        extended_query = verbs_get_ctx(context)->query_port;
+        verbs_get_ctx(context)->query_port = query_xdr;
+    }
+    return context;
+}
+
+struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *wanted)
+{
+    return is("efa") ? refuse(EOPNOTSUPP) : REAL(ibv_create_qp)(domain, wanted);
+}
