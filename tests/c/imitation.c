@@ -58,7 +58,7 @@ static int (*extended_query)(struct ibv_context *, uint8_t, struct ibv_port_attr
 /* Older headers lack active_speed_ex, which follows port_cap_flags2. */
 static int query_xdr(struct ibv_context *context, uint8_t number, struct ibv_port_attr *port, size_t size)
 {
-    const size_t offset = offsetof(struct ibv_port_attr, port_cap_flags2) + 2;
+    const size_t offset = (offsetof(struct ibv_port_attr, port_cap_flags2) + 2 + 3) & ~(size_t)3;
     const uint32_t xdr = 256;
     int code = extended_query(context, number, port, size);
     if (size >= offset + sizeof xdr)
