@@ -53,7 +53,7 @@ mod sync;
 pub use base::access::Access;
 pub use base::arena::Arena;
 pub use base::lock::{Lock, SpinLock};
-pub use base::registrar::{DeviceError, DeviceLimits, Registrar};
+pub use base::registrar::{DeviceError, DeviceLimits, DmaBuf, Registrar};
 pub use base::source::{OutOfMemory, Source};
 pub use base::span::{PageSize, Span};
 pub use base::switch::Switch;
@@ -68,7 +68,10 @@ pub mod unstable {
     pub use crate::base::error::Explain;
     pub use crate::base::gaps::gaps;
     pub use crate::base::size::{parse_shmem_size, parse_size};
-    pub use crate::cache::hosted::{batch_error, collect_invalidated, pin_owned};
+    pub use crate::cache::environment::{Inspector, Terms};
+    pub use crate::cache::hosted::{
+        batch_error, collect_invalidated, evict_for, pin_owned, set_inspector,
+    };
     pub use crate::heap::concurrent::{Concurrent, Freed, Keeping, Resized};
     pub use crate::heap::relocate::relocate;
     pub use crate::heap::sizing::Sizing;

@@ -12,6 +12,7 @@ compile_error!("pindown-hal needs Linux; on other systems, use pindown-core");
 // A module uses only those below it. docs/architecture.md has the order, and a test enforces it.
 mod probe;
 
+mod cuda;
 mod registrar;
 
 mod monitor;
@@ -21,11 +22,13 @@ mod segment;
 
 mod system;
 
+pub use cuda::Cuda;
 pub use launch::environment as launcher;
 #[cfg(feature = "pmix")]
 pub use launch::pmix::Pmix;
+pub use monitor::files::{FileChanges, FileVersion, MappedFile};
 pub use monitor::hooks::{Health, Hooks, keep_freed_memory};
-pub use monitor::mappings::{Mapping, Mappings};
+pub use monitor::mappings::{FileView, Mapping, Mappings};
 pub use monitor::tracker::{Subscription, Tracker};
 pub use monitor::userfaultfd::Userfaultfd;
 pub use probe::Endpoint;
@@ -36,12 +39,13 @@ pub use registrar::fixed_buffers::FixedBuffers;
 pub use registrar::mlock::Mlock;
 #[cfg(feature = "verbs")]
 pub use registrar::verbs::{ForkSafety, Port, Verbs};
-pub use registrar::{Device, Keys, hides_pages, lacks_atomics};
+pub use registrar::{Device, Keys, enable_on_demand, hides_pages, lacks_atomics};
 pub use segment::{FileSystem, Location, Segment, SegmentOptions, SegmentStatus};
 pub use system::cgroup::MemoryLimits;
 pub use system::error::{Error, ErrorKind};
 pub use system::fork::BeforeFork;
 pub use system::host;
+pub use system::loader::is_loaded_object;
 pub use system::lock::{FutexLock, locked};
 pub use system::memory::{Anonymous, Pages};
 pub use system::page_kind::{PageKind, Placement};

@@ -1,5 +1,6 @@
 //! The record of what was tried and could not be had, so that no fallback is silent.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::sync::Mutex;
 
@@ -7,13 +8,20 @@ use pindown_core::Switch;
 use pindown_hal::{Error, ErrorKind, error, locked};
 
 #[derive(Debug, Default)]
-pub(crate) struct Fallbacks(Mutex<Vec<Error>>);
+pub(crate) struct Fallbacks(Mutex<Vec<Error>>, Mutex<BTreeSet<String>>);
 
 impl Fallbacks {
     /// Logs `fallback` and keeps it.
     pub(crate) fn report(&self, fallback: Error) {
         log::warn!("{fallback}");
         locked(&self.0).push(fallback);
+    }
+
+    /// Logs `cause` in its `context`, unless that cause has been logged before.
+    pub(crate) fn warn_once(&self, cause: Error, context: impl FnOnce() -> String) {
+        if locked(&self.1).insert(cause.reason().into()) {
+            log::warn!("{}", cause.with_context(context()));
+        }
     }
 
     /// Reports that `what` is not used, because of `error`.

@@ -45,6 +45,7 @@ mod transfer;
 
 mod caches;
 
+mod device_memory;
 mod monitor;
 mod readers;
 
@@ -56,8 +57,8 @@ pub use caches::{Lease, OwnedLease};
 pub use context::{Context, Rail, Statistics};
 pub use pindown_core::DescriptorError;
 pub use pindown_core::cache::{
-    Error as CacheError, Limit, Misses, Monitor as Watcher, Notice, Request,
-    Statistics as CacheStatistics, Unwatched,
+    DeviceMemory, Error as CacheError, Limit, Location, Misses, Monitor as Watcher, Notice,
+    Request, Statistics as CacheStatistics, Unwatched,
 };
 pub use pindown_core::rails::{Link, RailKey, Stopped};
 pub use pindown_core::shared::{
@@ -65,7 +66,9 @@ pub use pindown_core::shared::{
     Statistics as SharedStatistics,
 };
 pub use pindown_core::symmetric::{Exchange, Remote, Target};
-pub use pindown_core::{Access, DeviceError, DeviceLimits, PageSize, Registrar, Span, Switch};
+pub use pindown_core::{
+    Access, DeviceError, DeviceLimits, DmaBuf, PageSize, Registrar, Span, Switch,
+};
 #[cfg(feature = "pmix")]
 pub use pindown_hal::Pmix;
 pub use pindown_hal::{

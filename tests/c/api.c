@@ -266,6 +266,35 @@ static void rails(void)
     CHECK(!pindown_close(context) && registered == deregistered);
 }
 
+static int on_dmabuf(void *user, int descriptor, uint64_t offset, size_t length, uint64_t address,
+                     uint32_t access, pindown_keys *keys)
+{
+    CHECK(descriptor == 7 && offset == LENGTH && address == 2 * LENGTH && length == LENGTH);
+    return on_register(user, NULL, length, access, keys);
+}
+
+static void devices(void)
+{
+    pindown_device two[2];
+    pindown_lease lease;
+    char *buffer = fresh(NULL);
+    memset(two, 0, sizeof two);
+    two[0].registrar = two[1].registrar = counting;
+    two[0].max_regions = 3, two[0].max_region_bytes = LENGTH / 2, two[1].register_dmabuf = on_dmabuf;
+    CHECK(pindown_open_devices(NULL, two, 2, sizeof counting, &context) == EINVAL);
+    CHECK(!pindown_open_devices("monitor=manual", two, 2, sizeof *two, &context));
+    pindown_statistics seen;
+    CHECK(!pindown_get_statistics(context, 0, &seen, sizeof seen) && seen.max_regions == 3);
+    CHECK(pindown_pin(context, buffer, LENGTH, 0, &lease) == ENOMEM);
+    CHECK(pindown_pin_dmabuf(context, 0, 7, 0, 0, 1, 0, &lease) == ENOTSUP && SAYS("dma-buf"));
+    CHECK(pindown_pin_dmabuf(context, 1, -1, 0, 0, 1, 0, &lease) == EINVAL);
+    CHECK(pindown_pin_dmabuf(context, 2, 7, 0, 0, 1, 0, &lease) == EINVAL);
+    CHECK(!pindown_pin_dmabuf(context, 1, 7, LENGTH + 9, 2 * LENGTH + 9, LENGTH - 9, 0, &lease));
+    CHECK(lease.keys.rkey == registered && registered == deregistered + 1);
+    pindown_unpin(context, &lease);
+    CHECK(registered == deregistered && !pindown_close(context));
+}
+
 int main(void)
 {
     settings();
@@ -274,5 +303,6 @@ int main(void)
     nulls();
     pools();
     rails();
+    devices();
     return 0;
 }

@@ -1,9 +1,10 @@
 /* Preloaded, it makes Soft-RoCE answer as the driver that TEST_DRIVER names: efa, mana, bnxt_re, iwarp,
- * xdr or grh. */
+ * xdr, grh, or mlx5 for its implicit regions. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
 #include <infiniband/verbs.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -28,6 +29,10 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *address, size_t len
     if ((is("efa") || is("mana")) && access & IBV_ACCESS_REMOTE_ATOMIC)
         return refuse(is("efa") ? EOPNOTSUPP : EINVAL);
     __typeof__(ibv_reg_mr_iova2) *real = dlsym(RTLD_NEXT, "ibv_reg_mr_iova2");
+    /* Soft-RoCE has no implicit region, so a page of its own stands in. */
+    static char page[4096] __attribute__((aligned(4096)));
+    if (is("mlx5") && !address && length == SIZE_MAX && access & IBV_ACCESS_ON_DEMAND)
+        return real(domain, page, sizeof page, (uint64_t)page, access);
     struct ibv_mr *region = real(domain, address, length, iova, access);
     return !region && errno == ENOMEM && is("bnxt_re") ? refuse(EFAULT) : region;
 }
@@ -66,6 +71,28 @@ static int query_xdr(struct ibv_context *context, uint8_t number, struct ibv_por
     return code;
 }
 
+static int (*query_device)(struct ibv_context *, const struct ibv_query_device_ex_input *,
+                           struct ibv_device_attr_ex *, size_t);
+
+static int query_implicit(struct ibv_context *context, const struct ibv_query_device_ex_input *input,
+                          struct ibv_device_attr_ex *device, size_t size)
+{
+    int code = query_device(context, input, device, size);
+    device->odp_caps.general_caps |= IBV_ODP_SUPPORT_IMPLICIT;
+    return code;
+}
+
+/* It shows what was asked in the environment. */
+static int note_prefetch(struct ibv_pd *domain, enum ibv_advise_mr_advice advice, uint32_t flags,
+                         struct ibv_sge *ranges, uint32_t count)
+{
+    char text[64];
+    (void)domain, (void)flags, (void)count;
+    snprintf(text, sizeof text, "%u for %s", ranges->length,
+             advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE ? "writing" : "reading");
+    return setenv("TEST_PREFETCHED", text, 1);
+}
+
 struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
     struct ibv_context *context = REAL(ibv_open_device)(device);
@@ -74,6 +101,11 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
     if (context && is("xdr")) {
         extended_query = verbs_get_ctx(context)->query_port;
         verbs_get_ctx(context)->query_port = query_xdr;
+    }
+    if (context && is("mlx5")) {
+        query_device = verbs_get_ctx(context)->query_device_ex;
+        verbs_get_ctx(context)->query_device_ex = query_implicit;
+        verbs_get_ctx(context)->advise_mr = note_prefetch;
     }
     return context;
 }

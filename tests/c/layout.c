@@ -1,4 +1,4 @@
-/* The structs of release 1.0. Those that go with their size may grow, and nothing else changes. */
+/* The released structs. Those that go with their size may grow, and nothing else changes. */
 #include <pindown.h>
 
 #define AT(type, field, offset) _Static_assert(offsetof(pindown_##type, field) == offset, #field)
@@ -10,6 +10,7 @@ FIXED(registrar, 24); AT(registrar, register_range, 8); AT(registrar, deregister
 FIXED(lease, 80); AT(lease, region_start, 24); AT(lease, region_length, 32);
 FIXED(buffer, 24); AT(buffer, length, 8); AT(buffer, access, 16);
 GROWS(rail, 32); AT(rail, registrar, 8); AT(rail, bandwidth, 16); AT(rail, max_piece, 24);
+GROWS(device, 48); AT(device, register_dmabuf, 24); AT(device, max_regions, 32);
 GROWS(piece, 48); AT(piece, offset, 8); AT(piece, length, 16); AT(piece, keys, 24);
 GROWS(allocation, 232); AT(allocation, size, 8); AT(allocation, access, 28); AT(allocation, keys, 40);
 GROWS(statistics, 192); AT(statistics, merges, 80); AT(statistics, regions, 120); AT(statistics, monitor, 176);

@@ -103,3 +103,29 @@ fn an_infiniband_port_that_requires_a_global_route_gets_one() {
         assert!(buffer.receives(&context, buffer.pin(&context).unwrap().keys()).unwrap());
     });
 }
+
+#[test]
+#[ignore = "needs a device with on-demand paging: run it under tests/new-kernel"]
+fn new_kernel_local_pins_share_the_implicit_region_and_are_prefetched() {
+    imitating(&["mlx5"], || {
+        let mut settings = settings(Backend::Verbs, Monitor::Auto);
+        settings.on_demand = pindown::Switch::On;
+        let (context, buffers) =
+            (Context::open(&settings).unwrap(), [(); 2].map(|()| Buffer::new(2)));
+        let keys = |access| {
+            buffers.each_ref().map(|it| context.pin(it.at(0), 2 * page(), access).unwrap().keys())
+        };
+        for (access, purpose) in [(Access::empty(), "reading"), (Access::LOCAL_WRITE, "writing")] {
+            let [first, second] = keys(access);
+            assert_eq!(
+                env::var("TEST_PREFETCHED").unwrap(),
+                format!("{} for {purpose}", 2 * page())
+            );
+            context.flush().unwrap();
+            assert!(first == second && keys(access) == [first; 2]);
+        }
+        let [first, second] = keys(Access::REMOTE_WRITE);
+        assert!(first != second && buffers[1].receives(&context, second).unwrap());
+        context.close().unwrap();
+    });
+}

@@ -381,7 +381,8 @@ fn disable_sbrk_keeps_freed_blocks_cached() {
             let block = std::hint::black_box(Vec::<u8>::with_capacity(8 << 20));
             context.pin(block.as_ptr().wrapping_add(4 << 20), 1, WRITE).unwrap().keys()
         };
-        assert_eq!((keys(), context.statistics().unwrap().monitor), (keys(), Monitor::Both));
+        assert_eq!(context.statistics().unwrap().monitor, Monitor::Both);
+        assert_eq!(keys(), keys());
     });
 }
 

@@ -53,6 +53,28 @@ pub trait Registrar: Sync {
     fn limits(&self) -> DeviceLimits {
         DeviceLimits::NONE
     }
+
+    /// Registers memory that is not the host's: from that place in a dma-buf, or else by its address.
+    ///
+    /// Work requests name it by the addresses of `pages`. The descriptor may be closed afterwards.
+    #[doc(alias = "ibv_reg_dmabuf_mr")]
+    fn register_device_memory(
+        &self,
+        pages: Span,
+        access: Access,
+        dmabuf: Option<DmaBuf>,
+    ) -> Result<Self::Key, DeviceError> {
+        dmabuf.map_or_else(|| self.register(pages, access), |_| Err(DeviceError::Unsupported))
+    }
+
+    /// Whether a region with `access` pins nothing, and always reaches the pages that are mapped now.
+    ///
+    /// Such regions need no monitor, and are not charged to the budget. A cache asks once.
+    #[doc(alias = "ODP")]
+    fn is_on_demand(&self, access: Access) -> bool {
+        let _ = access;
+        false
+    }
 }
 
 impl<R: Registrar + ?Sized> Registrar for &R {
@@ -73,6 +95,36 @@ impl<R: Registrar + ?Sized> Registrar for &R {
 
     fn limits(&self) -> DeviceLimits {
         R::limits(self)
+    }
+
+    fn register_device_memory(
+        &self,
+        pages: Span,
+        access: Access,
+        dmabuf: Option<DmaBuf>,
+    ) -> Result<R::Key, DeviceError> {
+        R::register_device_memory(self, pages, access, dmabuf)
+    }
+
+    fn is_on_demand(&self, access: Access) -> bool {
+        R::is_on_demand(self, access)
+    }
+}
+
+/// A place in a dma-buf: memory that one driver lends to another through a file descriptor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DmaBuf {
+    /// The file descriptor, which stays its owner's.
+    pub descriptor: i32,
+    /// In bytes from the start of the dma-buf.
+    pub offset: u64,
+}
+
+impl DmaBuf {
+    /// The place `offset` bytes into the dma-buf `descriptor`.
+    pub const fn new(descriptor: i32, offset: u64) -> Self {
+        Self { descriptor, offset }
     }
 }
 
@@ -107,6 +159,8 @@ pub enum DeviceError {
     BadAddress,
     /// Anything else, with the device's own code: on Linux, an `errno` value.
     Other(i32),
+    /// The device cannot register a dma-buf.
+    Unsupported,
 }
 
 explain!(DeviceError {
@@ -115,6 +169,8 @@ explain!(DeviceError {
     Self::BadAddress =>
         ("part of it is unmapped, read-only or of a kind that this device cannot pin"),
         "check the address, the length and the access";
+    Self::Unsupported => ("this device cannot register a dma-buf"),
+        "use a card and a driver that can, or give your registrar a function for it";
     Self::Other(code) => ("the device failed with error code {code}"), match code {
         // `EBADF`, on every system that has descriptors.
         9 => "leave the device's file descriptor open, and open the context again",

@@ -4,7 +4,7 @@
 use core::fmt;
 use core::sync::atomic::AtomicUsize;
 
-use super::{Budget, Host};
+use super::{Budget, DeviceMemory, Host};
 use crate::Span;
 use crate::journal::{Entry, Journal};
 
@@ -20,12 +20,23 @@ pub struct Environment<'s> {
     pub host: &'s dyn Host,
     /// A budget shared with other caches. It replaces [`Config::max_bytes`](super::Config).
     pub budget: Option<&'s Budget>,
+    /// Recognises the memory of GPUs and other accelerators.
+    pub device_memory: Option<&'s dyn DeviceMemory>,
+    /// It is asked in place of [`Monitor::watch`].
+    pub(super) inspector: Option<&'s dyn Inspector>,
 }
 
 impl Environment<'_> {
     /// No operating system. Everything is cached, and the embedder reports each release through
     /// [`Cache::invalidate`](super::Cache::invalidate).
-    pub const BARE: Self = Self { journal: &SILENT, monitor: &Bare, host: &Bare, budget: None };
+    pub const BARE: Self = Self {
+        journal: &SILENT,
+        monitor: &Bare,
+        host: &Bare,
+        budget: None,
+        device_memory: None,
+        inspector: None,
+    };
 }
 
 impl fmt::Debug for Environment<'_> {
@@ -96,4 +107,23 @@ pub enum Unwatched {
     Inaccessible,
     /// The monitor cannot watch them.
     Refused,
+}
+
+/// A monitor that can also vouch for pages by looking at them before each hit.
+pub trait Inspector: Sync {
+    /// Does [`Monitor::watch`]. With `is_persistent`, only unmaps need be noticed.
+    fn watch(&self, pages: Span, is_persistent: bool) -> Result<Terms, Unwatched>;
+
+    /// Whether `pages` are still what they were when `tag` was given for them.
+    fn is_current(&self, pages: Span, tag: u64) -> bool;
+}
+
+/// How an [`Inspector`] vouches for pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Terms {
+    /// By reporting their release.
+    Notice(Notice),
+    /// By [`Inspector::is_current`], with this tag, in addition to any reports.
+    #[cfg_attr(not(feature = "unstable"), expect(dead_code, reason = "only hosts inspect"))]
+    Checked(u64),
 }

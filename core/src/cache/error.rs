@@ -62,7 +62,7 @@ pub enum Error {
     },
     /// The range holds an owned region, which stays. The other regions were revoked.
     Owned,
-    /// One region has as many leases as it can count: 2^17 on a 32-bit target.
+    /// One region has as many leases as it can count: 2^16 on a 32-bit target.
     TooManyLeases,
     /// The cache belongs to the parent of this forked process.
     Inherited,
@@ -85,6 +85,16 @@ pub enum Error {
         limit: Limit,
         /// Bytes in pools, in persistent regions, and in regions that the registrar has kept.
         lasting_bytes: usize,
+    },
+    /// The buffer is in a device's memory, and cannot be registered.
+    #[non_exhaustive]
+    DeviceMemory {
+        /// The start of the request.
+        address: usize,
+        /// Why not.
+        reason: &'static str,
+        /// What to do instead.
+        remedy: &'static str,
     },
 }
 
@@ -112,6 +122,8 @@ explain!(Error {
         Limit::Regions(_) => "revoke persistent regions, free blocks, or raise max_regions",
         _ => "pin it in pieces, free blocks, or raise max_bytes and the memlock limit (ulimit -l)",
     };
+    Self::DeviceMemory { address, reason, remedy } =>
+        ("cannot register the device memory at {address:#x}: {reason}"), remedy;
     Self::Register { pages, cause } =>
         ("cannot register {pages}: {}", cause.reason()), cause.remedy();
     Self::Deregister { pages, cause } =>

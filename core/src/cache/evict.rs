@@ -3,7 +3,7 @@
 use scopeguard::{ScopeGuard, guard};
 
 use super::merge::Plan;
-use super::metadata::{CacheMetadata, List, Phase};
+use super::metadata::{Backing, CacheMetadata, List, Phase};
 use super::miss::{Keep, Miss, refused};
 use super::region::{CLOSED, ONE_LEASE, PARKED, UNTOUCHED, rights_flags};
 use super::retire::MAX_PAUSES;
@@ -14,7 +14,12 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// Deregisters one region that nobody uses, and returns whether there was one. It is how a
     /// [`Host`](super::Host) relieves one cache at the expense of another.
     pub fn evict(&self) -> Result<bool, Error> {
-        Ok(self.evict_one(&mut self.current_metadata()?))
+        self.evict_for(Limit::Device)
+    }
+
+    /// Does [`evict`](Self::evict) with a region whose end helps against `limit`.
+    pub(super) fn evict_for(&self, limit: Limit) -> Result<bool, Error> {
+        Ok(self.evict_one(&mut self.current_metadata()?, limit, Backing::Pinned))
     }
 
     pub(super) fn has_room(&self, metadata: &CacheMetadata<'_>, pages: Span) -> bool {
@@ -28,6 +33,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         metadata: &mut Guard<'_, 's, L>,
         miss: Miss,
         plan: Plan,
+        backing: Backing,
     ) -> Result<u32, Error> {
         let phase = match miss.keep {
             Keep::Never => Phase::SingleUse,
@@ -45,13 +51,13 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         Err(loop {
             let (metadata, id) = &mut *reserved;
             if id.is_none() {
-                *id = metadata.reserve(plan.pages, phase);
+                *id = metadata.reserve(plan.pages, phase, backing);
                 let rights = rights_flags(plan.access, self.config.widen_rights);
                 id.inspect(|&id| self.region(id).reserve(plan.pages, rights));
             }
             let limit = match *id {
                 Some(id) if metadata.charged < self.config.max_regions => {
-                    if self.budget().try_charge(plan.pages.len()) {
+                    if self.budget().try_charge(backing.charge(plan.pages)) {
                         metadata.charged += 1;
                         ScopeGuard::into_inner(reserved);
                         return Ok(id);
@@ -59,11 +65,11 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                     Limit::Bytes(self.budget().limit())
                 }
                 // Only a pending region keeps a merge valid while the lock is let go.
-                None if is_merged => break self.exhausted(metadata, plan, Limit::Device),
+                None if is_merged => break self.exhausted(metadata, plan, backing, Limit::Device),
                 _ => Limit::Regions(self.config.max_regions),
             };
 
-            if !core::mem::replace(&mut is_checked, true) {
+            if backing != Backing::Device && !core::mem::replace(&mut is_checked, true) {
                 match Guard::unlocked(metadata, || self.registrar.check(miss.pages)) {
                     Ok(()) => continue,
                     Err(cause) => break refused(miss.pages, cause),
@@ -74,42 +80,61 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             {
                 continue;
             }
-            if !self.make_room(metadata, limit, &mut round) {
-                break self.exhausted(metadata, plan, limit);
+            if !self.make_room(metadata, limit, backing, &mut round) {
+                break self.exhausted(metadata, plan, backing, limit);
             }
         })
     }
 
+    /// Calls `register` for `plan`, and evicts for as long as that is out of resources.
+    ///
     /// The limits are an estimate, and the registrar has the last word. `freed` is what the metadata
     /// said last.
     #[inline(always)]
-    pub(super) fn register_or_evict(&self, plan: Plan, mut freed: usize) -> Result<R::Key, Error> {
+    pub(super) fn retry(
+        &self,
+        plan: Plan,
+        backing: Backing,
+        mut freed: usize,
+        register: impl Fn() -> Result<R::Key, DeviceError>,
+    ) -> Result<R::Key, Error> {
         let (mut batch, mut round, mut was_alone) = (1_usize, 0, false);
         loop {
-            match self.registrar.register(plan.pages, plan.access) {
+            match register() {
                 Err(DeviceError::OutOfResources) => {}
                 result => return result.map_err(|cause| refused(plan.pages, cause)),
             }
-            self.registrar.check(plan.pages).map_err(|cause| refused(plan.pages, cause))?;
+            if backing != Backing::Device {
+                self.registrar.check(plan.pages).map_err(|cause| refused(plan.pages, cause))?;
+            }
             let mut metadata = self.current_metadata()?;
             // Another thread may have made room since the registrar was asked.
-            if metadata.freed == freed && !self.make_room(&mut metadata, Limit::Device, &mut round)
+            if metadata.freed == freed
+                && !self.make_room(&mut metadata, Limit::Device, backing, &mut round)
             {
-                let error = self.exhausted(&metadata, plan, Limit::Device);
+                let error = self.exhausted(&metadata, plan, backing, Limit::Device);
                 // Another cache's last lease may have ended since then, so that takes two refusals.
                 if error.is_retryable() || core::mem::replace(&mut was_alone, true) {
                     return Err(error);
                 }
             }
             // Doubling bounds the failed calls when one large region must displace many small.
-            (1..batch).take_while(|_| self.evict_one(&mut metadata)).count();
+            (1..batch)
+                .take_while(|_| self.evict_one(&mut metadata, Limit::Device, backing))
+                .count();
             (batch, freed) = (batch.saturating_mul(2), metadata.freed);
         }
     }
 
     /// Returns whether it is worth trying again.
-    fn make_room(&self, metadata: &mut Guard<'_, 's, L>, limit: Limit, round: &mut u32) -> bool {
-        if self.evict_one(metadata) {
+    fn make_room(
+        &self,
+        metadata: &mut Guard<'_, 's, L>,
+        limit: Limit,
+        backing: Backing,
+        round: &mut u32,
+    ) -> bool {
+        if self.evict_one(metadata, limit, backing) {
             return true;
         }
         let host = self.environment.host;
@@ -125,16 +150,26 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
     /// The error for a `plan` that does not fit, which says whether releasing leases could help.
     #[cold]
-    fn exhausted(&self, metadata: &CacheMetadata<'_>, plan: Plan, limit: Limit) -> Error {
+    fn exhausted(
+        &self,
+        metadata: &CacheMetadata<'_>,
+        plan: Plan,
+        backing: Backing,
+        limit: Limit,
+    ) -> Error {
         let (bytes, lasting_bytes) = (plan.pages.len(), self.budget().lasting());
-        let own = if limit == Limit::Device { bytes } else { 0 };
+        let charge = backing.charge(plan.pages);
+        let own = if limit == Limit::Device { charge } else { 0 };
         let pinned_bytes = self.budget().used().saturating_sub(own);
         let (most_bytes, most_regions) = (self.budget().limit(), self.config.max_regions);
-        let limit = if bytes > most_bytes.saturating_sub(lasting_bytes) {
+        let limit = if charge > most_bytes.saturating_sub(lasting_bytes) {
             Limit::Bytes(most_bytes)
         } else if metadata.lasting >= most_regions {
             Limit::Regions(most_regions)
-        } else if limit == Limit::Device && pinned_bytes <= lasting_bytes {
+        } else if limit == Limit::Device
+            && pinned_bytes <= lasting_bytes
+            && metadata.charged <= metadata.lasting + 1
+        {
             limit
         } else {
             let regions = metadata.statistics.regions;
@@ -143,11 +178,23 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         Error::NoRoom { bytes, limit, lasting_bytes }
     }
 
-    fn evict_one(&self, metadata: &mut Guard<'_, 's, L>) -> bool {
+    /// Makes room for a region with `backing`, which has met `limit`.
+    fn evict_one(&self, metadata: &mut Guard<'_, 's, L>, limit: Limit, backing: Backing) -> bool {
         if metadata.len(List::Garbage) != 0 && self.collect_garbage(metadata).0 != 0 {
             return true;
         }
-        let Some(id) = self.turn_clock(metadata) else { return false };
+        let (pinned, unpinned) = (List::Clock, List::UnpinnedClock);
+        let clocks: &[List] = match limit {
+            Limit::Bytes(_) => &[pinned],
+            Limit::Regions(_) if metadata.len(unpinned) > metadata.len(pinned) => {
+                &[unpinned, pinned]
+            }
+            Limit::Device if backing != Backing::Pinned => &[unpinned, pinned],
+            _ => &[pinned, unpinned],
+        };
+        let Some(id) = clocks.iter().find_map(|&clock| self.turn_clock(metadata, clock)) else {
+            return false;
+        };
         metadata.statistics.evictions += 1;
         // A failure is counted and sent to the host, and the caller tries the next region.
         let _ = self.deregister(metadata, id);
@@ -172,11 +219,11 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     /// Closes and returns the region that has gone unused for longest, or nearly so.
-    fn turn_clock(&self, metadata: &mut CacheMetadata<'_>) -> Option<u32> {
-        let len = metadata.len(List::Clock);
+    fn turn_clock(&self, metadata: &mut CacheMetadata<'_>, clock: List) -> Option<u32> {
+        let len = metadata.len(clock);
         // On the second turn a hit no longer saves a region, or busy ones would never yield.
         for step in 0..2 * len {
-            let id = metadata.first(List::Clock)?;
+            let id = metadata.first(clock)?;
             let region = self.region(id);
             let state = region.state();
             if state >= ONE_LEASE {

@@ -1,6 +1,7 @@
 //! Calls on a cache that only pindown's hosted crates make.
 
-use super::{Cache, Error, Lease, Limit};
+use super::environment::Inspector;
+use super::{Cache, Environment, Error, Lease, Limit};
 use crate::{Access, Lock, Registrar, Span};
 
 /// Does [`Cache::pin_owned`]. With `widens_rights`, the region serves requests for fewer rights too.
@@ -29,18 +30,31 @@ pub fn batch_error<R: Registrar, L: Lock>(
     else {
         return error;
     };
-    let is_lasting = |pages| {
-        metadata.tree.covering(pages).any(|(id, it)| it == pages && metadata.phase(id).is_lasting())
-    };
-    let own = regions.filter(|&pages| !is_lasting(pages));
-    let (count, own_bytes) = own.fold((0, 0), |(count, sum), it| (count + 1, sum + it.len()));
+    let in_tree =
+        |pages| metadata.tree.covering(pages).find(|&(_, it)| it == pages).map(|(id, _)| id);
+    let own = regions.filter_map(|pages| match in_tree(pages) {
+        Some(id) if metadata.phase(id).is_lasting() => None,
+        Some(id) => Some(metadata.backing(id).charge(pages)),
+        None => Some(pages.len()),
+    });
+    let (count, own_bytes) = own.fold((0, 0), |(count, sum), bytes| (count + 1, sum + bytes));
     let lasting_bytes = cache.budget().lasting();
     let staying = lasting_bytes + own_bytes;
     let is_hopeless = match limit {
         Limit::Regions(most) => metadata.lasting + count >= most,
         Limit::Bytes(most) => bytes > most.saturating_sub(staying),
-        _ => pinned_bytes <= staying,
+        _ => pinned_bytes <= staying && metadata.charged <= metadata.lasting + count,
     };
     let bytes = bytes + own_bytes;
     if is_hopeless { Error::NoRoom { bytes, limit, lasting_bytes } } else { error }
+}
+
+/// Has caches ask `inspector` about new regions, in place of the monitor's `watch`.
+pub fn set_inspector<'s>(environment: &mut Environment<'s>, inspector: &'s dyn Inspector) {
+    environment.inspector = Some(inspector);
+}
+
+/// Does [`Cache::evict`] with a region whose end helps against `limit`.
+pub fn evict_for<R: Registrar, L: Lock>(cache: &Cache<'_, R, L>, limit: Limit) -> bool {
+    cache.evict_for(limit) == Ok(true)
 }

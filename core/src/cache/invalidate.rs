@@ -18,7 +18,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// registrar may call it.
     pub fn invalidate(&self, span: Span) {
         if let Ok(mut metadata) = self.metadata() {
-            self.apply(&mut metadata, Event::Released(span));
+            self.rule_out(&mut metadata, span, Authority::Caller);
         }
     }
 
@@ -35,19 +35,20 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// Whether a region that relies on a monitor touches `span`. `None` if the cache is busy.
     pub fn try_has_regions(&self, span: Span) -> Option<bool> {
         let metadata = self.written.metadata.try_lock()?;
-        let is_monitored = |(id, _)| metadata.phase(id).yields_to() != Authority::Owner;
+        let is_monitored = |(id, _)| metadata.yields_to(id) <= Authority::Report;
         Some(metadata.tree.overlapping(span).any(is_monitored))
     }
 
     /// Deregisters what was invalidated and is not leased, and tries again where that failed
-    /// before. Returns how many regions went.
+    /// before. It also finds the regions of freed device memory. Returns how many regions went.
     pub fn collect(&self) -> Result<usize, Error> {
+        self.review_all()?;
         self.collect_within(&mut self.current_metadata()?, Span::ALL)
     }
 
     /// Deregisters every region that touches `span`. After `Ok`, none of their keys works.
     pub fn revoke(&self, span: Span) -> Result<(), Error> {
-        self.revoke_as(span, Authority::Report)?;
+        self.revoke_as(span, Authority::Caller)?;
         let metadata = self.metadata()?;
         let is_owned =
             metadata.tree.overlapping(span).any(|(id, _)| metadata.phase(id) == Phase::Owned);
@@ -93,7 +94,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
     /// Revokes everything but owned regions.
     pub fn flush(&self) -> Result<(), Error> {
-        self.revoke_as(Span::ALL, Authority::Report)
+        self.revoke_as(Span::ALL, Authority::Caller)
     }
 
     /// Collects all garbage. Retries and failures count only where they touch `span`.
@@ -138,7 +139,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
     fn rule_out(&self, metadata: &mut CacheMetadata<'_>, mut rest: Span, authority: Authority) {
         loop {
-            let yields = |&(id, _): &(u32, Span)| metadata.phase(id).yields_to() <= authority;
+            let yields = |&(id, _): &(u32, Span)| metadata.yields_to(id) <= authority;
             let Some((id, span)) = metadata.tree.overlapping(rest).find(yields) else { return };
             // Spared regions before this one need not be walked past again.
             rest = Span::stored(rest.start().max(span.start()), rest.end());

@@ -7,7 +7,9 @@
 
 use super::hit::Retry;
 use super::lease::Hold;
-use super::region::{CLOSED, FENCED, LAGGING, ONE_LEASE, Region, UNTOUCHED, conflicts_with};
+use super::region::{
+    CHECKED, CLOSED, FENCED, LAGGING, ONE_LEASE, Region, UNTOUCHED, conflicts_with,
+};
 use super::search::CaughtUp;
 use super::slots::Slot;
 use super::{Cache, Lease, Reader, Request};
@@ -29,7 +31,8 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         Request { address, len, access }: Request,
     ) -> Option<Lease<'_, R::Key>> {
         self.readers.get(reader.0).filter(|slots| slots.is_open() && self.is_gate_open())?;
-        let (id, conflicts) = (self.index.for_address(address), conflicts_with(access) | LAGGING);
+        let (id, conflicts) =
+            (self.index.for_address(address), conflicts_with(access) | LAGGING | CHECKED);
         let buffer = Span::new(address, len)?;
         self.state_if_serving(id, buffer, conflicts)?;
         self.lease_hinted(reader, id, buffer, conflicts)
@@ -73,7 +76,7 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         let hits = slots.hits();
         let slot = slots.next_if_free(hits).ok_or(Retry::NONE)?;
         let region = self.mark(slot, self.index.for_address(address));
-        let conflicts = conflicts | conflicts_with(access) | CLOSED | UNTOUCHED | FENCED;
+        let conflicts = conflicts | conflicts_with(access) | CLOSED | UNTOUCHED | FENCED | CHECKED;
         if region.state() & conflicts != 0 || !region.covers(address, len) {
             return Err(Retry(Some(slot)));
         }
@@ -140,6 +143,19 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         pages: Span,
         conflicts: usize,
     ) -> Option<Lease<'_, R::Key>> {
+        self.lease_hinted_if(reader, id, pages, conflicts, |_| true)
+    }
+
+    /// Does `lease_hinted`, and asks `accept` about the region once it is held.
+    #[inline(always)]
+    pub(super) fn lease_hinted_if(
+        &self,
+        reader: Reader,
+        id: u32,
+        pages: Span,
+        conflicts: usize,
+        accept: impl FnOnce(&Region<R::Key>) -> bool,
+    ) -> Option<Lease<'_, R::Key>> {
         let slots = self.readers.get(reader.0).filter(|slots| slots.is_open());
         let hold = match slots.and_then(|slots| slots.any_free()) {
             Some(slot) => {
@@ -153,7 +169,7 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
             }
             None => self.count_lease(self.region(id), conflicts | CLOSED)?,
         };
-        if !hold.region.covers(pages.start(), pages.len()) {
+        if !hold.region.covers(pages.start(), pages.len()) || !accept(hold.region) {
             return None;
         }
         match slots {

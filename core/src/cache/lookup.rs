@@ -87,11 +87,10 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         request: Request,
         caught_up: &mut CaughtUp,
     ) -> Result<Option<Lease<'_, R::Key>>, Error> {
-        let pages = self.pages(request.address, request.len)?;
-        Ok(match self.search(reader, pages, request.access, caught_up, false)? {
-            Search::Hit(lease) => Some(lease),
-            Search::Miss(..) => None,
-        })
+        if let Search::Hit(lease) = self.search(reader, request, caught_up, false)? {
+            return Ok(Some(lease));
+        }
+        self.lookup_located(reader, request, caught_up)
     }
 
     /// Registers the buffer for this lease alone, past the cache but within its limits.
@@ -103,7 +102,8 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         access: Access,
     ) -> Result<Lease<'_, R::Key>, Error> {
         let miss = Miss::requested(self.pages(address, len)?, access, Keep::Never);
-        self.register(self.current_metadata()?, miss)
+        let target = self.locate(Request { address, len, access })?;
+        self.register_located(self.current_metadata()?, miss, target)
     }
 
     /// Leases a region that outlasts its leases, and is never evicted or merged.
@@ -117,21 +117,33 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         access: Access,
     ) -> Result<Lease<'_, R::Key>, Error> {
         let pages = self.pages(address, len)?;
-        let mut metadata = self.current_metadata()?;
-        let existing = metadata.tree.covering(pages).find_map(|(id, _)| match metadata.phase(id) {
-            Phase::Persistent => self.count_lease(self.region(id), conflicts_with(access)),
-            _ => None,
-        });
-        let Some(hold) = existing else {
+        let target = self.locate(Request { address, len, access })?;
+        loop {
+            let mut metadata = self.current_metadata()?;
+            let serves = |&(id, _): &(u32, Span)| {
+                metadata.phase(id) == Phase::Persistent
+                    && self.allocation_of(&metadata, id) == target.and_then(|it| it.id)
+            };
+            let lease =
+                |(id, _)| Some((id, self.count_lease(self.region(id), conflicts_with(access))?));
+            let Some((id, hold)) = metadata.tree.covering(pages).filter(serves).find_map(lease)
+            else {
+                break;
+            };
+            if self.check_of(&metadata, id).is_none() {
+                metadata.statistics.hits += 1;
+                // SAFETY: a persistent region is registered, and the lock is held.
+                return Ok(unsafe { hold.confirm() });
+            }
             drop(metadata);
-            // A late report about an earlier mapping at this address would end the new region.
-            (0..CATCH_UP_ATTEMPTS).any(|_| self.environment.monitor.catch_up());
-            return self
-                .register(self.current_metadata()?, Miss::requested(pages, access, Keep::Forever));
-        };
-        metadata.statistics.hits += 1;
-        // SAFETY: a persistent region is registered, and the lock is held.
-        Ok(unsafe { hold.confirm() })
+            if let Some(lease) = self.confirm_checked(hold, id, address)? {
+                return Ok(lease);
+            }
+        }
+        // A late report about an earlier mapping at this address would end the new region.
+        (0..CATCH_UP_ATTEMPTS).any(|_| self.environment.monitor.catch_up());
+        let miss = Miss::requested(pages, access, Keep::Forever);
+        self.register_located(self.current_metadata()?, miss, target)
     }
 
     /// Registers memory that the caller allocated and alone will release, as a pool does. Like a
@@ -171,12 +183,16 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     pub(crate) fn search_or_register(
         &self,
         reader: Reader,
-        Request { address, len, access }: Request,
+        request: Request,
         caught_up: &mut CaughtUp,
         stays: bool,
     ) -> Result<Lease<'_, R::Key>, Error> {
-        match self.search(reader, self.pages(address, len)?, access, caught_up, true)? {
+        match self.search(reader, request, caught_up, true)? {
             Search::Hit(lease) => Ok(lease),
+            Search::Miss(metadata, _) if self.device_memory().is_some() => {
+                drop(metadata);
+                self.serve_located(reader, request, caught_up, stays)
+            }
             Search::Miss(metadata, miss) => {
                 self.register(metadata, Miss { stays: miss.stays | stays, ..miss })
             }

@@ -7,8 +7,8 @@
 //! it adds. So the cache never registers more than twice the bytes that its misses ask for.
 
 use super::Cache;
-use super::metadata::CacheMetadata;
-use super::region::{conflicts_with, rights_flags};
+use super::metadata::{Backing, CacheMetadata};
+use super::region::{CHECKED, conflicts_with, rights_flags};
 use crate::{Access, Lock, Registrar, Span};
 
 /// What to register.
@@ -49,7 +49,10 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
 
     fn can_merge(&self, metadata: &CacheMetadata<'_>, id: u32, access: Access) -> bool {
         let differences = self.region(id).access() ^ access;
+        // A region that has a check may be stale, and its addresses anybody's.
         metadata.phase(id).is_evictable()
+            && metadata.backing(id) == Backing::Pinned
+            && self.region(id).state() & CHECKED == 0
             && !differences.contains(Access::RELAXED_ORDERING)
             && (self.config.widen_rights || differences.remote().is_empty())
     }
@@ -59,6 +62,7 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         let region = self.region(id);
         let conflicts = rights_flags(plan.access, self.config.widen_rights);
         metadata.phase(id).is_evictable()
+            && metadata.backing(id) == Backing::Pinned
             && plan.pages.covers(region.pages())
             && conflicts & conflicts_with(region.access()) == 0
     }

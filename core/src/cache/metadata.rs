@@ -61,11 +61,32 @@ pub(super) enum Phase {
     Stuck,
 }
 
+/// What is behind a region's key.
+#[derive(Clone, Copy, PartialEq, Eq, Zeroable)]
+#[repr(u8)]
+pub(super) enum Backing {
+    /// The host's pages, which it pins.
+    Pinned = 0,
+    /// Whichever of the host's pages are mapped there.
+    OnDemand,
+    /// A device's memory, or a dma-buf.
+    Device,
+}
+
+impl Backing {
+    /// What a region of `pages` costs the budget.
+    #[inline(always)]
+    pub(super) fn charge(self, pages: Span) -> usize {
+        if self == Self::Pinned { pages.len() } else { 0 }
+    }
+}
+
 /// On whose word regions are invalidated, from the weakest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Authority {
     Suspicion,
     Report,
+    Caller,
     Owner,
 }
 
@@ -74,6 +95,8 @@ pub(super) enum List {
     Free,
     /// Eviction takes from the front.
     Clock,
+    /// The clock of the regions that cost the budget nothing.
+    UnpinnedClock,
     Garbage,
     /// Out of the tree, but the registrar holds it or soon will.
     Detached,
@@ -97,20 +120,12 @@ impl Phase {
         self.is_valid() || matches!(self, Self::Pending | Self::PendingVouched | Self::PendingOwned)
     }
 
-    /// What it takes to invalidate a region in the tree.
-    pub(super) fn yields_to(self) -> Authority {
-        match self {
-            Self::PendingOwned | Self::Owned => Authority::Owner,
-            Self::PendingVouched | Self::Persistent => Authority::Report,
-            _ => Authority::Suspicion,
-        }
-    }
-
     #[inline(always)]
-    fn list(self) -> Option<List> {
+    fn list(self, backing: Backing) -> Option<List> {
         match self {
             Self::Free => Some(List::Free),
-            Self::Cached => Some(List::Clock),
+            Self::Cached if backing == Backing::Pinned => Some(List::Clock),
+            Self::Cached => Some(List::UnpinnedClock),
             Self::Garbage => Some(List::Garbage),
             Self::SingleUse | Self::Held | Self::Leaving | Self::Stuck => Some(List::Detached),
             _ => None,
@@ -126,6 +141,7 @@ pub(super) struct Record {
     /// The epoch in which slots must last be assumed to have changed unseen; 0 if it was never hit.
     pub(super) marked_in: u32,
     phase: Phase,
+    backing: Backing,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -138,7 +154,7 @@ struct Ends {
 pub(super) struct CacheMetadata<'s> {
     pub(super) tree: IntervalTree<&'s mut [Node]>,
     records: &'s mut [Record],
-    lists: [Ends; 4],
+    lists: [Ends; 5],
     /// The first id that was never used. Storage from there on is untouched.
     pub(super) unused: u32,
     /// Regions that count against `max_regions`: the registered, and those about to be.
@@ -155,6 +171,10 @@ pub(super) struct CacheMetadata<'s> {
     pub(super) epoch: u32,
     /// One more than the highest reader that has opened its slots.
     pub(super) readers: usize,
+    /// It covers every region that has a check.
+    pub(super) checked_hull: Option<Span>,
+    /// Where the next review of device memory starts.
+    pub(super) reviewed_to: usize,
     pub(super) cursor: Cursor,
     pub(super) statistics: Statistics,
 }
@@ -177,6 +197,8 @@ impl<'s> CacheMetadata<'s> {
             freed: 0,
             epoch: 1,
             readers: 0,
+            checked_hull: None,
+            reviewed_to: 0,
             cursor,
             statistics: Statistics::default(),
         })
@@ -192,11 +214,28 @@ impl<'s> CacheMetadata<'s> {
         self.records[id as usize].phase
     }
 
+    #[inline]
+    pub(super) fn backing(&self, id: u32) -> Backing {
+        self.records[id as usize].backing
+    }
+
+    /// What it takes to invalidate a region in the tree.
+    #[inline]
+    pub(super) fn yields_to(&self, id: u32) -> Authority {
+        match (self.phase(id), self.backing(id)) {
+            (Phase::PendingOwned | Phase::Owned, _) => Authority::Owner,
+            (_, Backing::OnDemand) => Authority::Caller,
+            (Phase::PendingVouched | Phase::Persistent, _) => Authority::Report,
+            _ => Authority::Suspicion,
+        }
+    }
+
     /// Starts a region's life in a pending or the single-use `phase`, if an id is free.
     #[inline]
-    pub(super) fn reserve(&mut self, pages: Span, phase: Phase) -> Option<u32> {
+    pub(super) fn reserve(&mut self, pages: Span, phase: Phase, backing: Backing) -> Option<u32> {
         let id = self.first(List::Free).unwrap_or(self.unused);
-        self.records.get_mut(id as usize)?.marked_in = 0;
+        let record = self.records.get_mut(id as usize)?;
+        (record.marked_in, record.backing) = (0, backing);
         if phase.is_in_tree() {
             self.tree.insert(id, pages).ok()?;
         }
@@ -209,13 +248,14 @@ impl<'s> CacheMetadata<'s> {
     #[inline(always)]
     pub(super) fn set_phase(&mut self, id: u32, phase: Phase) {
         let old = core::mem::replace(&mut self.record(id).phase, phase);
-        if let Some(list) = old.list() {
+        let backing = self.backing(id);
+        if let Some(list) = old.list(backing) {
             self.unlink(list, id);
         }
         if !phase.is_in_tree() && old.is_in_tree() {
             self.tree.remove(id);
         }
-        if let Some(list) = phase.list() {
+        if let Some(list) = phase.list(backing) {
             self.append(list, id);
         }
     }

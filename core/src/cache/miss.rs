@@ -3,9 +3,10 @@
 
 use scopeguard::{ScopeGuard, guard};
 
+use super::environment::Terms;
 use super::merge::Plan;
-use super::metadata::{CacheMetadata, List, Phase};
-use super::region::{CLOSED, EXPOSED, FENCED, LAGGING, RETIRED, rights_flags};
+use super::metadata::{Backing, CacheMetadata, List, Phase};
+use super::region::{CHECKED, CLOSED, Check, EXPOSED, FENCED, LAGGING, RETIRED, rights_flags};
 use super::statistics::Reason;
 use super::{Cache, Error, Guard, Lease, Limit, Notice, Unwatched};
 use crate::{Access, DeviceError, Lock, Registrar, Span};
@@ -52,6 +53,9 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         mut metadata: Guard<'c, 's, L>,
         miss: Miss,
     ) -> Result<Lease<'c, R::Key>, Error> {
+        if self.is_on_demand(miss.access) {
+            return self.register_on_demand(metadata, miss);
+        }
         let bytes = miss.pages.len();
         if bytes > self.max_region_bytes {
             return Err(Error::TooLarge {
@@ -101,7 +105,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         mut miss: Miss,
         plan: Plan,
     ) -> Result<Lease<'c, R::Key>, Error> {
-        let id = self.reserve(&mut metadata, miss, plan)?;
+        let id = self.reserve(&mut metadata, miss, plan, Backing::Pinned)?;
         let freed = metadata.freed;
         drop(metadata);
         // In case the monitor or the registrar panics.
@@ -109,14 +113,15 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         self.environment.host.before_registering();
 
         let is_merged = plan != miss.plain();
+        const PROMPT: Terms = Terms::Notice(Notice::Prompt);
         let watched = match miss.keep {
-            Keep::Never | Keep::ForOwner { .. } => Ok(Notice::Prompt),
-            Keep::IfWatched { .. } => self.environment.monitor.watch(plan.pages),
+            Keep::Never | Keep::ForOwner { .. } => Ok(PROMPT),
+            Keep::IfWatched { .. } => self.watch(plan.pages, false),
             // The caller vouches. Watching as well catches one who forgets to revoke.
-            Keep::Forever => {
-                let _ = self.environment.monitor.watch(plan.pages);
-                Ok(Notice::Prompt)
-            }
+            Keep::Forever => match self.watch(plan.pages, true) {
+                checked @ Ok(Terms::Checked(_)) => checked,
+                _ => Ok(PROMPT),
+            },
         };
         let registered = match watched {
             Err(_) if is_merged => Err(refused(plan.pages, DeviceError::BadAddress)),
@@ -129,18 +134,59 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                     // It will serve nobody else, so nobody should wait for it.
                     self.metadata()?.set_phase(id, Phase::SingleUse);
                 }
-                self.register_or_evict(plan, freed)
+                let register = || self.registrar.register(plan.pages, plan.access);
+                self.retry(plan, Backing::Pinned, freed, register)
             }
         };
         ScopeGuard::into_inner(charge);
 
         let mut metadata = self.metadata()?;
         let key = registered.inspect_err(|_| self.free(&mut metadata, id))?;
-        if let Err(why) = watched {
-            (miss.keep, miss.reason) = (Keep::Never, reason_for(why));
+        let flags = match watched {
+            Ok(Terms::Notice(Notice::Prompt)) => 0,
+            Ok(Terms::Notice(Notice::Lagging)) => LAGGING,
+            Ok(Terms::Checked(tag)) => {
+                // SAFETY: this thread reserved the region, and has not published it.
+                unsafe { self.set_check(&mut metadata, id, Check::Tag(tag)) };
+                CHECKED
+            }
+            Err(why) => {
+                (miss.keep, miss.reason) = (Keep::Never, reason_for(why));
+                0
+            }
+        };
+        Ok(self.publish(metadata, id, key, miss, plan, flags))
+    }
+
+    #[inline(always)]
+    fn watch(&self, pages: Span, is_persistent: bool) -> Result<Terms, Unwatched> {
+        match self.environment.inspector {
+            Some(inspector) => inspector.watch(pages, is_persistent),
+            None => self.environment.monitor.watch(pages).map(Terms::Notice),
         }
-        let is_open =
-            self.commit(&mut metadata, id, key, miss, plan, watched == Ok(Notice::Lagging));
+    }
+
+    /// # Safety
+    /// The caller has reserved `id`, and has not published it since.
+    pub(super) unsafe fn set_check(&self, metadata: &mut CacheMetadata<'_>, id: u32, check: Check) {
+        let pages = self.region(id).pages();
+        metadata.checked_hull = Some(metadata.checked_hull.map_or(pages, |hull| hull.hull(pages)));
+        // SAFETY: the caller's promise.
+        unsafe { self.region(id).set_check(check) };
+    }
+
+    /// Makes the reserved region `id` a registered one with `flags`, and returns its first lease.
+    #[inline(always)]
+    pub(super) fn publish<'c>(
+        &'c self,
+        mut metadata: Guard<'c, 's, L>,
+        id: u32,
+        key: R::Key,
+        miss: Miss,
+        plan: Plan,
+        flags: usize,
+    ) -> Lease<'c, R::Key> {
+        let is_open = self.commit(&mut metadata, id, key, miss, plan, flags);
         if metadata.len(List::Garbage) != 0 {
             self.collect_beside(&mut metadata, id);
         }
@@ -149,7 +195,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             self.index.add_region(id, plan.pages);
         }
         // SAFETY: `commit` published the key with this lease counted.
-        Ok(unsafe { self.hold(self.region(id), None).confirm() })
+        unsafe { self.hold(self.region(id), None).confirm() }
     }
 
     /// Collects garbage while `id` has a lease counted that no value owns yet.
@@ -177,7 +223,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         key: R::Key,
         miss: Miss,
         plan: Plan,
-        is_lagging: bool,
+        flags: usize,
     ) -> bool {
         let phase = match miss.keep {
             _ if metadata.phase(id) == Phase::SingleUse => Phase::Held,
@@ -206,7 +252,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let widens = miss.keep == (Keep::ForOwner { widens_rights: true });
         let state = rights_flags(plan.access, self.config.widen_rights || widens) & !waived
             | if is_open { 0 } else { CLOSED | RETIRED }
-            | if is_lagging { LAGGING } else { 0 }
+            | flags
             | if self.has_barrier { 0 } else { FENCED };
         // SAFETY: this thread reserved the region, and publishes it only here.
         unsafe { self.region(id).publish(key, state) };

@@ -10,11 +10,15 @@
 //!       merge ─▶ make room ─▶ watch ─▶ register ─▶ lease         miss.rs
 //! ```
 //!
+//! `checked.rs` has the hits that ask a question first, and `unpinned.rs` the misses on device memory.
+//!
 //! The tree and the lists in `metadata.rs` are the truth, under one lock. The index holds only hints.
 
 mod budget;
+mod checked;
 mod config;
-mod environment;
+mod device_memory;
+pub(crate) mod environment;
 mod error;
 mod evict;
 mod gate;
@@ -34,11 +38,13 @@ mod retire;
 mod search;
 mod slots;
 mod statistics;
+mod unpinned;
 
 pub use crate::base::error::Limit;
 pub use crate::readers::{Host, Reader};
 pub use budget::Budget;
 pub use config::Config;
+pub use device_memory::{DeviceMemory, Location};
 pub use environment::{Environment, Monitor, Notice, Unwatched};
 pub use error::Error;
 pub use lease::Lease;
@@ -49,7 +55,7 @@ use core::fmt;
 
 use crate::base::lock::{Mutex, MutexGuard};
 use crate::sync::{AtomicUsize, Relaxed};
-use crate::{Lock, PageSize, Registrar, SpinLock, Storage};
+use crate::{Access, Lock, PageSize, Registrar, SpinLock, Storage};
 use index::Index;
 use metadata::CacheMetadata;
 use region::Region;
@@ -73,6 +79,8 @@ pub struct Cache<'s, R: Registrar, L: Lock = SpinLock> {
     config: Config,
     max_region_bytes: usize,
     has_barrier: bool,
+    /// A bit for each set of rights with which the registrar pages on demand.
+    on_demand: u32,
     registrar: R,
     written: Written<'s, L>,
 }
@@ -120,6 +128,9 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             config,
             max_region_bytes: limits.max_region_bytes,
             has_barrier: environment.host.barrier(),
+            on_demand: (0..u32::BITS)
+                .filter(|&bits| registrar.is_on_demand(Access::from_bits_retain(bits)))
+                .fold(0, |all, bits| all | 1 << bits),
             registrar,
             written: Written {
                 metadata: Mutex::new(metadata),

@@ -33,8 +33,39 @@ pub(super) const FENCED: usize = 1 << 12;
 pub(super) const RETIRED: usize = 1 << 13;
 /// Whoever releases the last counted lease must put it back on the clock.
 pub(super) const PARKED: usize = 1 << 14;
+/// A hit must pass the region's [`Check`] first.
+pub(super) const CHECKED: usize = 1 << 15;
 /// The remaining bits count the leases that hold no slot.
-pub(super) const ONE_LEASE: usize = 1 << 15;
+pub(super) const ONE_LEASE: usize = 1 << 16;
+
+/// What each hit on a region has to ask.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Check {
+    /// Whether the inspector still accepts this.
+    Tag(u64),
+    /// Whether the buffer is still in this allocation, as the byte `offset` into the region was.
+    Allocation { id: u64, offset: u32 },
+}
+
+impl Check {
+    /// The check for `pages` of the allocation `id`, of which the byte at `inside` is one.
+    pub(super) fn allocation(id: u64, pages: Span, inside: usize) -> Self {
+        // Any byte will do that lies between the first page and that one.
+        Self::Allocation { id, offset: (inside - pages.start()).try_into().unwrap_or(u32::MAX) }
+    }
+
+    /// An address for which a region of `pages` passes, unless it is stale.
+    pub(super) fn anchor(self, pages: Span) -> usize {
+        match self {
+            Self::Tag(_) => pages.start(),
+            Self::Allocation { offset, .. } => pages.start() + offset as usize,
+        }
+    }
+
+    pub(super) fn allocation_id(self) -> Option<u64> {
+        if let Self::Allocation { id, .. } = self { Some(id) } else { None }
+    }
+}
 
 /// The flags that rule a region out for a request.
 #[inline(always)]
@@ -75,6 +106,8 @@ pub(super) struct Region<K> {
     start: AtomicUsize,
     len: AtomicUsize,
     key: UnsafeCell<MaybeUninit<K>>,
+    /// Set if the state has `CHECKED`, and guarded as the key is.
+    check: UnsafeCell<MaybeUninit<Check>>,
 }
 
 // SAFETY: the key is written only when no other thread may read it: see `publish`.
@@ -112,6 +145,20 @@ impl<K: Copy> Region<K> {
     pub(super) unsafe fn key(&self) -> K {
         // SAFETY: `publish` wrote the key, and nothing writes it while the region is registered.
         unsafe { (*self.key.get()).assume_init() }
+    }
+
+    /// # Safety
+    /// As for `key`, and the state has `CHECKED`.
+    pub(super) unsafe fn check(&self) -> Check {
+        // SAFETY: it was written before the region was published with that flag.
+        unsafe { (*self.check.get()).assume_init() }
+    }
+
+    /// # Safety
+    /// As for `publish`.
+    pub(super) unsafe fn set_check(&self, check: Check) {
+        // SAFETY: as in `publish`.
+        unsafe { (*self.check.get()).write(check) };
     }
 
     /// Makes the region the closed record of a registration to come, with these `rights_flags`.

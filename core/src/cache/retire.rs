@@ -36,12 +36,12 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
     pub(super) fn begin_lasting(&self, metadata: &mut CacheMetadata<'_>, id: u32) {
         metadata.lasting += 1;
-        self.budget().add_lasting(self.region(id).pages().len());
+        self.budget().add_lasting(metadata.backing(id).charge(self.region(id).pages()));
     }
 
     fn end_lasting(&self, metadata: &mut CacheMetadata<'_>, id: u32) {
         metadata.lasting -= 1;
-        self.budget().remove_lasting(self.region(id).pages().len());
+        self.budget().remove_lasting(metadata.backing(id).charge(self.region(id).pages()));
     }
 
     /// A guess, unless the region is closed and its marks have been made visible.
@@ -130,7 +130,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     pub(super) fn free(&self, metadata: &mut CacheMetadata<'_>, id: u32) {
         let region = self.region(id);
         region.vacate();
-        self.budget().refund(region.pages().len());
+        self.budget().refund(metadata.backing(id).charge(region.pages()));
         metadata.charged -= 1;
         metadata.set_phase(id, Phase::Free);
     }

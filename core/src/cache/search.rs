@@ -1,8 +1,9 @@
 //! The search for a region that serves a request, first by the index and then in the tree.
 #![allow(unsafe_code, reason = "confirms leases taken under the lock")]
 
+use super::metadata::CacheMetadata;
 use super::miss::{Keep, Miss};
-use super::region::{CLOSED, LAGGING, conflicts_with};
+use super::region::{CHECKED, CLOSED, Check, LAGGING, conflicts_with};
 use super::retire::MAX_PAUSES;
 use super::statistics::Reason;
 use super::{Cache, Error, Guard, Lease, Reader, Request};
@@ -25,28 +26,58 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     ) -> Result<Option<Lease<'_, R::Key>>, Error> {
         let pages = self.pages(request.address, request.len)?;
         let mut caught_up: CaughtUp = None;
-        let (mut metadata, id) = loop {
-            let metadata = self.current_metadata()?;
+        loop {
+            let mut metadata = self.current_metadata()?;
             let conflicts =
                 conflicts_with(request.access) | if caught_up == Some(false) { LAGGING } else { 0 };
             let serves = |&(id, _): &(u32, _)| {
-                metadata.phase(id).is_valid() && self.region(id).state() & conflicts == 0
+                metadata.phase(id).is_valid()
+                    && self.region(id).state() & conflicts == 0
+                    && self.allocation_of(&metadata, id).is_none()
             };
             let Some((id, _)) =
                 metadata.tree.covering(pages).filter(serves).min_by_key(|(_, span)| span.len())
             else {
-                return Ok(None);
+                drop(metadata);
+                return self.lookup_located(Reader::SHARED, request, &mut caught_up);
             };
-            if caught_up.is_some() || self.region(id).state() & LAGGING == 0 {
-                break (metadata, id);
+            let state = self.region(id).state();
+            if caught_up.is_none() && state & LAGGING != 0 {
+                drop(metadata);
+                caught_up = Some(self.environment.monitor.catch_up());
+                continue;
+            }
+            let hold = self.count_lease(self.region(id), 0).ok_or(Error::TooManyLeases)?;
+            if state & CHECKED == 0 {
+                metadata.statistics.hits += 1;
+                // SAFETY: the region was valid under the lock when the lease was counted.
+                return Ok(Some(unsafe { hold.confirm() }));
             }
             drop(metadata);
-            caught_up = Some(self.environment.monitor.catch_up());
-        };
-        let hold = self.count_lease(self.region(id), 0).ok_or(Error::TooManyLeases)?;
-        metadata.statistics.hits += 1;
-        // SAFETY: the region was valid under the lock when the lease was counted.
-        Ok(Some(unsafe { hold.confirm() }))
+            if let Some(lease) = self.confirm_checked(hold, id, request.address)? {
+                return Ok(Some(lease));
+            }
+        }
+    }
+
+    /// Leases a region of the allocation that the buffer lies in, if it is device memory.
+    pub(super) fn lookup_located(
+        &self,
+        reader: Reader,
+        request: Request,
+        caught_up: &mut CaughtUp,
+    ) -> Result<Option<Lease<'_, R::Key>>, Error> {
+        let Ok(target @ Some(_)) = self.locate(request) else { return Ok(None) };
+        Ok(match self.search_located(reader, request, target, caught_up, false)? {
+            Search::Hit(lease) => Some(lease),
+            Search::Miss(..) => None,
+        })
+    }
+
+    /// The allocation of device memory that a valid region is for, if any.
+    #[inline]
+    pub(super) fn allocation_of(&self, metadata: &CacheMetadata<'_>, id: u32) -> Option<u64> {
+        self.check_of(metadata, id).and_then(Check::allocation_id)
     }
 
     #[inline]
@@ -63,36 +94,42 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     pub(super) fn search(
         &self,
         reader: Reader,
-        pages: Span,
-        access: Access,
+        request: Request,
         caught_up: &mut CaughtUp,
         may_wait: bool,
     ) -> Result<Search<'_, 's, R::Key, L>, Error> {
+        let (pages, access) = (self.pages(request.address, request.len)?, request.access);
         let has_slots = self.readers.get(reader.0).is_none_or(|slots| slots.is_open());
         if let Some((id, state)) = self.hinted(pages, access).filter(|_| has_slots) {
             if state & LAGGING != 0 && caught_up.is_none() && self.is_gate_open() {
                 *caught_up = Some(self.environment.monitor.catch_up());
             }
-            let conflicts =
-                conflicts_with(access) | if *caught_up == Some(true) { 0 } else { LAGGING };
-            if self.is_gate_open()
-                && let Some(lease) = self.lease_hinted(reader, id, pages, conflicts)
-            {
+            let lagging = if *caught_up == Some(true) { 0 } else { LAGGING };
+            let conflicts = conflicts_with(access) | lagging | CHECKED;
+            let lease = match () {
+                () if !self.is_gate_open() => None,
+                () if state & CHECKED != 0 => self.checked_hit(reader, id, pages, request),
+                () => self.lease_hinted(reader, id, pages, conflicts),
+            };
+            if let Some(lease) = lease {
                 return Ok(Search::Hit(lease));
             }
         }
-        self.search_tree(reader, pages, access.with_implied(), caught_up, may_wait)
+        self.search_tree(reader, pages, request, None, caught_up, may_wait)
     }
 
+    /// Searches the regions of one `allocation` of device memory, or else those of none.
     #[inline(always)]
-    fn search_tree(
+    pub(super) fn search_tree(
         &self,
         reader: Reader,
         pages: Span,
-        access: Access,
+        request: Request,
+        allocation: Option<u64>,
         caught_up: &mut CaughtUp,
         may_wait: bool,
     ) -> Result<Search<'_, 's, R::Key, L>, Error> {
+        let access = request.access.with_implied();
         let mut round = 0_u32;
         loop {
             let mut metadata = self.current_metadata()?;
@@ -109,6 +146,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                 if !metadata.phase(id).is_valid() {
                     is_coming |= span.covers(pages);
                     will_serve |= span.covers(pages) && state & conflicts_with(access) == 0;
+                } else if self.allocation_of(&metadata, id) != allocation {
                 } else if !span.covers(pages) {
                     partial = true;
                 } else if state & conflicts_with(access) != 0 {
@@ -161,13 +199,19 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             }
 
             let hold = self.count_lease(self.region(id), 0).ok_or(Error::TooManyLeases)?;
-            metadata.statistics.hits += 1;
+            metadata.statistics.hits += u64::from(state & CHECKED == 0);
             drop(metadata);
-            if state & CLOSED == 0 {
-                self.add_hint(id, pages, access);
+            let lease = match state & CHECKED {
+                // SAFETY: the region was valid under the lock when the lease was counted.
+                0 => Some(unsafe { hold.confirm() }),
+                _ => self.confirm_checked(hold, id, request.address)?,
+            };
+            if let Some(lease) = lease {
+                if state & CLOSED == 0 {
+                    self.add_hint(id, pages, access);
+                }
+                return Ok(Search::Hit(lease));
             }
-            // SAFETY: the region was valid under the lock when the lease was counted.
-            return Ok(Search::Hit(unsafe { hold.confirm() }));
         }
     }
 

@@ -253,7 +253,8 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         let caught_up = if has_same_monitor { caught_up } else { &mut None };
         // Where the budget holds only some copies, the same rails always get them. Otherwise each
         // turn would evict what the last one registered.
-        if self.network.policy.leave_pinned && rank < copies_that_fit(cache, request) {
+        let fits = self.network.policy.leave_pinned && rank < copies_that_fit(cache, request);
+        if fits || cache.keeps_unpinned(request) {
             return cache.search_or_register(reader, request, caught_up, false).map(Some);
         }
         cache.search_only(reader, request, caught_up)
@@ -268,7 +269,7 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
     ) -> Result<Routed<'c, 's, R, L>, Error> {
         match self.choose_rails(reader, turn, request) {
             Ok(Choice::Rails(plan)) => return Ok(Route::Direct(plan)),
-            Err(error @ Error::Register { .. }) => {
+            Err(error @ (Error::Register { .. } | Error::DeviceMemory { .. })) => {
                 return self
                     .try_fragments(reader, turn, request)
                     .ok_or(error)

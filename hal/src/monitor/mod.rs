@@ -1,7 +1,8 @@
-//! What notices that pages are released: hooks in libc, and the kernel's userfaultfd.
+//! What notices that pages are released: hooks in libc, and the kernel's userfaultfd and inotify.
 
 pub(crate) mod userfaultfd;
 
+pub(crate) mod files;
 pub(crate) mod hooks;
 
 pub(crate) mod tracker;

@@ -49,14 +49,16 @@ pub(super) fn open() -> io::Result<KeptFile> {
         let wish = kernel::uffdio_api { api, features, ioctls: 0 };
         Descriptor(file.identity()).control(UFFDIO_API, wish).map(|()| file)
     };
-    // Before Linux 5.19 there are fewer features, and before 5.11 no flag.
-    let or_older = |error: io::Error, flags| match error.raw_os_error() {
-        Some(libc::EINVAL) => attempt(flags, EVENTS),
+    // Linux 6.7 can watch a mapping of any file, 5.19 one of shared memory, and 5.11 has the flag.
+    let shared = EVENTS | kernel::UFFD_FEATURE_WP_HUGETLBFS_SHMEM;
+    let or_older = |error: io::Error, flags, features| match error.raw_os_error() {
+        Some(libc::EINVAL) => attempt(flags, features),
         _ => Err(error),
     };
-    attempt(kernel::UFFD_USER_MODE_ONLY, EVENTS | kernel::UFFD_FEATURE_WP_HUGETLBFS_SHMEM)
-        .or_else(|error| or_older(error, kernel::UFFD_USER_MODE_ONLY))
-        .or_else(|error| or_older(error, 0))
+    attempt(kernel::UFFD_USER_MODE_ONLY, shared | kernel::UFFD_FEATURE_WP_ASYNC)
+        .or_else(|error| or_older(error, kernel::UFFD_USER_MODE_ONLY, shared))
+        .or_else(|error| or_older(error, kernel::UFFD_USER_MODE_ONLY, EVENTS))
+        .or_else(|error| or_older(error, 0, EVENTS))
 }
 
 fn range(span: Span) -> uffdio_range {

@@ -11,9 +11,9 @@ use std::ffi::c_void;
 use std::fmt;
 
 use pindown_core::rails::Link;
-use pindown_core::{Access, DeviceError, DeviceLimits, Registrar, Span};
+use pindown_core::{Access, DeviceError, DeviceLimits, DmaBuf, Registrar, Span};
 
-use crate::{FixedBuffers, Mlock};
+use crate::{Error, FixedBuffers, Mlock, error};
 
 /// What a transfer needs in order to name a region.
 ///
@@ -124,6 +124,20 @@ pub fn lacks_atomics(device: &Device) -> bool {
     false
 }
 
+/// Has `device` page on demand for the rights with which it can, or fails if there are none.
+pub fn enable_on_demand(device: &mut Device) -> Result<(), Error> {
+    match device {
+        #[cfg(feature = "verbs")]
+        Device::Verbs(verbs) => verbs.enable_on_demand(),
+        _ if device.is_on_demand(Access::empty()) => Ok(()),
+        _ => Err(error!(
+            Unavailable,
+            ("the {} back end has no on-demand paging", device.backend()),
+            "use an RDMA card that has, or set on_demand=auto"
+        )),
+    }
+}
+
 impl Registrar for Device {
     type Key = Keys;
 
@@ -145,6 +159,19 @@ impl Registrar for Device {
 
     fn limits(&self) -> DeviceLimits {
         self.registrar().limits()
+    }
+
+    fn register_device_memory(
+        &self,
+        pages: Span,
+        access: Access,
+        dmabuf: Option<DmaBuf>,
+    ) -> Result<Keys, DeviceError> {
+        self.registrar().register_device_memory(pages, access, dmabuf)
+    }
+
+    fn is_on_demand(&self, access: Access) -> bool {
+        self.registrar().is_on_demand(access)
     }
 }
 

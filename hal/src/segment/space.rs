@@ -9,7 +9,6 @@ use std::path::Path;
 
 use linux_raw_sys::general::{EXT4_SUPER_MAGIC, HUGETLBFS_MAGIC, TMPFS_MAGIC, XFS_SUPER_MAGIC};
 use pindown_core::{PageSize, Switch};
-use procfs_core::process::MountInfos;
 
 use super::Location;
 use crate::{Error, MemoryLimits, error, host};
@@ -75,10 +74,7 @@ impl FileSystem {
 /// Whether `file` is on another host. It goes by the table of mounts, since some of them pass the
 /// server's magic number through.
 fn is_networked(file: &File) -> Option<bool> {
-    let device = file.metadata().ok()?.dev();
-    let device = format!("{}:{}", libc::major(device), libc::minor(device));
-    let mounts: MountInfos = host::read_proc("self/mountinfo")?;
-    let kind = &mounts.iter().find(|mount| mount.majmin == device)?.fs_type;
+    let kind = host::file_system_type(file.metadata().ok()?.dev())?;
     Some(NETWORKED.iter().any(|name| kind.starts_with(name)))
 }
 

@@ -171,9 +171,11 @@ impl From<cache::Error> for Error {
             Exhausted { .. } | NoRoom { .. } | TooLarge { .. } => ErrorKind::OutOfMemory,
             Leased { .. } | Owned | TooManyLeases => ErrorKind::Busy,
             Inherited => ErrorKind::Inherited,
+            DeviceMemory { .. } => ErrorKind::Unavailable,
             Register { cause, .. } | Deregister { cause, .. } => ErrorKind::System(match cause {
                 DeviceError::Other(code) => code,
                 DeviceError::BadAddress => libc::EFAULT,
+                DeviceError::Unsupported => libc::EOPNOTSUPP,
                 _ => libc::ENOMEM,
             }),
             _ => ErrorKind::InvalidInput,

@@ -23,6 +23,11 @@ impl HeldForks {
         FORKS.lock();
         Self(())
     }
+
+    /// Does `new`, but gives up after about a second: the caller may be one of a fork's handlers.
+    pub(crate) fn soon() -> Option<Self> {
+        (0..10_000).any(|round| FORKS.try_lock() || (host::pause(round), false).1).then(|| Self(()))
+    }
 }
 
 impl Drop for HeldForks {

@@ -179,3 +179,10 @@ pub fn transparent_page_size() -> Option<PageSize> {
         std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size").ok()?;
     PageSize::new(text.trim().parse().ok()?)
 }
+
+/// The type of the mounted file system whose number is `device`, such as `ext4`.
+pub(crate) fn file_system_type(device: u64) -> Option<String> {
+    let device = format!("{}:{}", libc::major(device), libc::minor(device));
+    let mounts: procfs_core::process::MountInfos = read_proc("thread-self/mountinfo")?;
+    mounts.0.into_iter().find(|mount| mount.majmin == device).map(|mount| mount.fs_type)
+}

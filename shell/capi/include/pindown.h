@@ -115,6 +115,29 @@ typedef struct pindown_rail {
 } pindown_rail;
 
 /**
+ * A registrar with more abilities than `pindown_registrar` has room for. Start from zeros.
+ */
+typedef struct pindown_device {
+    pindown_registrar registrar;
+    /**
+     * Registers `length` bytes from `offset` in a dma-buf, which work requests name as `address`. The
+     * descriptor is not its to close. NULL, or EOPNOTSUPP, means that the device cannot.
+     */
+    int (*register_dmabuf)(void *user,
+                           int descriptor,
+                           uint64_t offset,
+                           size_t length,
+                           uint64_t address,
+                           uint32_t access,
+                           pindown_keys *keys);
+    /**
+     * The most regions at one time, and the most bytes in one. 0: no limit.
+     */
+    size_t max_regions;
+    size_t max_region_bytes;
+} pindown_device;
+
+/**
  * Proof that a region stays registered. It may be copied, and unpinned once on any thread.
  */
 typedef struct pindown_lease {
@@ -356,6 +379,16 @@ int pindown_open_rails(const char *settings,
                        pindown **out);
 
 /**
+ * Opens a context whose 1 to 8 rails are the program's own devices.
+ * `device_size` is sizeof(pindown_device).
+ */
+int pindown_open_devices(const char *settings,
+                         const pindown_device *devices,
+                         size_t count,
+                         size_t device_size,
+                         pindown **out);
+
+/**
  * Deregisters everything, and frees the context and its pools. NULL is accepted.
  * While it has leases, transfers, or a shared pool or symmetric heap registered, it returns EBUSY
  * and stays open. After any other result it is gone, and EIO means that some key still works.
@@ -388,7 +421,8 @@ int pindown_revoke(pindown *context, const void *address, size_t length);
 int pindown_flush(pindown *context);
 
 /**
- * Deregisters what was invalidated and is not leased. Misses do this too.
+ * Deregisters what was invalidated and is not leased. Misses do this too. It also finds the regions
+ * of freed GPU memory and of changed files.
  */
 int pindown_collect(pindown *context);
 
@@ -441,14 +475,28 @@ int pindown_pin_uncached(pindown *context,
                          pindown_lease *out);
 
 /**
- * Leases a region that is never evicted, under any monitor and in any kind of mapping. Revoke or
- * invalidate it before its pages are released.
+ * Leases a region that is never evicted, under any monitor and in any kind of mapping. You vouch that
+ * its file, if it has one, loses no pages. An unmap ends it if the monitor can see that.
  */
 int pindown_pin_persistent(pindown *context,
                            const void *address,
                            size_t length,
                            uint32_t access,
                            pindown_lease *out);
+
+/**
+ * Registers `length` bytes at `offset` in a dma-buf with one rail, for this lease alone. Work requests
+ * name the first of them as `address`, which has to lie as far into a page as `offset` does. The
+ * descriptor may be closed afterwards. ENOTSUP means that the device cannot register a dma-buf.
+ */
+int pindown_pin_dmabuf(pindown *context,
+                       size_t rail,
+                       int descriptor,
+                       uint64_t offset,
+                       uint64_t address,
+                       size_t length,
+                       uint32_t access,
+                       pindown_lease *out);
 
 /**
  * Leases a region that covers the buffer on one rail, registering one if need be. For a rail that

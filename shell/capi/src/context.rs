@@ -13,7 +13,7 @@ use pindown::{CacheError, Context, Error, Lease, embed};
 use crate::boundary::{
     self, Outcome, call, call_for, call_to_open, failure, given, quick_call, read_sized,
 };
-use crate::devices::{self, Callbacks, Domain, RailSpec};
+use crate::devices::{self, Callbacks, DeviceSpec, Domain, RailSpec};
 use crate::pool::PoolHandle;
 
 /// A device or several, their registration caches, and pools of registered memory.
@@ -119,18 +119,44 @@ unsafe extern "C" fn pindown_open_rails(
 ) -> c_int {
     // SAFETY: the contract.
     call_to_open(out, || unsafe {
-        if rails.is_null() || !(1..=8).contains(&count) {
-            return Err(failure(
-                libc::EINVAL,
-                "there must be 1 to 8 rails; check the array and its length",
-            ));
-        }
+        require_rails(rails, count)?;
         let settings = boundary::settings(settings)?;
         let rail = |index: usize| {
             read_sized(rails.byte_add(index * rail_size), rail_size, RailSpec::FIRST_SIZE)?
                 .rail(&settings)
         };
         opened(Context::with_rails((0..count).map(rail).collect::<Outcome<Vec<_>>>()?, &settings))
+    })
+}
+
+fn require_rails<T>(array: *const T, count: usize) -> Outcome {
+    match !array.is_null() && (1..=8).contains(&count) {
+        true => Ok(()),
+        false => {
+            Err(failure(libc::EINVAL, "there must be 1 to 8 rails; check the array and its length"))
+        }
+    }
+}
+
+/// Opens a context whose 1 to 8 rails are the program's own devices.
+/// `device_size` is sizeof(pindown_device).
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pindown_open_devices(
+    settings: *const c_char,
+    devices: *const DeviceSpec,
+    count: usize,
+    device_size: usize,
+    out: Option<&mut MaybeUninit<*mut Handle>>,
+) -> c_int {
+    // SAFETY: the contract.
+    call_to_open(out, || unsafe {
+        require_rails(devices, count)?;
+        let settings = boundary::settings(settings)?;
+        let device = |index: usize| {
+            read_sized(devices.byte_add(index * device_size), device_size, DeviceSpec::FIRST_SIZE)?
+                .device()
+        };
+        opened(Context::with_rails((0..count).map(device).collect::<Outcome<Vec<_>>>()?, &settings))
     })
 }
 
@@ -209,7 +235,8 @@ extern "C" fn pindown_flush(context: Option<&Handle>) -> c_int {
     call(|| Ok(context_of(context)?.flush()?))
 }
 
-/// Deregisters what was invalidated and is not leased. Misses do this too.
+/// Deregisters what was invalidated and is not leased. Misses do this too. It also finds the regions
+/// of freed GPU memory and of changed files.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_collect(context: Option<&Handle>) -> c_int {
     call(|| Ok(context_of(context)?.collect().map(drop)?))

@@ -4,7 +4,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use pindown::{Access, Device, DeviceError, Rail, Registrar, Settings, Span};
+use pindown::{Access, Device, DeviceError, DeviceLimits, DmaBuf, Rail, Registrar, Settings, Span};
 
 use crate::boundary::{Outcome, failure, given};
 
@@ -25,6 +25,12 @@ impl Keys {
 impl From<pindown::Keys> for Keys {
     #[inline]
     fn from(pindown::Keys { lkey, rkey, handle }: pindown::Keys) -> Self {
+        Self { lkey, rkey, handle }
+    }
+}
+
+impl From<Keys> for pindown::Keys {
+    fn from(Keys { lkey, rkey, handle }: Keys) -> Self {
         Self { lkey, rkey, handle }
     }
 }
@@ -71,7 +77,7 @@ impl Registrar for Callbacks {
         let (user, len, bits) = (self.user, pages.len(), access.bits());
         // SAFETY: the contract.
         returned(self.register_range.map(|it| unsafe { it(user, address, len, bits, &mut keys) }))?;
-        Ok(pindown::Keys { lkey: keys.lkey, rkey: keys.rkey, handle: keys.handle })
+        Ok(keys.into())
     }
 
     unsafe fn deregister(&self, keys: Self::Key, _: Span) -> Result<(), DeviceError> {
@@ -84,6 +90,76 @@ impl Callbacks {
     pub(crate) fn device(&self) -> Outcome<Device> {
         given(self.register_range.and(self.deregister_range), "a function of the registrar")
             .map(|_| Device::custom(*self))
+    }
+}
+
+/// A registrar with more abilities than `pindown_registrar` has room for. Start from zeros.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct DeviceSpec {
+    registrar: Callbacks,
+    /// Registers `length` bytes from `offset` in a dma-buf, which work requests name as `address`. The
+    /// descriptor is not its to close. NULL, or EOPNOTSUPP, means that the device cannot.
+    register_dmabuf: Option<
+        unsafe extern "C" fn(
+            user: *mut c_void,
+            descriptor: c_int,
+            offset: u64,
+            length: usize,
+            address: u64,
+            access: u32,
+            keys: *mut Keys,
+        ) -> c_int,
+    >,
+    /// The most regions at one time, and the most bytes in one. 0: no limit.
+    max_regions: usize,
+    max_region_bytes: usize,
+}
+
+impl DeviceSpec {
+    /// Its size in the first version that had it.
+    pub(crate) const FIRST_SIZE: usize = 48;
+
+    pub(crate) fn device(self) -> Outcome<Device> {
+        self.registrar.device().map(|_| Device::custom(self))
+    }
+}
+
+impl Registrar for DeviceSpec {
+    type Key = pindown::Keys;
+
+    fn register(&self, pages: Span, access: Access) -> Result<Self::Key, DeviceError> {
+        self.registrar.register(pages, access)
+    }
+
+    unsafe fn deregister(&self, keys: Self::Key, pages: Span) -> Result<(), DeviceError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.registrar.deregister(keys, pages) }
+    }
+
+    fn limits(&self) -> DeviceLimits {
+        let most = |limit| if limit == 0 { usize::MAX } else { limit };
+        DeviceLimits::new(most(self.max_regions), most(self.max_region_bytes))
+    }
+
+    fn register_device_memory(
+        &self,
+        pages: Span,
+        access: Access,
+        dmabuf: Option<DmaBuf>,
+    ) -> Result<Self::Key, DeviceError> {
+        let Some(DmaBuf { descriptor, offset, .. }) = dmabuf else {
+            return self.register(pages, access);
+        };
+        let (mut keys, user, address) = (Keys::NONE, self.registrar.user, pages.start() as u64);
+        // SAFETY: the contract.
+        let code = self.register_dmabuf.map(|it| unsafe {
+            it(user, descriptor, offset, pages.len(), address, access.bits(), &mut keys)
+        });
+        match returned(code.or(Some(libc::EOPNOTSUPP))) {
+            Err(DeviceError::Other(libc::EOPNOTSUPP)) => Err(DeviceError::Unsupported),
+            outcome => outcome.map(|()| keys.into()),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::{self, MaybeUninit};
+use std::os::fd::BorrowedFd;
 use std::{ptr, slice};
 
 use pindown::embed::{self, RawLease, Release, Retry};
@@ -275,8 +276,8 @@ extern "C" fn pindown_pin_uncached(
     })
 }
 
-/// Leases a region that is never evicted, under any monitor and in any kind of mapping. Revoke or
-/// invalidate it before its pages are released.
+/// Leases a region that is never evicted, under any monitor and in any kind of mapping. You vouch that
+/// its file, if it has one, loses no pages. An unmap ends it if the monitor can see that.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_pin_persistent(
     context: Option<&Handle>,
@@ -287,6 +288,32 @@ extern "C" fn pindown_pin_persistent(
 ) -> c_int {
     pinning(context, access, out, |context, access| {
         context.pin_persistent(address.cast(), length, access).map(RailKey::Leased)
+    })
+}
+
+/// Registers `length` bytes at `offset` in a dma-buf with one rail, for this lease alone. Work requests
+/// name the first of them as `address`, which has to lie as far into a page as `offset` does. The
+/// descriptor may be closed afterwards. ENOTSUP means that the device cannot register a dma-buf.
+#[unsafe(no_mangle)]
+extern "C" fn pindown_pin_dmabuf(
+    context: Option<&Handle>,
+    rail: usize,
+    descriptor: c_int,
+    offset: u64,
+    address: u64,
+    length: usize,
+    access: u32,
+    out: Option<&mut MaybeUninit<Ticket>>,
+) -> c_int {
+    pinning(context, access, out, |context, access| {
+        if descriptor < 0 {
+            return Err(CacheError::Config("the descriptor is negative; pass that of a dma-buf"));
+        }
+        // SAFETY: the contract.
+        let dmabuf = unsafe { BorrowedFd::borrow_raw(descriptor) };
+        context
+            .pin_dmabuf(rail, (dmabuf, offset), address as usize, length, access)
+            .map(RailKey::Leased)
     })
 }
 

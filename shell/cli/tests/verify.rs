@@ -14,9 +14,9 @@ use serde_json::Value;
 const MONITORS: [&str; 5] = ["layered", "userfaultfd", "hooks", "both", "none"];
 
 /// How many cases there are at least, so that none drops out of the list unnoticed.
-const CASES: usize = 69;
+const CASES: usize = 81;
 
-/// The cases whose memory is shared or a file's, which only the manual monitor caches.
+/// The cases whose memory is a System V segment or a memfd, which only the manual monitor caches.
 const NEVER_CACHED: [&str; 5] = [
     "shmdt",
     "MADV_REMOVE",
@@ -26,7 +26,8 @@ const NEVER_CACHED: [&str; 5] = [
 ];
 
 /// The cases that the kernel refuses for locked pages, as the `mlock` back end's are while cached.
-const REFUSED_WHEN_LOCKED: [&str; 8] = [
+const REFUSED_WHEN_LOCKED: [&str; 9] = [
+    "MADV_DONTNEED on a static array",
     "MADV_DONTNEED",
     "MADV_FREE",
     "MADV_GUARD_INSTALL",
@@ -79,6 +80,10 @@ fn host_lacks(case: &str) -> bool {
     }
 }
 
+fn is_old_kernel() -> bool {
+    !pindown_hal::Mappings::open().unwrap().has_query()
+}
+
 fn can_discard_by_process_madvise() -> bool {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
     // SAFETY: the page and the descriptor are new, and nothing else uses them.
@@ -113,6 +118,16 @@ fn expected(backend: &str, monitor: &str, case: &str) -> &'static [&'static str]
         ("layered" | "hooks", "shmdt") if is_raw => &["blind"],
         _ if !is_cached => &["per_use"],
         ("manual", _) => &["ok"],
+        // Before Linux 6.7, userfaultfd cannot watch these.
+        ("userfaultfd", "MADV_DONTNEED on a static array") if is_old_kernel() => &["per_use"],
+        ("layered" | "both" | "userfaultfd", _)
+            if title.ends_with("on a disk") && is_old_kernel() =>
+        {
+            &["per_use", "ok"]
+        }
+        // The hooks did not see that file being mapped.
+        ("hooks", "munmap of a file in /dev/shm") if is_raw => &["ok"],
+        ("hooks", "munmap of a file on a disk") if is_raw => &["per_use"],
         ("userfaultfd", _) if raises_no_event => &["blind"],
         (_, _) if is_raw && raises_no_event => &["blind"],
         // Whether these lose data depends on the kernel, and on how the threads happen to run.
@@ -203,4 +218,16 @@ fn withheld_invalidation_is_reported_as_lost_data() {
     assert!(
         report["notes"].as_array().unwrap().contains(&"munmap under manual: data was lost".into())
     );
+}
+
+#[test]
+fn the_settings_in_force_are_checked() {
+    let arguments = |set| ["--backend", "mlock", "--monitor", "hooks", "--set", set];
+    let (has_passed, report) = verify(&arguments("cache_shared_mappings=on,disable_sbrk=on"));
+    assert!(
+        has_passed && cases(&report, "hooks", "blind").contains(&"truncating a file in /dev/shm")
+    );
+    assert!(report["notes"].to_string().contains("promises that nobody"));
+    let (has_passed, report) = verify(&arguments("leave_pinned=off"));
+    assert!(has_passed && cases(&report, "hooks", "per_use").contains(&"munmap"));
 }

@@ -20,9 +20,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use pindown_core::cache::{self, Budget, Host};
-use pindown_core::unstable::{collect_invalidated, pin_owned};
+use pindown_core::unstable::{collect_invalidated, evict_for, pin_owned};
 use pindown_hal::{BeforeFork, FutexLock, Process, Subscription, ZeroedPages, host};
 
+use crate::device_memory::Vendors;
 use crate::diagnostics::Fallbacks;
 use crate::monitor::Monitors;
 use crate::{Access, CacheError, Device, DeviceError, Keys, Limit, PageSize, Span};
@@ -49,6 +50,7 @@ pub(crate) struct Caches {
     registrations: Arc<AtomicUsize>,
     owned: Arc<dyn OwnedMemory>,
     pub(crate) monitors: Monitors,
+    vendors: Vendors,
     pub(crate) budget: Budget,
     pub(crate) process: &'static Process,
     pub(crate) fallbacks: Arc<Fallbacks>,
@@ -140,7 +142,7 @@ unsafe impl Host for Caches {
 
     fn relieve(&self, limit: Limit) -> bool {
         let is_shared = !matches!(limit, Limit::Regions(_));
-        is_shared && self.all().iter().any(|cache| cache.evict() == Ok(true))
+        is_shared && self.all().iter().any(|cache| evict_for(cache, limit))
             || self.owned.make_room(self)
     }
 

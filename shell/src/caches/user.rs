@@ -6,9 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use pindown_core::cache::{Budget, Config, Environment};
+use pindown_core::unstable::set_inspector;
 use pindown_hal::{BeforeFork, InChild, Process, ZeroedPages, error};
 
 use super::{Cache, Caches, LeasedRanges, Open, OwnedMemory, fork, limits};
+use crate::device_memory::Vendors;
 use crate::diagnostics::Fallbacks;
 use crate::monitor::Monitors;
 use crate::{Device, Error, Keys};
@@ -30,7 +32,7 @@ impl User {
     /// Makes a cache for each device. They have the first one's page size, and share its budget.
     pub(crate) fn open(
         (devices, configs): (Vec<Device>, Vec<Config>),
-        monitors: Monitors,
+        (monitors, vendors): (Monitors, Vendors),
         owned: Arc<dyn OwnedMemory>,
         fallbacks: Arc<Fallbacks>,
         checks_leases: bool,
@@ -46,6 +48,7 @@ impl User {
             registrations: Arc::default(),
             owned,
             monitors,
+            vendors,
             budget: Budget::new(common.max_bytes),
             process: Process::current()?,
             fallbacks,
@@ -60,6 +63,8 @@ impl User {
         let mut environment = Environment::BARE;
         (environment.journal, environment.monitor) = (lent.process.journal(), &lent.monitors);
         (environment.host, environment.budget) = (lent, Some(&lent.budget));
+        environment.device_memory = Some(&lent.vendors);
+        set_inspector(&mut environment, &lent.monitors);
 
         let mut open = Open::default();
         for (device, mut config) in devices.into_iter().zip(configs) {

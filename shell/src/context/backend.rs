@@ -1,7 +1,8 @@
-//! Choosing the device.
+//! Choosing the device, and how it registers.
 
 use pindown_core::rails::MAX_RAILS;
-use pindown_hal::{Device, Error, ErrorKind, FixedBuffers, Mlock, error};
+use pindown_core::{Access, Registrar};
+use pindown_hal::{Device, Error, ErrorKind, FixedBuffers, Mlock, enable_on_demand, error};
 
 use crate::diagnostics::Fallbacks;
 use crate::settings::{Backend, Settings};
@@ -41,6 +42,30 @@ pub(crate) fn open(settings: &Settings, fallbacks: &Fallbacks) -> Result<Vec<Dev
             })
         }),
     }
+}
+
+/// Applies the setting `on_demand`. Returns whether no region of any device will pin pages.
+pub(crate) fn page_on_demand(
+    devices: &mut [Device],
+    settings: &Settings,
+    fallbacks: &Fallbacks,
+) -> Result<bool, Error> {
+    for device in &mut *devices {
+        let enabled =
+            fallbacks.obtain(settings.on_demand, "on_demand", || enable_on_demand(device))?;
+        let lacking = Access::all().iter_names().filter(|&(_, right)| !device.is_on_demand(right));
+        let lacking: Vec<_> = lacking.map(|(name, _)| name.to_lowercase()).collect();
+        if enabled.is_some() && !lacking.is_empty() {
+            let rights = lacking.join(" or ");
+            fallbacks.report(error!(
+                Unavailable,
+                "still pinning regions that have {rights}: the device cannot page those on demand"
+            ));
+        }
+    }
+    let rights =
+        || (0..=Access::all().bits()).map(|bits| Access::from_bits_truncate(bits).with_implied());
+    Ok(devices.iter().all(|device| rights().all(|access| device.is_on_demand(access))))
 }
 
 #[cfg(feature = "verbs")]

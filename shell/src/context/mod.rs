@@ -8,6 +8,7 @@ mod statistics;
 pub use rails::Rail;
 pub use statistics::Statistics;
 
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use pindown_core::rails::Network;
@@ -15,10 +16,13 @@ use pindown_core::unstable::batch_error;
 use pindown_hal::{MemoryLimits, error, with_ample_stack};
 
 use crate::caches::{self, Cache, User};
+use crate::device_memory::Vendors;
 use crate::diagnostics::Fallbacks;
 use crate::monitor::Monitors;
 use crate::pool::Pools;
-use crate::{Access, CacheError, Device, Error, Lease, Request, Settings, Span, Switch, readers};
+use crate::{
+    Access, CacheError, Device, DmaBuf, Error, Lease, Request, Settings, Span, Switch, readers,
+};
 
 /// A device, its registration cache and its pools of registered memory, for any number of threads.
 ///
@@ -72,7 +76,7 @@ impl Context {
         let links: Vec<_> = rails.iter().map(|rail| rail.link).collect();
         let unmonitored = Network::new(&links, rails::policy(settings))?;
         let is_in_order = rails.is_sorted_by_key(|rail| rail.device.is_none());
-        let devices: Vec<_> = rails.into_iter().filter_map(|rail| rail.device).collect();
+        let mut devices: Vec<_> = rails.into_iter().filter_map(|rail| rail.device).collect();
         let cgroup = MemoryLimits::current();
         let configs = devices.iter().map(|it| caches::config(settings, it, devices.len(), &cgroup));
         let mut configs = configs.collect::<Result<Vec<_>, _>>()?;
@@ -83,10 +87,13 @@ impl Context {
             ));
         }
 
+        let needs_monitor = !backend::page_on_demand(&mut devices, settings, &fallbacks)?;
         let fallbacks = Arc::new(fallbacks);
-        let monitors = Monitors::start(settings, Arc::clone(&fallbacks))?;
+        let monitors = Monitors::start(settings, needs_monitor, Arc::clone(&fallbacks))?;
+        let vendors = Vendors::new(settings, monitors.has_hooks(), Arc::clone(&fallbacks));
         let mut policy = *unmonitored.policy();
-        (policy.leave_pinned, policy.leave_pinned_pipeline) = monitors.what_stays(settings);
+        (policy.leave_pinned, policy.leave_pinned_pipeline) =
+            monitors.what_stays(settings, needs_monitor);
         let networks = Box::new([Network::new(&links, policy)?, unmonitored]);
         // Without a monitor the cache keeps nothing anyway, and counts the reason.
         let leaves_pinned = settings.leave_pinned != Switch::Off && !policy.leave_pinned_pipeline;
@@ -95,7 +102,7 @@ impl Context {
         let pools = Arc::new(Pools::new(settings, cgroup, &fallbacks));
         let caches = User::open(
             (devices, configs),
-            monitors,
+            (monitors, vendors),
             pools.clone(),
             fallbacks,
             settings.check_leases,
@@ -184,9 +191,9 @@ impl Context {
 
     /// Leases a region that outlasts its leases and is never evicted.
     ///
-    /// That holds under any monitor and in any kind of mapping. The caller vouches for the pages,
-    /// and calls [`revoke`](Self::revoke) or [`invalidate`](Self::invalidate) before it releases
-    /// them.
+    /// That holds under any monitor and in any kind of mapping. The caller vouches that their file, if
+    /// they have one, loses none of the pages. An unmap still ends the region, if the monitor can see it.
+    /// Otherwise call [`revoke`](Self::revoke) or [`invalidate`](Self::invalidate) before it.
     pub fn pin_persistent(
         &self,
         address: *const u8,
@@ -195,6 +202,28 @@ impl Context {
     ) -> Result<Lease<'_>, CacheError> {
         let lease = self.caches.first().pin_persistent(address.expose_provenance(), len, access)?;
         Ok(Lease::new(lease, &self.caches, request(address, len, access)))
+    }
+
+    /// Registers `len` bytes at `offset` in a dma-buf with one rail, for this lease alone.
+    ///
+    /// Work requests name the first of them as `address`, which has to lie as far into a page as
+    /// `offset` does. The descriptor may be closed afterwards.
+    #[doc(alias = "ibv_reg_dmabuf_mr")]
+    pub fn pin_dmabuf(
+        &self,
+        rail: usize,
+        (dmabuf, offset): (BorrowedFd<'_>, u64),
+        address: usize,
+        len: usize,
+        access: Access,
+    ) -> Result<Lease<'_>, CacheError> {
+        let cache = self.caches.all().get(rail);
+        let cache = cache.ok_or(CacheError::Config(
+            "no rail with a device has that number; they count from 0",
+        ))?;
+        let lease =
+            cache.pin_dmabuf(DmaBuf::new(dmabuf.as_raw_fd(), offset), address, len, access)?;
+        Ok(Lease::new(lease, &self.caches, Request::new(address, len, access)))
     }
 
     /// Reports that these bytes are about to be released, so that no region touching them is used
@@ -223,7 +252,7 @@ impl Context {
     }
 
     /// Deregisters what was invalidated and is not leased, and returns how many regions that was.
-    /// Misses do this too, so only a program that never misses needs to call it.
+    /// Misses do this too. It also finds the regions of freed device memory and of changed files.
     pub fn collect(&self) -> Result<usize, CacheError> {
         self.caches.all().iter().map(Cache::collect).sum()
     }

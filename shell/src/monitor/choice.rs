@@ -17,7 +17,11 @@ pub(super) struct Choice {
     pub(super) is_layered: bool,
 }
 
-pub(super) fn choose(settings: &Settings, fallbacks: &Fallbacks) -> Result<Choice, Error> {
+pub(super) fn choose(
+    settings: &Settings,
+    is_needed: bool,
+    fallbacks: &Fallbacks,
+) -> Result<Choice, Error> {
     let (monitor, wish) = (settings.monitor, settings.hooks_wish());
     let (userfaultfd, hooks) = match (monitor, wish) {
         (Monitor::None, Some(wish @ Switch::On)) | (Monitor::Layered, Some(wish @ Switch::Off)) => {
@@ -26,6 +30,7 @@ pub(super) fn choose(settings: &Settings, fallbacks: &Fallbacks) -> Result<Choic
                 "use_mem_hooks={wish} contradicts monitor={monitor}", "drop one of the two"
             ));
         }
+        (Monitor::Auto | Monitor::Fastest, None) if !is_needed => (Switch::Off, Switch::Off),
         (Monitor::None, _) => (Switch::Off, Switch::Off),
         (Monitor::Auto | Monitor::Fastest, _) => (Switch::Auto, wish.unwrap_or(Switch::Auto)),
         (Monitor::Userfaultfd, _) => (Switch::On, wish.unwrap_or(Switch::Off)),
@@ -77,6 +82,7 @@ pub(super) fn choose(settings: &Settings, fallbacks: &Fallbacks) -> Result<Choic
     ];
     if let Some((name, _)) = wishes.into_iter().find(|&(_, wish)| wish == Switch::On)
         && is_unwatched
+        && is_needed
         && settings.monitor != Monitor::Manual
     {
         let reasons = fallbacks.messages().pop().unwrap_or_else(|| "monitor is none".into());

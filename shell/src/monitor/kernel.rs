@@ -11,7 +11,7 @@ use pindown_core::unstable::System;
 use pindown_hal::{Userfaultfd, host};
 
 use super::headroom;
-use super::sources::Sources;
+use super::sources::{Scope, Sources};
 
 /// glibc reserves this much for a thread's heap. A larger reservation is taken to be unrelated.
 const LARGEST_RESERVATION: usize = 64 << 20;
@@ -38,14 +38,14 @@ pub(super) fn inexactness(userfaultfd: &Userfaultfd) -> Option<&'static str> {
 pub(super) fn watch(
     sources: &Sources,
     userfaultfd: &Userfaultfd,
-    pages: Span,
+    (pages, scope): (Span, Scope),
     is_known: bool,
 ) -> Result<(), Unwatched> {
     if !headroom::allows_watch(&sources.mappings, &sources.fallbacks) {
         return Err(Unwatched::Refused);
     }
     let attempt = || {
-        sources.admit(pages, |part, mapping| match is_known {
+        sources.admit(pages, scope, |part, mapping| match is_known {
             // The hooks extend the watch as the mapping grows.
             true => sources.tracker.record().is_some_and(|mut it| it.watch_known(part, mapping)),
             false => watch_with_room_to_grow(sources, part, mapping),

@@ -7,9 +7,12 @@
 //! | `hooks` | `HooksAlone`, and `Checked` for when the hooks are lost |
 //! | `manual` | `Manual` |
 //!
+//! What those refuse because it has a file goes to `Files`.
+//!
 //! No key goes out but through the cache's gate, which reads the canary and the journal.
 
 mod choice;
+mod files;
 mod headroom;
 mod kernel;
 mod sources;
@@ -20,16 +23,22 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use pindown_core::cache::{Monitor as Watcher, Notice, Unwatched};
+use pindown_core::unstable::{Inspector, Terms};
 use pindown_core::{Span, Switch};
 use pindown_hal::{Error, Tracker, error};
 
 use crate::diagnostics::Fallbacks;
 use crate::settings::{Monitor, Settings};
-use sources::Sources;
-use watchers::{Checked, HooksAlone, Layered, Manual};
+use files::Files;
+use sources::{Scope, Sources};
+use watchers::{Manual, Watchers};
 
 pub(crate) struct Monitors {
-    watchers: Vec<Arc<dyn Watcher + Send>>,
+    /// The program's, which come first.
+    own: Watchers,
+    watchers: Watchers,
+    /// Present if `sources` is.
+    files: Option<Files>,
     /// Present if there are hooks or a userfaultfd.
     sources: Option<Arc<Sources>>,
     /// Whether the program vouches for some memory itself.
@@ -38,25 +47,36 @@ pub(crate) struct Monitors {
 }
 
 impl Monitors {
-    pub(crate) fn start(settings: &Settings, fallbacks: Arc<Fallbacks>) -> Result<Self, Error> {
-        let choice = choice::choose(settings, &fallbacks)?;
-        let mut watchers = settings.watchers.0.0.clone();
+    /// `is_needed` is false if every region will be paged on demand.
+    pub(crate) fn start(
+        settings: &Settings,
+        is_needed: bool,
+        fallbacks: Arc<Fallbacks>,
+    ) -> Result<Self, Error> {
+        let choice = choice::choose(settings, is_needed, &fallbacks)?;
+        let own = Watchers(settings.watchers.0.clone());
         let sources = Sources::new(choice, settings, &fallbacks)?.map(Arc::new);
-        let is_manual =
-            !watchers.is_empty() || settings.monitor == Monitor::Manual && sources.is_none();
-        match &sources {
-            Some(sources) => {
-                match sources.kind() {
-                    Monitor::Layered => watchers.push(Arc::new(Layered(Arc::clone(sources)))),
-                    Monitor::Hooks => watchers.push(Arc::new(HooksAlone(Arc::clone(sources)))),
-                    _ => {}
-                }
-                watchers.push(Arc::new(Checked(Arc::clone(sources))));
-            }
-            None if settings.monitor == Monitor::Manual => watchers.push(Arc::new(Manual)),
-            None => {}
-        }
-        Ok(Self { watchers, sources, is_manual, fallbacks })
+        let is_told = settings.monitor == Monitor::Manual && sources.is_none();
+        let watchers = match &sources {
+            Some(sources) => Watchers::over(sources, Scope::Private),
+            None => Watchers(is_told.then(|| Arc::new(Manual) as _).into_iter().collect()),
+        };
+        let files = sources.as_ref().map(|sources| {
+            let watchers = Watchers::over(sources, Scope::Any);
+            Files::new(Arc::clone(sources), watchers, settings.cache_shared_mappings)
+        });
+        Ok(Self {
+            is_manual: is_told || !own.0.is_empty(),
+            own,
+            watchers,
+            files,
+            sources,
+            fallbacks,
+        })
+    }
+
+    pub(crate) fn has_hooks(&self) -> bool {
+        self.sources.as_ref().is_some_and(|sources| sources.has_hooks())
     }
 
     /// The monitor that is at work now.
@@ -84,8 +104,9 @@ impl Monitors {
     }
 
     /// Whether whole buffers stay cached, and whether fragments do instead.
-    pub(crate) fn what_stays(&self, settings: &Settings) -> (bool, bool) {
-        let (works, fragments) = (self.kind() != Monitor::None, settings.leave_pinned_pipeline);
+    pub(crate) fn what_stays(&self, settings: &Settings, is_needed: bool) -> (bool, bool) {
+        let works = self.kind() != Monitor::None || !is_needed;
+        let fragments = settings.leave_pinned_pipeline;
         if settings.leave_pinned == Switch::On && fragments == Switch::On {
             self.fallbacks.report(error!(
                 Unavailable,
@@ -105,21 +126,34 @@ impl Monitors {
     }
 }
 
-impl Watcher for Monitors {
-    fn watch(&self, pages: Span) -> Result<Notice, Unwatched> {
-        let mut reason = Unwatched::NoMonitor;
-        for watcher in &self.watchers {
-            match watcher.watch(pages) {
-                Err(Unwatched::NoMonitor) => {}
-                Err(Unwatched::Refused) => reason = Unwatched::Refused,
-                answer => return answer,
+impl Inspector for Monitors {
+    fn watch(&self, pages: Span, is_persistent: bool) -> Result<Terms, Unwatched> {
+        let passed_on = match self.own.watch(pages) {
+            Err(why @ (Unwatched::NoMonitor | Unwatched::Refused)) => why,
+            answer => return answer.map(Terms::Notice),
+        };
+        match (self.watchers.watch(pages), &self.files) {
+            (Err(why), Some(files)) if why == Unwatched::SharedMapping || is_persistent => {
+                files.watch(pages, is_persistent)
             }
+            (Err(Unwatched::NoMonitor), _) => Err(passed_on),
+            (answer, _) => answer.map(Terms::Notice),
         }
-        Err(reason)
+    }
+
+    fn is_current(&self, pages: Span, tag: u64) -> bool {
+        self.files.as_ref().is_some_and(|files| files.is_current(pages, tag))
+    }
+}
+
+impl Watcher for Monitors {
+    /// The caches ask the inspector instead.
+    fn watch(&self, _: Span) -> Result<Notice, Unwatched> {
+        Err(Unwatched::Refused)
     }
 
     fn catch_up(&self) -> bool {
-        self.watchers.iter().all(|watcher| watcher.catch_up())
+        self.own.catch_up() && self.watchers.catch_up()
     }
 
     fn canary(&self) -> &AtomicUsize {

@@ -25,13 +25,21 @@ pub(super) struct Knowledge {
     pub(super) is_bypassed: bool,
 }
 
+/// The mappings that a watcher takes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Scope {
+    /// Those whose pages only this process can take away.
+    Private,
+    /// Any, since the caller answers for every loss of pages but an unmap.
+    Any,
+}
+
 #[derive(Debug)]
 pub(super) struct Sources {
     hooks: Option<&'static Hooks>,
     /// Unset while working hooks are the only monitor. It is decided when they are lost.
     userfaultfd: OnceLock<Option<Userfaultfd>>,
     is_layered: bool,
-    cache_shared_mappings: bool,
     /// Regions take in pages that are not the caller's, which another thread may be discarding.
     /// Only hooks give a notice once that is done.
     pub(super) needs_hooks: bool,
@@ -70,7 +78,6 @@ impl Sources {
             hooks,
             userfaultfd: userfaultfd.map_or_else(OnceLock::new, |it| Some(it).into()),
             is_layered,
-            cache_shared_mappings: settings.cache_shared_mappings,
             needs_hooks,
             mappings,
             tracker: Tracker::current()?,
@@ -182,6 +189,12 @@ impl Sources {
         }
     }
 
+    /// Whether the hooks can be expected to see `pages` being released.
+    pub(super) fn is_hooked(&self, pages: Span) -> bool {
+        self.has_hooks()
+            && self.look_up(pages).is_ok_and(|it| it.origin.is_some() && !it.is_bypassed)
+    }
+
     /// Says once what it costs that memory which libc mapped was unmapped round libc.
     #[cold]
     pub(super) fn note_bypass(&self) {
@@ -206,14 +219,15 @@ impl Sources {
     pub(super) fn admit(
         &self,
         pages: Span,
+        scope: Scope,
         watch: impl Fn(Span, Span) -> bool,
     ) -> Result<(), Unwatched> {
         let mut admitted_to = pages.start();
         let refusal = self.mappings.visit(pages, |mapping: Mapping| {
             let part = pages.intersection(mapping.span).filter(|it| it.start() == admitted_to);
-            if !mapping.is_accessible {
+            if !mapping.is_accessible && scope == Scope::Private {
                 ControlFlow::Break(Unwatched::Inaccessible)
-            } else if !mapping.is_private && !self.cache_shared_mappings {
+            } else if !mapping.is_private && scope == Scope::Private {
                 ControlFlow::Break(Unwatched::SharedMapping)
             } else if part.is_some_and(|part| watch(part, mapping.span)) {
                 admitted_to = mapping.span.end();

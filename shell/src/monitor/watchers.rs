@@ -1,4 +1,4 @@
-//! pindown's own watchers.
+//! pindown's own watchers, and a list of watchers.
 
 use std::sync::Arc;
 
@@ -8,10 +8,46 @@ use pindown_core::unstable::Kind;
 use pindown_hal::{Userfaultfd, host};
 
 use super::kernel::{self, inexactness};
-use super::sources::{Knowledge, Sources};
+use super::sources::{Knowledge, Scope, Sources};
+use crate::settings::Monitor;
 
 /// How many pauses a pin waits for other threads' unmaps before it registers instead: about 4 ms.
 const CATCH_UP_ROUNDS: u32 = 100;
+
+/// A list of watchers, of which the first that can decides.
+pub(super) struct Watchers(pub(super) Vec<Arc<dyn Watcher + Send>>);
+
+impl Watchers {
+    /// Those that `sources` make, for mappings within `scope`.
+    pub(super) fn over(sources: &Arc<Sources>, scope: Scope) -> Self {
+        let first: Option<Arc<dyn Watcher + Send>> = match sources.kind() {
+            Monitor::Layered => Some(Arc::new(Layered(Arc::clone(sources), scope))),
+            Monitor::Hooks => Some(Arc::new(HooksAlone(Arc::clone(sources), scope))),
+            _ => None,
+        };
+        Self(
+            first.into_iter().chain([Arc::new(Checked(Arc::clone(sources), scope)) as _]).collect(),
+        )
+    }
+
+    #[inline]
+    pub(super) fn watch(&self, pages: Span) -> Result<Notice, Unwatched> {
+        let mut reason = Unwatched::NoMonitor;
+        for watcher in &self.0 {
+            match watcher.watch(pages) {
+                Err(Unwatched::NoMonitor) => {}
+                Err(Unwatched::Refused) => reason = Unwatched::Refused,
+                answer => return answer,
+            }
+        }
+        Err(reason)
+    }
+
+    #[inline]
+    pub(super) fn catch_up(&self) -> bool {
+        self.0.iter().all(|watcher| watcher.catch_up())
+    }
+}
 
 /// The program reports every release.
 pub(super) struct Manual;
@@ -23,7 +59,7 @@ impl Watcher for Manual {
 }
 
 /// The hooks vouch for what they saw being mapped.
-pub(super) struct HooksAlone(pub(super) Arc<Sources>);
+struct HooksAlone(Arc<Sources>, Scope);
 
 impl Watcher for HooksAlone {
     fn watch(&self, pages: Span) -> Result<Notice, Unwatched> {
@@ -31,7 +67,7 @@ impl Watcher for HooksAlone {
         sources.has_hooks().then_some(()).ok_or(Unwatched::NoMonitor)?;
         let origin = sources.look_up(pages)?.origin;
         if origin != Some(Kind::Ordinary) {
-            sources.admit(pages, |_, _| origin.is_some())?;
+            sources.admit(pages, self.1, |_, _| origin.is_some())?;
         }
         Ok(Notice::Prompt)
     }
@@ -41,7 +77,7 @@ impl Watcher for HooksAlone {
 ///
 /// The kernel's report of an unmap comes after the address can be reused. That is harmless here: if
 /// either the unmap or the new mapping goes through libc, the hooks have ended the old regions.
-pub(super) struct Layered(pub(super) Arc<Sources>);
+struct Layered(Arc<Sources>, Scope);
 
 impl Watcher for Layered {
     fn watch(&self, pages: Span) -> Result<Notice, Unwatched> {
@@ -56,14 +92,14 @@ impl Watcher for Layered {
         let kind = origin.filter(|_| !is_bypassed).ok_or(Unwatched::NoMonitor)?;
         if kind != Kind::Ordinary || !is_watched {
             // This asks the kernel what they are, since a call round libc may have changed that unseen.
-            kernel::watch(sources, userfaultfd, pages, true)?;
+            kernel::watch(sources, userfaultfd, (pages, self.1), true)?;
         }
         Ok(Notice::Prompt)
     }
 }
 
 /// The kernel watches, and each hit asks it whether a report is on its way.
-pub(super) struct Checked(pub(super) Arc<Sources>);
+struct Checked(Arc<Sources>, Scope);
 
 impl Watcher for Checked {
     fn watch(&self, pages: Span) -> Result<Notice, Unwatched> {
@@ -82,7 +118,7 @@ impl Watcher for Checked {
         {
             return Err(Unwatched::Refused);
         }
-        kernel::watch(sources, userfaultfd, pages, is_known).map(|()| Notice::Lagging)
+        kernel::watch(sources, userfaultfd, (pages, self.1), is_known).map(|()| Notice::Lagging)
     }
 
     fn catch_up(&self) -> bool {

@@ -12,7 +12,7 @@ use super::store::Store;
 use super::{Allocation, Hints, Pool};
 use crate::caches::{Caches, OwnedMemory, User};
 use crate::diagnostics::Fallbacks;
-use crate::{CacheError, Error, Settings};
+use crate::{CacheError, Error, Registrar, Settings};
 
 const MAX_POOLS: usize = 64;
 
@@ -110,11 +110,14 @@ impl Pools {
                 "a context has at most {MAX_POOLS} pools", "use fewer names and hints"
             )
         })?;
-        // No more can be registered with every rail at once.
-        let max_bytes = self.max_bytes.min(caches.budget.limit() / caches.all().len());
+        // No more can be pinned with every rail at once.
+        let kind = Kind::PLAIN.with(hints);
+        let pinning = caches.all().iter().filter(|it| !it.registrar().is_on_demand(kind.access));
+        let share = caches.budget.limit().checked_div(pinning.count());
+        let max_bytes = self.max_bytes.min(share.unwrap_or(usize::MAX));
         let (name, limits) = (hints.pool.clone(), (max_bytes, Arc::clone(&self.cgroup)));
         let store = with_ample_stack(|| {
-            Store::new(caches, name, Kind::PLAIN.with(hints), self.strategy, limits).map(Arc::new)
+            Store::new(caches, name, kind, self.strategy, limits).map(Arc::new)
         })?;
         Ok(place.get_or_init(|| store))
     }

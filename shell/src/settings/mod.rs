@@ -15,7 +15,7 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use pindown_core::Switch;
-use pindown_core::cache::Monitor as Watcher;
+use pindown_core::cache::{DeviceMemory, Monitor as Watcher};
 use pindown_core::heap::Strategy;
 use pindown_hal::{Error, error};
 
@@ -31,17 +31,22 @@ struct History {
     names_hooks: bool,
 }
 
-/// The program's own. A panic cannot leave the list itself half changed.
-#[derive(Default)]
-pub(crate) struct Watchers(pub(crate) AssertUnwindSafe<Vec<Arc<dyn Watcher + Send>>>);
+/// What the program has supplied. A panic cannot leave the list itself half changed.
+pub(crate) struct Supplied<T: ?Sized>(pub(crate) AssertUnwindSafe<Vec<Arc<T>>>);
 
-impl Clone for Watchers {
+impl<T: ?Sized> Default for Supplied<T> {
+    fn default() -> Self {
+        Self(AssertUnwindSafe(Vec::new()))
+    }
+}
+
+impl<T: ?Sized> Clone for Supplied<T> {
     fn clone(&self) -> Self {
         Self(AssertUnwindSafe(self.0.0.clone()))
     }
 }
 
-impl fmt::Debug for Watchers {
+impl<T: ?Sized> fmt::Debug for Supplied<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.len().fmt(f)
     }
@@ -118,6 +123,13 @@ impl Settings {
     /// [`Unwatched::NoMonitor`](crate::Unwatched) or `Refused`. Any other refusal is final.
     pub fn add_watcher(&mut self, watcher: Arc<dyn Watcher + Send>) {
         self.watchers.0.push(watcher);
+    }
+
+    /// Has the contexts that are opened with these settings recognise another vendor's device memory.
+    ///
+    /// They ask in the order of adding, and last of all CUDA.
+    pub fn add_device_memory(&mut self, memory: Arc<dyn DeviceMemory + Send>) {
+        self.device_memory.0.push(memory);
     }
 
     /// `use_mem_hooks`, unless it has been left to the monitor.

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use pindown_core::cache::{DeviceMemory, Monitor as Watcher};
 use pindown_core::shared::SizePolicy;
 use pindown_core::{PageSize, Switch};
 
@@ -10,7 +11,7 @@ use super::kinds::{
     ADDRESS, COUNT, FLAG, INTEGER, Kind, PAGE_SIZE, PATH, SIZE, SWITCH, SWITCH_OR_UNNAMED, TEXT,
     TIME, UNNAMED, optional,
 };
-use super::{Backend, History, Monitor, ShmBackend, SymmetricBackend, Watchers};
+use super::{Backend, History, Monitor, ShmBackend, Supplied, SymmetricBackend};
 
 pub(super) struct Row {
     pub(super) name: &'static str,
@@ -46,12 +47,13 @@ macro_rules! settings {
         pub struct Settings {
             $($(#[doc = $help])* pub $name: $type,)*
             pub(super) history: History,
-            pub(crate) watchers: Watchers,
+            pub(crate) watchers: Supplied<dyn Watcher + Send>,
+            pub(crate) device_memory: Supplied<dyn DeviceMemory + Send>,
         }
 
         impl Default for Settings {
             fn default() -> Self {
-                Self { $($name: $default,)* history: History::default(), watchers: Watchers::default() }
+                Self { $($name: $default,)* history: History::default(), watchers: Supplied::default(), device_memory: Supplied::default() }
             }
         }
 
@@ -90,6 +92,9 @@ settings! {
     /// Whether to switch on libibverbs' fork protection where the kernel needs it.
     fork_support: Switch = Switch::Auto, SWITCH,
         aliases ["opal_verbs_want_fork_support"], deprecated ["btl_openib_want_fork_support"];
+    /// Whether the card pages memory in on demand, where it can for the rights asked. Such regions
+    /// pin nothing and need no monitor.
+    on_demand: Switch = Switch::Off, SWITCH;
     /// What tells the cache that pages were released.
     monitor: Monitor = Monitor::Auto, Monitor::KIND;
     /// Whether to add libc hooks to the monitor. `off` patches nothing, unless the monitor is `hooks`
@@ -101,7 +106,8 @@ settings! {
     disable_sbrk: Switch = Switch::Off, SWITCH,
         aliases ["mpool_base_disable_sbrk"], deprecated ["mpool_disable_sbrk"];
     /// Vouches that nothing takes pages from shared and file-backed mappings except by unmapping
-    /// them here: no hole is punched and no file is truncated, in any process.
+    /// them here: no hole is punched and no file is truncated, in any process. They are then
+    /// cached on any file system, and without inotify.
     cache_shared_mappings: bool = false, FLAG;
     /// Whether regions stay cached after their last lease. `auto` is on if a monitor works.
     leave_pinned: Switch = Switch::Auto, SWITCH, aliases ["mpi_leave_pinned"];

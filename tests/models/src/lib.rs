@@ -7,6 +7,7 @@
 pub mod address_space;
 pub mod cache;
 pub mod descriptors;
+pub mod device_memory;
 pub mod heap;
 #[cfg(target_pointer_width = "64")]
 pub mod parsers;

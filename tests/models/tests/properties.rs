@@ -29,6 +29,11 @@ fn the_cache_matches_its_model() {
 }
 
 #[test]
+fn device_memory_never_shares_a_key_between_allocations() {
+    for_random_scripts(3000, pindown_models::device_memory::check);
+}
+
+#[test]
 fn the_record_of_origins_matches_the_kernel() {
     for_random_scripts(2000, pindown_models::address_space::check);
 }

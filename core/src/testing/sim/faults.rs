@@ -3,7 +3,7 @@
 
 use spin::mutex::SpinMutex;
 
-use crate::{Access, DeviceError, DeviceLimits, Registrar, Span};
+use crate::{Access, DeviceError, DeviceLimits, DmaBuf, Registrar, Span};
 
 /// `EIO`.
 const INJECTED: DeviceError = DeviceError::Other(5);
@@ -68,5 +68,20 @@ impl<R: Registrar> Registrar for Faulty<R> {
 
     fn limits(&self) -> DeviceLimits {
         self.inner.limits()
+    }
+
+    fn register_device_memory(
+        &self,
+        pages: Span,
+        access: Access,
+        dmabuf: Option<DmaBuf>,
+    ) -> Result<R::Key, DeviceError> {
+        self.fail(|rates| rates.out_of_resources, DeviceError::OutOfResources)?;
+        self.fail(|rates| rates.register, INJECTED)?;
+        self.inner.register_device_memory(pages, access, dmabuf)
+    }
+
+    fn is_on_demand(&self, access: Access) -> bool {
+        self.inner.is_on_demand(access)
     }
 }

@@ -13,6 +13,7 @@ use pindown_core::unstable::{Kind, System};
 use super::{Hooks, chain, self_test};
 use crate::monitor::tracker::Record;
 use crate::monitor::uffd::FROM_PINDOWN;
+use crate::system::loader;
 use crate::system::raw::{Call, raw};
 use crate::{Tracker, host};
 
@@ -72,6 +73,7 @@ impl Intercepted<'_> {
     }
 
     fn map(&self, address: usize, len: usize, rights: usize, flags: usize) -> isize {
+        loader::note_mapping();
         let sort = flags as i32 & (libc::MAP_TYPE | libc::MAP_ANONYMOUS | libc::MAP_HUGETLB);
         let kind =
             Kind::of(sort == libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, has(rights, ACCESSIBLE));

@@ -1,11 +1,11 @@
 //! The functions of a loaded object that names none of them, from its table for unwinding.
 
-use std::ffi::{c_int, c_void};
 use std::{ptr, slice};
 
 use pindown_core::Span;
 
 use crate::system::fork::HeldForks;
+use crate::system::loader::for_each;
 
 /// The start of `.eh_frame_hdr` as every linker writes it: version 1, a 32-bit pointer, a 32-bit
 /// count, and pairs of 32-bit offsets from the header, sorted by the first.
@@ -23,18 +23,15 @@ impl Object {
     /// The one whose code holds `address`, if it has such a table.
     pub(super) fn holding(address: usize) -> Option<Self> {
         let mut found = None;
-        for_each(&HeldForks::new(), |base, segments| {
-            let place = |it: &libc::Elf64_Phdr| {
-                Span::new(base.wrapping_add(it.p_vaddr as usize), it.p_memsz as usize)
+        for_each(&HeldForks::new(), |object| {
+            let holds = |&(span, flags): &(Span, u32)| {
+                flags & libc::PF_X != 0 && (span.start()..span.end()).contains(&address)
             };
-            let of_type = |wanted| segments.iter().filter(move |it| it.p_type == wanted);
-            let mut code =
-                of_type(libc::PT_LOAD).filter(|it| it.p_flags & libc::PF_X != 0).filter_map(place);
-            let code = code.find(|code| (code.start()..code.end()).contains(&address));
-            found = code.zip(of_type(libc::PT_GNU_EH_FRAME).find_map(place));
+            let code = object.segments(libc::PT_LOAD).find(holds);
+            found = code.zip(object.segments(libc::PT_GNU_EH_FRAME).next());
             code.is_some()
         });
-        let (code, header) = found?;
+        let ((code, _), (header, _)) = found?;
         // SAFETY: the segment is mapped and constant, and aligned for its words.
         let words: &[i32] = unsafe {
             slice::from_raw_parts(ptr::with_exposed_provenance(header.start()), header.len() / 4)
@@ -60,27 +57,9 @@ impl Object {
 /// before any has hooks.
 pub(super) fn with_loader_locked<T>(forks: &HeldForks, work: impl FnOnce() -> T) -> Option<T> {
     let (mut work, mut outcome) = (Some(work), None);
-    for_each(forks, |_, _| {
+    for_each(forks, |_| {
         outcome = work.take().map(|work| work());
         true
     });
     outcome
-}
-
-/// Shows `visit` each object's base and segments until it returns `true`. A child would inherit the
-/// lock that this holds, so forks have to wait, and `visit` must not allocate.
-fn for_each<F: FnMut(usize, &[libc::Elf64_Phdr]) -> bool>(_: &HeldForks, mut visit: F) {
-    unsafe extern "C" fn step<F: FnMut(usize, &[libc::Elf64_Phdr]) -> bool>(
-        object: *mut libc::dl_phdr_info,
-        _: usize,
-        visit: *mut c_void,
-    ) -> c_int {
-        // SAFETY: the loader describes one object, and `visit` is the closure from below.
-        unsafe {
-            let segments = slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into());
-            (*visit.cast::<F>())((*object).dlpi_addr as usize, segments).into()
-        }
-    }
-    // SAFETY: the closure outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(step::<F>), (&raw mut visit).cast()) };
 }

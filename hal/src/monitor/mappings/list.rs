@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader};
 
 use pindown_core::Span;
 
-use super::{HUGE_ANONYMOUS, Mapping, PATH};
+use super::{FileView, HUGE_ANONYMOUS, Mapping, PATH};
 use crate::system::thread::Uncancellable;
 
 /// The mappings in order. Once it is open, it allocates nothing.
@@ -39,14 +39,22 @@ fn parse(line: &[u8]) -> Option<(Mapping, &[u8])> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let (start, end) = str::from_utf8(fields.next()?).ok()?.split_once('-')?;
     let [start, end] = [start, end].map(|number| usize::from_str_radix(number, 16).ok());
-    let (rights, device, inode) = (fields.next()?, fields.nth(1)?, fields.next()?.trim_ascii());
-    let name = fields.next().unwrap_or_default().trim_ascii();
-    let is_anonymous = device == b"00:00" && inode == b"0" || name == HUGE_ANONYMOUS;
-    let mapping = Mapping {
-        span: Span::between(start?, end?)?,
-        is_private: rights.ends_with(b"p") && is_anonymous,
-        is_accessible: !rights.starts_with(b"---"),
+    let mut field = || str::from_utf8(fields.next()?.trim_ascii()).ok();
+    let (rights, offset, (major, minor), inode) =
+        (field()?, field()?, field()?.split_once(':')?, field()?.parse().ok()?);
+    let [offset, major, minor] = [offset, major, minor].map(|it| u64::from_str_radix(it, 16).ok());
+    let (name, span) =
+        (fields.next().unwrap_or_default().trim_ascii(), Span::between(start?, end?)?);
+    let view = FileView {
+        device: libc::makedev(major? as u32, minor? as u32),
+        inode,
+        shift: offset?.wrapping_sub(span.start() as u64),
+        is_shared: !rights.ends_with('p'),
+        is_writable: rights.contains('w'),
     };
+    let is_private = !view.is_shared && ((view.device, inode) == (0, 0) || name == HUGE_ANONYMOUS);
+    let (is_accessible, file) = (!rights.starts_with("---"), (!is_private).then_some(view));
+    let mapping = Mapping { span, is_private, is_accessible, file };
     Some((mapping, name))
 }
 

@@ -6,9 +6,10 @@ mod search;
 
 pub(crate) use list::List;
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::ops::ControlFlow;
+use std::path::PathBuf;
 
 use pindown_core::Span;
 
@@ -31,6 +32,39 @@ pub struct Mapping {
     pub is_private: bool,
     /// Whether it is anything but `PROT_NONE`.
     pub is_accessible: bool,
+    /// What it shows, unless it is private and anonymous. Only [`Mappings::visit_files`] always gives it.
+    pub file: Option<FileView>,
+}
+
+/// Which part of which file a mapping shows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct FileView {
+    /// The file system's number.
+    pub device: u64,
+    /// The file's number there.
+    pub inode: u64,
+    /// What is added to an address to get its position in the file. It wraps.
+    pub shift: u64,
+    /// Whether its pages are the file's own, and never copies.
+    pub is_shared: bool,
+    /// Whether the process may write to it.
+    pub is_writable: bool,
+}
+
+/// The link in `/proc` to the file of the mapping `span`.
+pub(crate) fn link_of(span: Span) -> io::Result<PathBuf> {
+    // Not `/proc/self`, which has no links once the first thread has exited.
+    let thread = fs::read_link("/proc/thread-self")?;
+    let thread = thread.file_name().ok_or(io::ErrorKind::InvalidData)?.display();
+    Ok(format!("/proc/{thread}/map_files/{:x}-{:x}", span.start(), span.end()).into())
+}
+
+impl Mapping {
+    /// The name of its file.
+    pub fn name(&self) -> io::Result<PathBuf> {
+        fs::read_link(link_of(self.span)?)
+    }
 }
 
 /// Looks mappings up, at a cost that does not grow with their number wherever the kernel allows.
@@ -69,6 +103,30 @@ impl Mappings {
         mut visit: impl FnMut(Mapping) -> ControlFlow<B>,
     ) -> io::Result<Option<B>> {
         self.walk(span, true, &mut visit)
+    }
+
+    /// Whether [`visit_files`](Self::visit_files) is cheap, as it is from Linux 6.11 on.
+    pub fn has_query(&self) -> bool {
+        matches!(self.0, Method::Query(_))
+    }
+
+    /// Shows `visit` each mapping that overlaps `span`, with its file. Returns how many other
+    /// mappings had to be read for that.
+    pub fn visit_files(&self, span: Span, mut visit: impl FnMut(Mapping)) -> io::Result<usize> {
+        let mut others = 0;
+        let mut visit = |mapping: Mapping| {
+            if mapping.span.overlaps(span) {
+                visit(mapping)
+            } else {
+                others += 1
+            }
+            ControlFlow::<()>::Continue(())
+        };
+        match Span::between(0, span.end()).filter(|_| !self.has_query()) {
+            Some(up_to) => walk_list(up_to, &mut visit)?,
+            None => self.walk(span, false, &mut visit)?,
+        };
+        Ok(others)
     }
 
     /// Shows `visit` every mapping.
@@ -184,11 +242,20 @@ mod tests {
             };
             for (span, is_accessible) in subjects {
                 for address in [span.start(), span.start() + span.len() / 2, span.end() - 1] {
-                    assert_eq!(at(address), Mapping { span, is_private: true, is_accessible });
+                    assert_eq!(
+                        at(address),
+                        Mapping { span, is_private: true, is_accessible, file: None }
+                    );
                 }
             }
             let file = at(PATH.as_ptr().addr());
             assert!(!file.is_private && file.is_accessible);
+            let mut views = [None; 2];
+            for (it, view) in [&mappings, &Mappings(Method::List)].into_iter().zip(&mut views) {
+                it.visit_files(file.span, |mapping| *view = mapping.file).unwrap();
+            }
+            assert!(views[0] == views[1] && views[0].is_some_and(|it| it.inode != 0));
+            assert_eq!(file.name().unwrap(), std::env::current_exe().unwrap());
             assert_eq!(mappings.extents(part(1, 9)).unwrap(), subjects.map(|(span, _)| span));
             assert_eq!(mappings.reservation_at(part(2, 1).start()), Some(part(2, 7)));
             assert_eq!(mappings.reservation_at(part(1, 1).start()), None);

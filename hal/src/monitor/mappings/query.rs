@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use linux_raw_sys::general::{procmap_query, procmap_query_flags as Flags};
 use pindown_core::Span;
 
-use super::{HUGE_ANONYMOUS, Mapping};
+use super::{FileView, HUGE_ANONYMOUS, Mapping};
 use crate::system::raw::raw;
 
 /// The mapping at `address`, or else the next.
@@ -48,10 +48,19 @@ pub(super) fn query(file: &File, address: usize) -> io::Result<Option<Mapping>> 
                 && ask(&mut name).is_ok()
                 && name.starts_with(HUGE_ANONYMOUS)
     };
-    let span = Span::between(found.vma_start as usize, found.vma_end as usize);
-    Ok(span.map(|span| Mapping {
-        span,
-        is_private: found.vma_flags & Flags::PROCMAP_QUERY_VMA_SHARED as u64 == 0 && is_anonymous(),
-        is_accessible: found.vma_flags & ACCESSIBLE != 0,
-    }))
+    let has = |flag: Flags| found.vma_flags & flag as u64 != 0;
+    let is_shared = has(Flags::PROCMAP_QUERY_VMA_SHARED);
+    let is_private = !is_shared && is_anonymous();
+    let file = (!is_private).then(|| FileView {
+        device: libc::makedev(found.dev_major, found.dev_minor),
+        inode: found.inode,
+        shift: found.vma_offset.wrapping_sub(found.vma_start),
+        is_shared,
+        is_writable: has(Flags::PROCMAP_QUERY_VMA_WRITABLE),
+    });
+    let (span, is_accessible) = (
+        Span::between(found.vma_start as usize, found.vma_end as usize),
+        found.vma_flags & ACCESSIBLE != 0,
+    );
+    Ok(span.map(|span| Mapping { span, is_private, is_accessible, file }))
 }

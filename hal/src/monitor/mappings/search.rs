@@ -9,7 +9,7 @@ use std::{fs, io};
 
 use pindown_core::Span;
 
-use super::Mapping;
+use super::{Mapping, link_of};
 use crate::host;
 use crate::system::raw::{RawPages, protect, raw};
 
@@ -36,7 +36,8 @@ impl Search {
         // SAFETY: the pages are ours.
         unsafe { protect(middle, libc::PROT_READ).ok()? };
         let is_right = |search: &Self| {
-            let expected = Mapping { span: middle, is_private: true, is_accessible: true };
+            let expected =
+                Mapping { span: middle, is_private: true, is_accessible: true, file: None };
             let code = search.at(Self::tested as *const () as usize, true);
             search.at(middle.start() + page, true) == Some(expected)
                 && code.is_some_and(|code| !code.is_private)
@@ -55,12 +56,12 @@ impl Search {
         for _ in (0..4).take_while(|_| self.is_one_mapping(page, next)) {
             let start = page - self.farthest(|it| self.is_one_mapping(page.wrapping_sub(it), next));
             let end = next + self.farthest(|it| self.is_one_mapping(page, next.wrapping_add(it)));
-            let is_file = has_file(start, end).ok()?;
+            let span = Span::between(start, end)?;
+            let is_file = has_file(span).ok()?;
             // No link may also mean that those are no longer the ends.
             if is_file || self.are_the_ends(start, end) {
                 let is_accessible = (may_read || is_resident(page)) && is_readable(page);
-                let span = Span::between(start, end)?;
-                return Some(Mapping { span, is_private: !is_file, is_accessible });
+                return Some(Mapping { span, is_private: !is_file, is_accessible, file: None });
             }
         }
         None
@@ -101,11 +102,8 @@ impl Search {
     }
 }
 
-fn has_file(start: usize, end: usize) -> io::Result<bool> {
-    // Not `/proc/self`, which has no links once the first thread has exited.
-    let thread = fs::read_link("/proc/thread-self")?;
-    let thread = thread.file_name().ok_or(io::ErrorKind::InvalidData)?.display();
-    match fs::read_link(format!("/proc/{thread}/map_files/{start:x}-{end:x}")) {
+fn has_file(span: Span) -> io::Result<bool> {
+    match fs::read_link(link_of(span)?) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
         result => result.map(|_| true),
     }

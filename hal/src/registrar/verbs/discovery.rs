@@ -9,6 +9,7 @@ use ibverbs_sys as sys;
 use pindown_core::Switch;
 use pindown_core::rails::Link;
 
+use super::extensions::extended_speed;
 use super::{ForkSafety, failure, returned};
 use crate::system::descriptor::Identity;
 use crate::system::streams::above_standard_streams;
@@ -61,27 +62,6 @@ fn port(context: *mut sys::ibv_context, number: u8) -> io::Result<sys::ibv_port_
     let mut port = sys::ibv_port_attr::default();
     // SAFETY: callers pass an open context, and the library fills at most the start of `port`.
     returned(unsafe { sys::ibv_query_port(context, number, (&raw mut port).cast()) }).map(|()| port)
-}
-
-/// The port's `active_speed_ex`, or 0. Only that field can say XDR.
-///
-/// The exported `ibv_query_port` stops short of it. The header's calls a function that is stored
-/// before the context, at a distance that is part of the library's ABI.
-fn extended_speed(context: *mut sys::ibv_context, number: u8) -> u32 {
-    type Query =
-        unsafe extern "C" fn(*mut sys::ibv_context, u8, *mut sys::ibv_port_attr, usize) -> i32;
-    const WORDS_BEFORE: usize = 40;
-    let (mut port, words) = (sys::ibv_port_attr::default(), context.cast::<usize>());
-    // SAFETY: callers pass an open context. An extended one ends a struct whose size comes just before.
-    unsafe {
-        let is_there = (*context).abi_compat.addr() == usize::MAX
-            && words.sub(1).read()
-                >= WORDS_BEFORE * size_of::<usize>() + size_of::<sys::ibv_context>();
-        let query =
-            is_there.then(|| words.sub(WORDS_BEFORE).cast::<Option<Query>>().read()).flatten();
-        query.map(|query| query(context, number, &mut port, size_of_val(&port)));
-    }
-    port.active_speed_ex
 }
 
 /// One port of an RDMA device.

@@ -72,7 +72,7 @@ pub(super) fn hides_pages(verbs: &Verbs) -> bool {
         let region = verbs.register_raw(middle, Access::LOCAL_WRITE).ok()?;
         let is_split = mappings.visit(middle, |mapping| ControlFlow::Break(mapping.span == middle));
         // SAFETY: it was just made.
-        unsafe { sys::ibv_dereg_mr(region.as_ptr()) };
+        unsafe { sys::ibv_dereg_mr(region.handle.cast()) };
         is_split.ok()?
     };
     verbs.fork_safety == ForkSafety::Hidden || observe().unwrap_or_else(is_asked_to_hide)

@@ -2,7 +2,9 @@
 #![allow(unsafe_code, reason = "calls libibverbs")]
 
 mod discovery;
+mod extensions;
 mod fork;
+mod on_demand;
 mod refusal;
 
 pub use discovery::Port;
@@ -15,12 +17,13 @@ use std::sync::OnceLock;
 
 use ibverbs_sys as sys;
 use pindown_core::rails::Link;
-use pindown_core::{Access, DeviceError, DeviceLimits, Registrar, Span, Switch};
+use pindown_core::{Access, DeviceError, DeviceLimits, DmaBuf, Registrar, Span, Switch};
 
 use crate::system::error::{checked, device_error};
 use crate::system::memory::{pointer_to, require_mapped};
 use crate::{Error, Keys, Process, error};
 use discovery::Card;
+use on_demand::OnDemand;
 
 /// Registers memory with an RDMA card.
 #[derive(Debug)]
@@ -32,6 +35,8 @@ pub struct Verbs {
     fork_safety: ForkSafety,
     /// Whether libibverbs hides registered pages from children, which it may do unasked.
     hides_pages: OnceLock<bool>,
+    /// Present if it has been switched on.
+    on_demand: Option<OnDemand>,
     pub(crate) process: &'static Process,
 }
 
@@ -54,7 +59,15 @@ impl Verbs {
         let domain = NonNull::new(unsafe { sys::ibv_alloc_pd(card.context()) })
             .ok_or_else(|| failure("allocate a protection domain", io::Error::last_os_error()))?;
         let own = Some((card, port));
-        Ok(Self { domain, own, limits, fork_safety, hides_pages: OnceLock::new(), process })
+        Ok(Self {
+            domain,
+            own,
+            limits,
+            fork_safety,
+            hides_pages: OnceLock::new(),
+            on_demand: None,
+            process,
+        })
     }
 
     /// Registers in the program's own `ibv_pd`, which stays the program's.
@@ -71,7 +84,15 @@ impl Verbs {
         let fork_safety = ForkSafety::init(fork_support)?;
         // SAFETY: the caller's promise.
         let (limits, process) = (limits(unsafe { domain.as_ref() }.context)?, Process::current()?);
-        Ok(Self { domain, own: None, limits, fork_safety, hides_pages: OnceLock::new(), process })
+        Ok(Self {
+            domain,
+            own: None,
+            limits,
+            fork_safety,
+            hides_pages: OnceLock::new(),
+            on_demand: None,
+            process,
+        })
     }
 
     /// The `ibv_pd`, in which the program makes its queue pairs.
@@ -119,25 +140,47 @@ impl Verbs {
             .map_or(Ok(()), |(card, _)| card.commands.checked().map(drop).map_err(device_error))
     }
 
-    fn register_raw(&self, pages: Span, access: Access) -> io::Result<NonNull<sys::ibv_mr>> {
-        use sys::ibv_access_flags as Flags;
-        let flags = [
-            (Access::LOCAL_WRITE, Flags::IBV_ACCESS_LOCAL_WRITE),
-            (Access::REMOTE_READ, Flags::IBV_ACCESS_REMOTE_READ),
-            (Access::REMOTE_WRITE, Flags::IBV_ACCESS_REMOTE_WRITE),
-            (Access::ATOMIC, Flags::IBV_ACCESS_REMOTE_ATOMIC),
-            (Access::RELAXED_ORDERING, Flags::IBV_ACCESS_RELAXED_ORDERING),
-        ];
-        let wanted = flags.iter().filter(|(right, _)| access.with_implied().contains(*right));
-        let flags = wanted.fold(0, |all, (_, flag)| all | flag.0);
+    pub(crate) fn enable_on_demand(&mut self) -> Result<(), Error> {
+        // SAFETY: the domain is live.
+        self.on_demand = Some(OnDemand::of(unsafe { self.domain.as_ref() }.context)?);
+        Ok(())
+    }
+
+    fn register_raw(&self, pages: Span, access: Access) -> io::Result<Keys> {
         let (domain, address) = (self.domain.as_ptr(), pages.start() as u64);
         // SAFETY: the domain is live, and the kernel checks the range. Unlike `ibv_reg_mr`, this
         // call drops the optional flag where the kernel lacks it.
-        let region = unsafe {
-            sys::ibv_reg_mr_iova2(domain, pointer_to(pages), pages.len(), address, flags)
-        };
-        NonNull::new(region).ok_or_else(io::Error::last_os_error)
+        unsafe {
+            keys_of(sys::ibv_reg_mr_iova2(
+                domain,
+                pointer_to(pages),
+                pages.len(),
+                address,
+                flags(access),
+            ))
+        }
     }
+}
+
+fn flags(access: Access) -> u32 {
+    use sys::ibv_access_flags as Flags;
+    let flags = [
+        (Access::LOCAL_WRITE, Flags::IBV_ACCESS_LOCAL_WRITE),
+        (Access::REMOTE_READ, Flags::IBV_ACCESS_REMOTE_READ),
+        (Access::REMOTE_WRITE, Flags::IBV_ACCESS_REMOTE_WRITE),
+        (Access::ATOMIC, Flags::IBV_ACCESS_REMOTE_ATOMIC),
+        (Access::RELAXED_ORDERING, Flags::IBV_ACCESS_RELAXED_ORDERING),
+    ];
+    let wanted = flags.iter().filter(|(right, _)| access.with_implied().contains(*right));
+    wanted.fold(0, |all, (_, flag)| all | flag.0)
+}
+
+/// # Safety
+/// `region` is what a call that registers has just returned.
+unsafe fn keys_of(region: *mut sys::ibv_mr) -> io::Result<Keys> {
+    // SAFETY: the caller's promise.
+    let made = unsafe { region.as_ref() }.ok_or_else(io::Error::last_os_error)?;
+    Ok(Keys { lkey: made.lkey.into(), rkey: made.rkey.into(), handle: region.cast() })
 }
 
 fn limits(context: *mut sys::ibv_context) -> Result<DeviceLimits, Error> {
@@ -165,13 +208,15 @@ impl Registrar for Verbs {
 
     fn register(&self, pages: Span, access: Access) -> Result<Keys, DeviceError> {
         self.require_own()?;
+        if let Some(on_demand) = self.on_demand.as_ref().filter(|it| it.supports(access)) {
+            // The card would find a hole only in the middle of a transfer.
+            require_mapped(pages)?;
+            return on_demand.register(self, pages, access).map_err(device_error);
+        }
         let hides_pages = *self.hides_pages.get_or_init(|| fork::hides_pages(self));
-        let region = self
+        let keys = self
             .register_raw(pages, access)
             .map_err(|cause| refusal::meaning(cause, pages, access))?;
-        // SAFETY: it was just made.
-        let sys::ibv_mr { lkey, rkey, .. } = *unsafe { region.as_ref() };
-        let keys = Keys { lkey: lkey.into(), rkey: rkey.into(), handle: region.as_ptr().cast() };
         if hides_pages && let Err(cause) = fork::hide(pages) {
             // SAFETY: the keys were just made.
             unsafe { self.deregister(keys, pages)? };
@@ -182,6 +227,9 @@ impl Registrar for Verbs {
 
     unsafe fn deregister(&self, keys: Keys, _: Span) -> Result<(), DeviceError> {
         self.require_own()?;
+        if self.on_demand.iter().flat_map(OnDemand::implicit_keys).any(|it| it == keys) {
+            return Ok(());
+        }
         // SAFETY: the caller promises that the handle is a live `ibv_mr`.
         returned(unsafe { sys::ibv_dereg_mr(keys.handle.cast()) }).map_err(device_error)
     }
@@ -198,10 +246,42 @@ impl Registrar for Verbs {
         }
         limits
     }
+
+    fn register_device_memory(
+        &self,
+        pages: Span,
+        access: Access,
+        dmabuf: Option<DmaBuf>,
+    ) -> Result<Keys, DeviceError> {
+        self.require_own()?;
+        let Some(DmaBuf { descriptor, offset, .. }) = dmabuf else {
+            return self.register_raw(pages, access).map_err(device_error);
+        };
+        let (domain, address, flags) =
+            (self.domain.as_ptr(), pages.start() as u64, flags(access) as i32);
+        // SAFETY: the domain is live, and the kernel checks the rest.
+        unsafe {
+            keys_of(sys::ibv_reg_dmabuf_mr(domain, offset, pages.len(), address, descriptor, flags))
+        }
+        .map_err(|cause| match cause.raw_os_error() {
+            Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT | libc::ENOSYS) => {
+                DeviceError::Unsupported
+            }
+            _ => device_error(cause),
+        })
+    }
+
+    fn is_on_demand(&self, access: Access) -> bool {
+        self.on_demand.as_ref().is_some_and(|it| it.supports(access))
+    }
 }
 
 impl Drop for Verbs {
     fn drop(&mut self) {
+        for keys in self.on_demand.take().iter().flat_map(OnDemand::implicit_keys) {
+            // SAFETY: every region that had these keys has ended.
+            let _ = unsafe { self.deregister(keys, Span::ALL) };
+        }
         let Some(own) = self.own.take() else { return };
         // SAFETY: the domain is ours, and is not used again.
         let free = || unsafe { sys::ibv_dealloc_pd(self.domain.as_ptr()) } == 0;

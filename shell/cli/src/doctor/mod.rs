@@ -2,6 +2,7 @@
 
 mod limits;
 mod monitors;
+mod on_demand;
 mod trials;
 
 use std::fmt::Display;

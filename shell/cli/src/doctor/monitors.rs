@@ -32,6 +32,7 @@ pub(super) fn all(settings: &Settings) -> Vec<Finding> {
 /// Opens a context with a registrar that cannot fail, so that only the monitor is tried.
 fn open(mut settings: Settings) -> Result<Statistics, Error> {
     (settings.backend, settings.device, settings.rails) = (Backend::Mlock, None, None);
+    settings.on_demand = Switch::Off;
     Ok(Context::open(&settings)?.statistics()?)
 }
 

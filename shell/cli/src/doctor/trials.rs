@@ -19,6 +19,9 @@ pub(super) fn all(settings: &Settings) -> Vec<Finding> {
             outcome.as_ref().map(|_| "registers memory").map_err(Error::clone),
         ));
         findings.extend(outcome.iter().filter(|_| backend == Backend::Verbs).flat_map(abilities));
+        if backend == Backend::Verbs && (outcome.is_ok() || settings.on_demand != Switch::Off) {
+            findings.push(super::on_demand::trial(settings));
+        }
     }
     findings.push(fork_safety(settings));
     findings.extend(super::monitors::all(settings));

@@ -1,11 +1,13 @@
 //! The list of cases, and running it.
 
-use pindown::{BlindSpot, Context, Device, ErrorKind, Monitor, Settings};
+use pindown::{
+    Access, BlindSpot, Context, Device, ErrorKind, Monitor, Registrar, Settings, Switch,
+};
 
 use super::calls::{Unsupported, Way};
 use super::probe::{Finding, PAGES, Probe, bytes};
 use super::report::{Column, Outcome};
-use super::{allocator, mapping, plugin, races, sharing};
+use super::{allocator, files, mapping, plugin, races, sharing};
 
 type Run = fn(&mut Probe<'_>) -> anyhow::Result<()>;
 
@@ -20,6 +22,8 @@ enum Effect {
     Replaces,
     /// It replaces them, and the kernel raises no event.
     ReplacesSilently,
+    /// It takes them out of their file, which `cache_shared_mappings` promises that nobody does.
+    ChangesFile,
     /// libc replaces them, and says nothing if it cannot because they are locked.
     ReplacesUnlessLocked,
     /// They may stay, and all that counts is that the data arrives.
@@ -30,7 +34,9 @@ enum Effect {
     Races,
 }
 
-use Effect::{MayKeep, MayMoveSilently, Races, Replaces, ReplacesSilently, ReplacesUnlessLocked};
+use Effect::{
+    ChangesFile, MayKeep, MayMoveSilently, Races, Replaces, ReplacesSilently, ReplacesUnlessLocked,
+};
 
 const CASES: &[(&str, &[Way], Effect, Run)] = &[
     ("munmap", ANY, Replaces, mapping::unmap_all),
@@ -53,13 +59,35 @@ const CASES: &[(&str, &[Way], Effect, Run)] = &[
     ("shmat with SHM_REMAP", ANY, ReplacesSilently, sharing::attach_over),
     ("shmdt", ANY, ReplacesSilently, sharing::detach),
     ("MADV_REMOVE", ANY, Replaces, sharing::remove),
-    ("punching a hole in the file", LIBC, Replaces, sharing::punch_hole),
-    ("truncating a shared file", LIBC, Replaces, |probe| {
+    ("punching a hole in the file", LIBC, ChangesFile, sharing::punch_hole),
+    ("truncating a shared file", LIBC, ChangesFile, |probe| {
         sharing::truncate(probe, libc::MAP_SHARED)
     }),
-    ("truncating a private file", LIBC, Replaces, |probe| {
+    ("truncating a private file", LIBC, ChangesFile, |probe| {
         sharing::truncate(probe, libc::MAP_PRIVATE)
     }),
+    ("truncating a file in /dev/shm", LIBC, ChangesFile, |probe| {
+        files::change_elsewhere(probe, files::MEMORY, libc::MAP_SHARED, files::truncate)
+    }),
+    ("punching a hole in a file in /dev/shm", LIBC, ChangesFile, |probe| {
+        files::change_elsewhere(probe, files::MEMORY, libc::MAP_SHARED, files::punch_hole)
+    }),
+    ("MADV_REMOVE in another process", LIBC, ChangesFile, |probe| {
+        files::change_elsewhere(probe, files::MEMORY, libc::MAP_SHARED, files::remove)
+    }),
+    ("truncating a file on a disk", LIBC, ChangesFile, |probe| {
+        files::change_elsewhere(probe, files::DISK, libc::MAP_PRIVATE, files::truncate)
+    }),
+    ("munmap of a file in /dev/shm", ANY, Replaces, |probe| {
+        files::replace(probe, files::MEMORY, libc::MAP_SHARED, false)
+    }),
+    ("munmap of a file on a disk", ANY, Replaces, |probe| {
+        files::replace(probe, files::DISK, libc::MAP_PRIVATE, false)
+    }),
+    ("munmap under a persistent pin", LIBC, Replaces, |probe| {
+        files::replace(probe, files::DISK, libc::MAP_PRIVATE, true)
+    }),
+    ("MADV_DONTNEED on a static array", LIBC, Replaces, files::discard_static),
     ("free of a large block", LIBC, Replaces, allocator::free_large),
     ("realloc of a large block", LIBC, Replaces, allocator::shrink_large),
     ("malloc_trim", LIBC, ReplacesUnlessLocked, allocator::trim),
@@ -77,6 +105,9 @@ const CASES: &[(&str, &[Way], Effect, Run)] = &[
         races::merge_while_discarding,
     ),
 ];
+
+/// The cases in which `disable_sbrk` keeps the pages.
+const BY_MALLOC: [&str; 3] = ["free of a large block", "realloc of a large block", "malloc_trim"];
 
 pub(super) struct Case {
     title: &'static str,
@@ -114,22 +145,29 @@ impl Case {
     fn outcome(
         &self,
         context: &Context,
-        monitor: Monitor,
+        settings: &Settings,
         reports: bool,
     ) -> anyhow::Result<(Outcome, Option<String>)> {
+        let monitor = settings.monitor;
         let mut probe = Probe::new(context, self.way, reports && monitor == Monitor::Manual)?;
         let result = (self.run)(&mut probe);
         let Finding { was_cached, has_hit_again, has_lost_data } = probe.finding;
         drop(probe);
         context.flush()?;
         let must_miss = match self.effect {
-            Replaces | ReplacesSilently => true,
+            _ if context.device().is_on_demand(Access::REMOTE_WRITE) => false,
+            _ if settings.disable_sbrk != Switch::Off && BY_MALLOC.contains(&self.title) => false,
+            Replaces | ReplacesSilently | ChangesFile => true,
             ReplacesUnlessLocked => !matches!(context.device(), Device::Mlock(_)),
             MayKeep | MayMoveSilently | Races => false,
         };
         let is_stale = has_lost_data || has_hit_again && must_miss;
         Ok(match result {
             _ if is_stale && self.is_blind_spot_of(monitor) => (Outcome::Blind, None),
+            _ if is_stale && self.effect == ChangesFile && settings.cache_shared_mappings => (
+                Outcome::Blind,
+                Some("cache_shared_mappings=on promises that nobody does that".into()),
+            ),
             _ if has_lost_data => (Outcome::Stale, Some("data was lost".into())),
             _ if is_stale => (Outcome::Stale, Some("the old key was handed out again".into())),
             Err(error) if error.is::<Unsupported>() || is_over_limit(&error) => {
@@ -157,7 +195,7 @@ pub(super) fn run_from(first: usize, settings: &Settings, reports: bool) -> Colu
     let at_work = || context.statistics().ok().map(|statistics| statistics.monitor);
     let at_first = at_work();
     let outcome = |case: Case| {
-        case.outcome(&context, settings.monitor, reports)
+        case.outcome(&context, settings, reports)
             .unwrap_or_else(|error| (Outcome::Error, Some(crate::describe(&error))))
     };
     Column::Done(all().skip(first).take_while(|_| at_work() == at_first).map(outcome).collect())

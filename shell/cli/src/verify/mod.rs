@@ -6,6 +6,7 @@
 mod allocator;
 mod calls;
 mod cases;
+mod files;
 mod mapping;
 mod plugin;
 mod probe;
@@ -42,6 +43,9 @@ pub(crate) struct Options {
     /// The number of the worker's first case.
     #[arg(long, hide = true, default_value_t = 0)]
     first_case: usize,
+    /// The worker's settings.
+    #[arg(long, hide = true, default_value = "")]
+    in_force: String,
 }
 
 impl Options {
@@ -53,9 +57,22 @@ impl Options {
     }
 }
 
-/// Its flags say all that matters. Other settings could hide a stale key.
+/// The settings that a worker takes from the user. The others choose the monitor, which each worker
+/// is told, or do not bear on which keys are handed out, or would leave the cases no room.
+const IN_FORCE: [&str; 8] = [
+    "cache_shared_mappings",
+    "check_leases",
+    "disable_sbrk",
+    "fork_support",
+    "leave_pinned",
+    "leave_pinned_pipeline",
+    "on_demand",
+    "widen_rights",
+];
+
 pub(crate) fn work(options: &Options) -> anyhow::Result<()> {
     let mut settings = Settings::default();
+    settings.apply(&options.in_force)?;
     options.apply(&mut settings);
     calls::end_after(WORKER_SECONDS);
     let column = cases::run_from(options.first_case, &settings, !options.withhold_invalidation);
@@ -99,7 +116,9 @@ pub(crate) fn stale_cases(
     backend: &str,
     monitor: Monitor,
 ) -> Result<Vec<String>, String> {
-    let results = match column(settings, backend, monitor, false) {
+    let mut plain = Settings::default();
+    plain.device = settings.device.clone();
+    let results = match column(&plain, backend, monitor, false) {
         Column::Done(results) => results,
         Column::Unavailable(reason) | Column::Failed(reason) => return Err(reason),
     };
@@ -135,6 +154,14 @@ fn ask_worker(
         backend,
         &format!("--first-case={first_case}"),
     ]);
+    let in_force = settings.describe().into_iter().filter(|it| IN_FORCE.contains(&it.name));
+    // A column for a monitor that was not selected must still open.
+    let in_force =
+        in_force.map(|it| match it.value == "on" && it.name.starts_with("leave_pinned") {
+            true => format!("{}=auto", it.name),
+            false => format!("{}={}", it.name, it.value),
+        });
+    worker.arg(format!("--in-force={}", in_force.collect::<Vec<_>>().join(",")));
     worker.args(settings.device.iter().map(|device| format!("--device={device}")));
     match monitor {
         Monitor::Manual if withholds => worker.arg("--withhold-invalidation"),

@@ -1,0 +1,182 @@
+//! Noticing that a mapped file has lost pages, by whichever process's call.
+//!
+//! inotify has queued its event by the time such a call returns, so a hit needs only to see that the
+//! queue holds nothing new. A few dummy events are kept in it. The length that means "nothing new"
+//! is then one that another file is unlikely to show, should the program have reused the descriptor.
+#![allow(unsafe_code, reason = "asks for the length of the queue")]
+
+mod find;
+
+pub use find::MappedFile;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicI32, AtomicU64};
+
+use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+use rustix::io::Errno;
+
+use crate::system::descriptor::KeptFile;
+use crate::system::raw::raw;
+use crate::{Error, locked};
+
+const DUMMIES: usize = 3;
+const QUIET_BYTES: i32 = (DUMMIES * size_of::<libc::inotify_event>()) as i32;
+
+/// The state of a file at some moment. Any loss of pages ends it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FileVersion {
+    /// Below [`FileChanges::SLOTS`].
+    pub slot: usize,
+    count: u64,
+}
+
+#[derive(Debug, Default)]
+struct Table {
+    /// It is made on first use, since a user may have only 128.
+    queue: Option<KeptFile>,
+    /// The slot of each of the kernel's watches.
+    slots: BTreeMap<i32, usize>,
+    /// The slot for each of the caller's keys.
+    known: BTreeMap<u64, usize>,
+    last_slot: usize,
+}
+
+/// The files that one context watches. Beyond [`SLOTS`](Self::SLOTS), the oldest counts as changed.
+///
+/// Every ordering is `SeqCst`, which is free beside the system calls that the loads and stores go with.
+#[derive(Debug)]
+pub struct FileChanges {
+    table: Mutex<Table>,
+    /// The queue's descriptor, or -1.
+    number: AtomicI32,
+    /// It is odd while events are being read, and moves before and after.
+    reading: AtomicU64,
+    /// How often the file in each slot has changed, or has left it.
+    counts: Box<[AtomicU64]>,
+}
+
+impl Default for FileChanges {
+    fn default() -> Self {
+        let counts = (0..Self::SLOTS).map(|_| 0.into()).collect();
+        Self { table: Mutex::default(), number: (-1).into(), reading: 0.into(), counts }
+    }
+}
+
+impl FileChanges {
+    /// One more than the number of files that can be watched.
+    pub const SLOTS: usize = 1024;
+    /// The slot that changes whenever any other does.
+    pub const ANY: usize = 0;
+
+    /// The present version of the file in `slot`. It costs one system call, unless a file has changed.
+    pub fn version(&self, slot: usize) -> FileVersion {
+        let (before, mut bytes) = (self.reading.load(SeqCst), 0);
+        let (number, place) = (self.number.load(SeqCst), (&raw mut bytes).expose_provenance());
+        // SAFETY: whatever the file is, the request writes one `int` and changes nothing.
+        let _ = unsafe { raw(libc::SYS_ioctl, [number as usize, libc::FIONREAD as usize, place]) };
+        if bytes != QUIET_BYTES || before % 2 == 1 || self.reading.load(SeqCst) != before {
+            self.read(&mut locked(&self.table));
+        }
+        self.stored(slot)
+    }
+
+    fn stored(&self, slot: usize) -> FileVersion {
+        FileVersion { slot, count: self.counts[slot % Self::SLOTS].load(SeqCst) }
+    }
+
+    /// The version of the file that was watched under `key`, if it has not changed since.
+    pub fn known(&self, key: u64) -> Option<FileVersion> {
+        self.version(Self::ANY);
+        let table = locked(&self.table);
+        table.known.get(&key).map(|&slot| self.stored(slot))
+    }
+
+    /// Watches `file` until its next change. `None` if it cannot change.
+    pub fn watch(&self, file: &MappedFile, key: Option<u64>) -> Result<Option<FileVersion>, Error> {
+        let Some(handle) = &file.handle else { return Ok(None) };
+        // An event that is still queued may be the end of an earlier watch on this file.
+        self.version(Self::ANY);
+        let table = &mut *locked(&self.table);
+        self.add(table, handle, key).map(Some).map_err(|cause| {
+            let remedy =
+                "make it readable, or raise fs.inotify.max_user_instances and max_user_watches";
+            Error::system("watch its file", cause, remedy)
+        })
+    }
+
+    fn add(&self, table: &mut Table, handle: &File, key: Option<u64>) -> io::Result<FileVersion> {
+        if table.queue.is_none() {
+            let queue =
+                KeptFile::new(inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?)?;
+            add_dummies(queue.get()?)?;
+            self.number.store(queue.identity().number(), SeqCst);
+            table.queue = Some(queue);
+        }
+        let queue = table.queue.as_ref().ok_or(io::ErrorKind::NotFound)?.get()?;
+        let path = format!("/proc/thread-self/fd/{}", handle.as_raw_fd());
+        let watch = inotify::add_watch(queue, path, WatchFlags::MODIFY | WatchFlags::ONESHOT)?;
+        if !table.slots.contains_key(&watch) {
+            let slot = table.last_slot % (Self::SLOTS - 1) + 1;
+            if let Some((&oldest, _)) = table.slots.iter().find(|&(_, &it)| it == slot) {
+                let _ = inotify::remove_watch(queue, oldest);
+                self.end(table, oldest);
+            }
+            table.last_slot = slot;
+            table.slots.insert(watch, slot);
+        }
+        let slot = table.slots[&watch];
+        if table.known.len() >= 4 * Self::SLOTS {
+            table.known.clear();
+        }
+        table.known.extend(key.map(|key| (key, slot)));
+        Ok(self.stored(slot))
+    }
+
+    fn end(&self, table: &mut Table, watch: i32) {
+        if let Some(slot) = table.slots.remove(&watch) {
+            table.known.retain(|_, &mut it| it != slot);
+            [slot, Self::ANY].into_iter().for_each(|it| _ = self.counts[it].fetch_add(1, SeqCst));
+        }
+    }
+
+    /// Applies every event. If any may have been lost, every file counts as changed.
+    #[cold]
+    fn read(&self, table: &mut Table) {
+        let Some(queue) = table.queue.take() else { return };
+        self.reading.fetch_add(1, SeqCst);
+        let outcome = queue.get().and_then(|file| {
+            let mut buffer = [MaybeUninit::uninit(); 512];
+            let mut events = inotify::Reader::new(file, &mut buffer);
+            loop {
+                match events.next().map(|event| event.wd()) {
+                    Err(Errno::AGAIN) => return add_dummies(file),
+                    Ok(-1) => return Err(io::ErrorKind::OutOfMemory.into()),
+                    watch => self.end(table, watch?),
+                }
+            }
+        });
+        if outcome.is_ok() {
+            table.queue = Some(queue);
+        } else {
+            self.number.store(-1, SeqCst);
+            while let Some(&watch) = table.slots.keys().next() {
+                self.end(table, watch);
+            }
+        }
+        self.reading.fetch_add(1, SeqCst);
+    }
+}
+
+/// Removing a watch queues an event.
+fn add_dummies(queue: &File) -> io::Result<()> {
+    (0..DUMMIES).try_for_each(|_| {
+        let watch = inotify::add_watch(queue, c"/proc", WatchFlags::DELETE_SELF)?;
+        Ok(inotify::remove_watch(queue, watch)?)
+    })
+}

@@ -1,0 +1,82 @@
+//! The objects that the dynamic loader has loaded.
+#![allow(unsafe_code, reason = "walks the loader's list")]
+
+use std::ffi::{c_int, c_void};
+use std::slice;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use pindown_core::Span;
+
+use super::fork::HeldForks;
+use crate::host;
+
+/// Relaxed: whoever pins memory has learnt of it after it was mapped.
+static MAPPINGS_MADE: AtomicUsize = AtomicUsize::new(1);
+
+/// Counts a mapping that the hooks have seen being made. This is safe inside `malloc`.
+pub(crate) fn note_mapping() {
+    MAPPINGS_MADE.fetch_add(1, Relaxed);
+}
+
+/// A count that hooks move whenever libc maps memory, as a new library does before it has any to lend.
+#[inline]
+pub(crate) fn mappings_made() -> usize {
+    MAPPINGS_MADE.load(Relaxed)
+}
+
+/// One loaded object.
+pub(crate) struct Object<'o> {
+    /// What is added to the addresses in its segments.
+    base: usize,
+    segments: &'o [libc::Elf64_Phdr],
+    /// How many objects the process has loaded so far.
+    loads: u64,
+}
+
+impl Object<'_> {
+    /// Where each of its segments of `kind` lies, with its flags.
+    pub(crate) fn segments(&self, kind: u32) -> impl Iterator<Item = (Span, u32)> {
+        self.segments.iter().filter(move |it| it.p_type == kind).filter_map(|it| {
+            let start = self.base.wrapping_add(it.p_vaddr as usize);
+            Some((Span::new(start, it.p_memsz as usize)?, it.p_flags))
+        })
+    }
+}
+
+/// Shows `visit` each object until it returns `true`. A child would inherit the lock that this
+/// holds, so forks have to wait, and `visit` must not allocate.
+pub(crate) fn for_each<F: FnMut(Object<'_>) -> bool>(_: &HeldForks, mut visit: F) {
+    unsafe extern "C" fn step<F: FnMut(Object<'_>) -> bool>(
+        object: *mut libc::dl_phdr_info,
+        _: usize,
+        visit: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader describes one object, and `visit` is the closure from below.
+        unsafe {
+            let segments = slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into());
+            let (base, loads) = ((*object).dlpi_addr as usize, (*object).dlpi_adds);
+            (*visit.cast::<F>())(Object { base, segments, loads }).into()
+        }
+    }
+    // SAFETY: the closure outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(step::<F>), (&raw mut visit).cast()) };
+}
+
+/// How many objects have been loaded so far. `None` while a fork is under way.
+pub(crate) fn loads() -> Option<u64> {
+    let mut loads = None;
+    for_each(&HeldForks::soon()?, |object| loads.replace(object.loads).is_none());
+    loads
+}
+
+/// Whether `pages` are code or data of the program, or of a library that it has loaded.
+pub fn is_loaded_object(pages: Span) -> bool {
+    let (Some(forks), mut is_found) = (HeldForks::soon(), false) else { return false };
+    for_each(&forks, |object| {
+        let mut segments = object.segments(libc::PT_LOAD);
+        let whole = |(span, _): (Span, u32)| span.to_pages(host::page_size());
+        is_found = segments.by_ref().filter_map(whole).any(|it| it.covers(pages));
+        is_found
+    });
+    is_found
+}
