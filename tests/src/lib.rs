@@ -349,6 +349,7 @@ pub fn until(mut condition: impl FnMut() -> bool) {
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/rust.md")]
 #[doc = include_str!("../../docs/monitors.md")]
+#[doc = include_str!("../../docs/kinds-of-memory.md")]
 #[doc = include_str!("../../docs/bare-metal.md")]
 #[doc = include_str!("../../docs/embedding.md")]
 #[doc = include_str!("../../docs/shared-pools.md")]

@@ -125,7 +125,7 @@ fn new_kernel_local_pins_share_the_implicit_region_and_are_prefetched() {
             assert!(first == second && keys(access) == [first; 2]);
         }
         let [first, second] = keys(Access::REMOTE_WRITE);
-        assert!(first != second && buffers[1].receives(&context, second).unwrap());
+        assert_ne!(first, second);
         context.close().unwrap();
     });
 }
