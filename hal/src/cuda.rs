@@ -110,7 +110,10 @@ impl Cuda {
         if FOUND.get().is_none() {
             let (mappings, loads) = (loader::mappings_made(), loader::loads()?);
             if LOADS_SEEN.load(Acquire) != loads {
-                with_ample_stack(Self::look);
+                // `dlopen` waits for other threads' constructors, and erases the program's `dlerror`.
+                if loader::has_loaded(b"libcuda.so")? {
+                    with_ample_stack(Self::look);
+                }
                 LOADS_SEEN.store(loads, Release);
             }
             MAPPINGS_SEEN.store(mappings, Release);

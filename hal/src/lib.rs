@@ -45,7 +45,7 @@ pub use system::cgroup::MemoryLimits;
 pub use system::error::{Error, ErrorKind};
 pub use system::fork::BeforeFork;
 pub use system::host;
-pub use system::loader::is_loaded_object;
+pub use system::loader::loaded_object_at;
 pub use system::lock::{FutexLock, locked};
 pub use system::memory::{Anonymous, Pages};
 pub use system::page_kind::{PageKind, Placement};

@@ -182,22 +182,56 @@ fn a_persistent_region_outlasts_changes_to_its_file_but_not_an_unmap(monitor: Mo
         let pin = || context.pin_persistent(address as _, PAGES * page(), Access::REMOTE_READ);
         let old = pin().unwrap().keys().rkey;
         std::io::Write::write_all(&mut files[0].open(WRITABLE), b"x").unwrap();
+        // SAFETY: it only splits the mapping.
+        unsafe { libc::madvise(address as _, page(), libc::MADV_SEQUENTIAL) };
         assert_eq!([cached_key(&context, address), pin().unwrap().keys().rkey], [old; 2]);
         map(way, address, &files[1].open(PROT_READ), (PROT_READ, sharing), 0);
         assert!(pin().unwrap().keys().rkey != old && key(&context, address) != old);
     }
 }
 
-fn vouched_weights_are_cached_without_inotify_until_they_are_unmapped(monitor: Monitor) {
-    forbid(libc::SYS_inotify_init1, libc::EMFILE);
-    let (mut settings, files) = (under(monitor), [(); 2].map(|()| Named::new(DISK)));
-    let address = files[0].map(PROT_READ, MAP_SHARED);
-    assert!(!is_cached(&numbering(&settings), address));
+fn vouched_weights_are_cached_until_they_are_unmapped(monitor: Monitor) {
+    let mut settings = under(monitor);
     settings.cache_shared_mappings = true;
-    let context = numbering(&settings);
+    let (context, mut address, mut old) = (numbering(&settings), Way::Libc.map(PAGES), u64::MAX);
+    // A disk gives each new file the number of the last.
+    for _ in 0..3 {
+        // SAFETY: the pages are the test's own.
+        unsafe { Way::Libc.map_at(address, PAGES) };
+        let file = Named::new(DISK);
+        address = map(Way::Libc, address, &file.open(PROT_READ), (PROT_READ, MAP_SHARED), 0);
+        assert_ne!(std::mem::replace(&mut old, cached_key(&context, address)), old);
+        std::io::Write::write_all(&mut file.open(WRITABLE), b"x").unwrap();
+        assert_eq!(key(&context, address), old);
+    }
+
+    // SAFETY: a new segment, which replaces the test's own pages and goes when it is detached.
+    let attach = |flags| unsafe {
+        let id = libc::shmget(libc::IPC_PRIVATE, PAGES * page(), 0o600);
+        assert_eq!(libc::shmat(id, address as _, flags).addr(), address);
+        libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut());
+    };
+    attach(libc::SHM_REMAP);
     let old = cached_key(&context, address);
-    map(Way::Libc, address, &files[1].open(PROT_READ), (PROT_READ, MAP_SHARED), 0);
-    assert_ne!(cached_key(&context, address), old);
+    // SAFETY: nothing uses it.
+    unsafe { libc::shmdt(address as _) };
+    attach(0);
+    assert_ne!(key(&context, address), old);
+}
+
+fn threads_that_reuse_addresses_never_get_an_old_persistent_key(monitor: Monitor) {
+    let (context, seen) =
+        (numbering(&under(monitor)), std::sync::Mutex::new(std::collections::BTreeSet::new()));
+    let race = || {
+        for _ in 0..1500 {
+            let address = Way::Libc.map(PAGES);
+            let keys = context.pin_persistent(address as _, 1, Access::empty()).unwrap().keys();
+            assert!(seen.lock().unwrap().insert(keys.rkey));
+            // SAFETY: the pages are the test's own.
+            unsafe { Way::Libc.unmap(address, PAGES) };
+        }
+    };
+    thread::scope(|scope| [(); 3].map(|()| scope.spawn(race)).len());
 }
 
 fn a_static_array_hits_until_its_pages_are_dropped(monitor: Monitor) {
@@ -220,7 +254,8 @@ under_monitors!(layered Layered, userfaultfd Userfaultfd, hooks Hooks: [
     truncation_and_holes_by_another_process_give_a_new_key,
     another_file_or_another_part_at_the_same_address_gives_a_new_key,
     a_persistent_region_outlasts_changes_to_its_file_but_not_an_unmap,
-    vouched_weights_are_cached_without_inotify_until_they_are_unmapped,
+    vouched_weights_are_cached_until_they_are_unmapped,
+    threads_that_reuse_addresses_never_get_an_old_persistent_key,
     a_static_array_hits_until_its_pages_are_dropped,
 ]);
 
@@ -244,6 +279,28 @@ fn without_the_query_a_read_only_file_is_still_cached_exactly() {
         let address = named.map(PROT_READ, MAP_SHARED);
         (0..1500).for_each(|_| _ = file.map(PROT_READ, MAP_SHARED));
         assert!(!is_cached(&context, address));
+    });
+}
+
+#[test]
+fn a_file_that_is_mapped_over_a_static_array_is_watched_like_any_other() {
+    static mut ARRAY: [u8; 1 << 20] = [0; _];
+    isolated(|| {
+        let (context, file) = (fastest(), Named::new(MEMORY));
+        let address = (&raw mut ARRAY).addr().next_multiple_of(page());
+        map(Way::Libc, address, &file.open(WRITABLE), (WRITABLE, MAP_SHARED), 0);
+        let old = cached_key(&context, address);
+        file.truncate_elsewhere();
+        assert_ne!(key(&context, address), old);
+    });
+}
+
+#[test]
+fn without_inotify_a_file_is_registered_for_each_use() {
+    isolated(|| {
+        forbid(libc::SYS_inotify_init1, libc::EMFILE);
+        let file = Named::new(MEMORY);
+        assert!(!is_cached(&fastest(), file.map(WRITABLE, MAP_SHARED)));
     });
 }
 

@@ -7,7 +7,7 @@
 use super::lease::Hold;
 use super::metadata::CacheMetadata;
 use super::region::{CHECKED, CLOSED, Check, conflicts_with};
-use super::{Cache, Error, Lease, Reader, Request};
+use super::{Cache, Error, Lease, Location, Reader, Request};
 use crate::{Lock, Registrar, Span};
 
 /// How many regions one step of a review looks at.
@@ -32,6 +32,9 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
             Check::Allocation { id, .. } => {
                 self.environment.device_memory.is_some_and(|it| it.is_current(address, id))
             }
+            Check::Unidentified { .. } => self.environment.device_memory.is_some_and(|it| {
+                matches!(it.locate(address), Location::Allocation { id: None, .. })
+            }),
         }
     }
 

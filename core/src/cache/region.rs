@@ -45,20 +45,25 @@ pub(super) enum Check {
     Tag(u64),
     /// Whether the buffer is still in this allocation, as the byte `offset` into the region was.
     Allocation { id: u64, offset: u32 },
+    /// Whether it is still device memory without an id, as that byte was.
+    Unidentified { offset: u32 },
 }
 
 impl Check {
     /// The check for `pages` of the allocation `id`, of which the byte at `inside` is one.
-    pub(super) fn allocation(id: u64, pages: Span, inside: usize) -> Self {
+    pub(super) fn allocation(id: Option<u64>, pages: Span, inside: usize) -> Self {
         // Any byte will do that lies between the first page and that one.
-        Self::Allocation { id, offset: (inside - pages.start()).try_into().unwrap_or(u32::MAX) }
+        let offset = (inside - pages.start()).try_into().unwrap_or(u32::MAX);
+        id.map_or(Self::Unidentified { offset }, |id| Self::Allocation { id, offset })
     }
 
     /// An address for which a region of `pages` passes, unless it is stale.
     pub(super) fn anchor(self, pages: Span) -> usize {
         match self {
             Self::Tag(_) => pages.start(),
-            Self::Allocation { offset, .. } => pages.start() + offset as usize,
+            Self::Allocation { offset, .. } | Self::Unidentified { offset } => {
+                pages.start() + offset as usize
+            }
         }
     }
 

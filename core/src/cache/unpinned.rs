@@ -112,7 +112,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// Invalidates the regions of freed allocations, which keep the device's memory from being used
     /// again: those in `pages`, and a few others in turn.
     fn review_allocations(&self, pages: Span) -> Result<(), Error> {
-        let is_allocation = |check: &Check| matches!(check, Check::Allocation { .. });
+        let is_allocation = |check: &Check| !matches!(check, Check::Tag(_));
         let (hull, from) = self.metadata().map(|it| (it.checked_hull, it.reviewed_to))?;
         self.review(pages, 0, is_allocation)?;
         let next = hull.map(|hull| self.review(hull, from, is_allocation)).transpose()?;
@@ -152,7 +152,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                 result => result,
             }
         };
-        let check = |pages| id.map(|id| Check::allocation(id, pages, inside));
+        let check = |pages| Some(Check::allocation(id, pages, inside));
 
         // All of the allocation if the card has room for it, and otherwise what was asked for.
         if is_cached && id.is_some() && miss.stays && whole != asked {

@@ -101,12 +101,22 @@ impl Descriptor {
     /// does not act on the request, but may seem quiet until the reader or a miss notices.
     #[inline]
     pub(super) fn is_quiet(self) -> bool {
+        self.probe() == -libc::EINVAL as isize
+    }
+
+    /// Whether the probe works, and is not quiet.
+    pub(super) fn is_pending(self) -> bool {
+        self.probe() == -libc::EAGAIN as isize
+    }
+
+    #[inline]
+    fn probe(self) -> isize {
         static EMPTY: uffdio_writeprotect =
             uffdio_writeprotect { range: uffdio_range { start: 0, len: 0 }, mode: 0 };
         let empty = ptr::from_ref(&EMPTY).expose_provenance();
         let arguments = [self.0.number() as usize, UFFDIO_WRITEPROTECT as usize, empty, 0, 0, 0];
         // SAFETY: the kernel only reads the struct.
-        unsafe { Call { number: libc::SYS_ioctl, arguments }.make() == -libc::EINVAL as isize }
+        unsafe { Call { number: libc::SYS_ioctl, arguments }.make() }
     }
 
     /// Waits for an event, and returns whether there is one.

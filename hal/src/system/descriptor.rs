@@ -73,6 +73,11 @@ impl Identity {
     }
 }
 
+/// How often pindown has been given `number`. It needs no system call.
+pub(crate) fn turn_of(number: RawFd) -> u32 {
+    TURNS.get(number as usize).map_or(0, |it| it.load(Relaxed))
+}
+
 #[inline]
 fn tag_of(number: RawFd) -> usize {
     // SAFETY: it touches no memory, and changes nothing.

@@ -15,6 +15,9 @@ use crate::{Error, FutexLock, Process, host, locked};
 
 static FORKS: FutexLock = FutexLock::UNLOCKED;
 
+/// The thread that is forking, or 0. Relaxed: it is compared only with the caller's own.
+static FORKING: AtomicUsize = AtomicUsize::new(0);
+
 /// A guard that makes `fork` wait.
 pub(crate) struct HeldForks(());
 
@@ -24,9 +27,9 @@ impl HeldForks {
         Self(())
     }
 
-    /// Does `new`, but gives up after about a second: the caller may be one of a fork's handlers.
-    pub(crate) fn soon() -> Option<Self> {
-        (0..10_000).any(|round| FORKS.try_lock() || (host::pause(round), false).1).then(|| Self(()))
+    /// Does `new`, unless the caller is one of a fork's handlers and would wait for itself.
+    pub(crate) fn unless_forking() -> Option<Self> {
+        (FORKING.load(Relaxed) != host::thread_identity()).then(Self::new)
     }
 }
 
@@ -123,10 +126,12 @@ pub(super) fn install_handlers() -> Result<(), Error> {
     extern "C" fn before() {
         BeforeFork::run_all();
         std::mem::forget(HeldForks::new());
+        FORKING.store(host::thread_identity(), Relaxed);
         record_fork();
     }
     extern "C" fn in_parent() {
         record_fork();
+        FORKING.store(0, Relaxed);
         drop(HeldForks(()));
     }
     fn record_fork() {
@@ -135,6 +140,7 @@ pub(super) fn install_handlers() -> Result<(), Error> {
         }
     }
     extern "C" fn in_child() {
+        FORKING.store(0, Relaxed);
         drop(HeldForks(()));
         locked(&UNINHERITED).clear();
         Process::existing().inspect(|process| process.disown());

@@ -1,7 +1,7 @@
 //! The objects that the dynamic loader has loaded.
 #![allow(unsafe_code, reason = "walks the loader's list")]
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::slice;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -29,6 +29,7 @@ pub(crate) struct Object<'o> {
     /// What is added to the addresses in its segments.
     base: usize,
     segments: &'o [libc::Elf64_Phdr],
+    name: &'o CStr,
     /// How many objects the process has loaded so far.
     loads: u64,
 }
@@ -55,28 +56,40 @@ pub(crate) fn for_each<F: FnMut(Object<'_>) -> bool>(_: &HeldForks, mut visit: F
         unsafe {
             let segments = slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into());
             let (base, loads) = ((*object).dlpi_addr as usize, (*object).dlpi_adds);
-            (*visit.cast::<F>())(Object { base, segments, loads }).into()
+            let name = (*object).dlpi_name.as_ref().map_or(c"", |name| CStr::from_ptr(name));
+            (*visit.cast::<F>())(Object { base, segments, name, loads }).into()
         }
     }
     // SAFETY: the closure outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(step::<F>), (&raw mut visit).cast()) };
 }
 
-/// How many objects have been loaded so far. `None` while a fork is under way.
+/// How many objects have been loaded so far. `None` in a fork's handler.
 pub(crate) fn loads() -> Option<u64> {
     let mut loads = None;
-    for_each(&HeldForks::soon()?, |object| loads.replace(object.loads).is_none());
+    for_each(&HeldForks::unless_forking()?, |object| loads.replace(object.loads).is_none());
     loads
 }
 
-/// Whether `pages` are code or data of the program, or of a library that it has loaded.
-pub fn is_loaded_object(pages: Span) -> bool {
-    let (Some(forks), mut is_found) = (HeldForks::soon(), false) else { return false };
-    for_each(&forks, |object| {
-        let mut segments = object.segments(libc::PT_LOAD);
-        let whole = |(span, _): (Span, u32)| span.to_pages(host::page_size());
-        is_found = segments.by_ref().filter_map(whole).any(|it| it.covers(pages));
+/// Whether the path of some loaded object holds `part`. `None` in a fork's handler.
+pub(crate) fn has_loaded(part: &[u8]) -> Option<bool> {
+    let mut is_found = false;
+    for_each(&HeldForks::unless_forking()?, |object| {
+        is_found = object.name.to_bytes().windows(part.len()).any(|it| it == part);
         is_found
     });
-    is_found
+    Some(is_found)
+}
+
+/// Where the program or the library starts whose code or data `pages` are, if there is one.
+pub fn loaded_object_at(pages: Span) -> Option<usize> {
+    let mut start = None;
+    for_each(&HeldForks::unless_forking()?, |object| {
+        let segments =
+            || object.segments(libc::PT_LOAD).filter_map(|(it, _)| it.to_pages(host::page_size()));
+        start =
+            segments().next().filter(|_| segments().any(|it| it.covers(pages))).map(Span::start);
+        start.is_some()
+    });
+    start
 }

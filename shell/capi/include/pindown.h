@@ -477,6 +477,7 @@ int pindown_pin_uncached(pindown *context,
 /**
  * Leases a region that is never evicted, under any monitor and in any kind of mapping. You vouch that
  * its file, if it has one, loses no pages. An unmap ends it if the monitor can see that.
+ * Otherwise, as with memory from cudaMallocAsync, revoke or invalidate it before its pages go.
  */
 int pindown_pin_persistent(pindown *context,
                            const void *address,

@@ -278,6 +278,7 @@ extern "C" fn pindown_pin_uncached(
 
 /// Leases a region that is never evicted, under any monitor and in any kind of mapping. You vouch that
 /// its file, if it has one, loses no pages. An unmap ends it if the monitor can see that.
+/// Otherwise, as with memory from cudaMallocAsync, revoke or invalidate it before its pages go.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_pin_persistent(
     context: Option<&Handle>,

@@ -11,6 +11,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::ControlFlow;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -18,32 +19,17 @@ use pindown_core::Span;
 use pindown_core::cache::{Notice, Unwatched};
 use pindown_core::unstable::Terms;
 use pindown_hal::{
-    Error, FileChanges, FileVersion, FileView, MappedFile, Mapping, error, host, is_loaded_object,
+    Error, FileChanges, FileVersion, FileView, MappedFile, Mapping, error, host, loaded_object_at,
 };
 
+use super::checks::Checks;
 use super::sources::Sources;
 use super::watchers::Watchers;
-
-/// The low bits of a tag say what each hit has to do. The slot of its file comes next, and then a
-/// hash of what the hit has to find.
-const CATCHES_UP: u64 = 1;
-const HAS_VERSION: u64 = 2;
-const LOOKS: u64 = 4;
-const SLOT_SHIFT: u32 = 3;
-const HASH_SHIFT: u32 = SLOT_SHIFT + FileChanges::SLOTS.ilog2();
 
 /// A mapping that was refused is examined again after this many pins.
 const REFUSALS: u64 = 255;
 /// A look that reads more mappings than this, and than the region has pages, costs more than it saves.
 const CHEAP_TO_LIST: usize = 1000;
-
-/// What the hits on a region have to do.
-#[derive(Clone, Copy, Default)]
-struct Needs {
-    catches_up: bool,
-    version: Option<FileVersion>,
-    looks: bool,
-}
 
 pub(super) struct Files {
     sources: Arc<Sources>,
@@ -52,6 +38,8 @@ pub(super) struct Files {
     /// Whether the program vouches that no file loses pages.
     is_vouched: bool,
     changes: FileChanges,
+    /// For vouched files, whose number a later file could get once they are gone.
+    removals: FileChanges,
     /// Each holds the hash of a mapping, and below it how many more pins it is refused without a look.
     /// Relaxed: a wrong value only costs time.
     refused: Box<[AtomicU64]>,
@@ -66,7 +54,14 @@ fn hash(value: impl Hash) -> u64 {
 impl Files {
     pub(super) fn new(sources: Arc<Sources>, watchers: Watchers, is_vouched: bool) -> Self {
         let refused = (0..64).map(|_| 0.into()).collect();
-        Self { sources, watchers, is_vouched, changes: FileChanges::default(), refused }
+        Self {
+            sources,
+            watchers,
+            is_vouched,
+            changes: FileChanges::of_pages(),
+            removals: FileChanges::of_removal(),
+            refused,
+        }
     }
 
     /// Vouches for `pages`, some of which the usual watchers do not take.
@@ -88,26 +83,52 @@ impl Files {
 
         // It is read first, so that it covers a change to one file while the next is being watched.
         let has_several = mappings.iter().filter(|it| !it.is_private).count() > 1;
-        let any = has_several.then(|| self.changes.version(FileChanges::ANY));
-        let mut needs = Needs::default();
+        let any = has_several.then(|| self.queue(is_persistent).version(FileChanges::ANY));
+        let mut checks = Checks { is_persistent, ..Checks::default() };
         for (mapping, part) in parts() {
             if mapping.is_private {
                 match self.watchers.watch(part) {
                     Err(why) if !is_persistent => return Err(why),
-                    notice => needs.catches_up |= notice == Ok(Notice::Lagging),
+                    notice => checks.catches_up |= notice == Ok(Notice::Lagging),
                 }
             } else {
-                self.watch_remembering(mapping, part, is_persistent, &mut needs)?;
+                self.watch_remembering(mapping, part, &mut checks)?;
             }
         }
-        needs.version = needs.version.map(|version| any.unwrap_or(version));
-        needs.catches_up &= !is_persistent;
-        Ok(match needs {
-            Needs { version: None, looks: false, catches_up } => {
-                Terms::Notice(if catches_up { Notice::Lagging } else { Notice::Prompt })
+        checks.version = checks.version.map(|version| any.unwrap_or(version));
+        self.terms(pages, checks)
+    }
+
+    /// The cheapest terms that make `checks`.
+    pub(super) fn terms(&self, pages: Span, checks: Checks) -> Result<Terms, Unwatched> {
+        Ok(match checks {
+            Checks { version: None, looks: false, catches_up: false, .. } => {
+                Terms::Notice(Notice::Prompt)
             }
-            _ => Terms::Checked(self.tag(pages, needs).ok_or(Unwatched::Refused)?),
+            Checks { version: None, looks: false, is_persistent: false, .. } => {
+                Terms::Notice(Notice::Lagging)
+            }
+            _ => Terms::Checked(
+                checks.tag(pages, &self.sources.mappings).or(Err(Unwatched::Refused))?,
+            ),
         })
+    }
+
+    fn queue(&self, is_persistent: bool) -> &FileChanges {
+        if is_persistent || self.is_vouched { &self.removals } else { &self.changes }
+    }
+
+    pub(super) fn is_current(&self, pages: Span, tag: u64) -> bool {
+        let checks = Checks::of(tag, |slot, is_persistent| self.queue(is_persistent).version(slot));
+        let has_caught_up = match checks {
+            Checks { catches_up: false, .. } => true,
+            Checks { is_persistent: true, .. } => (self.sources.await_reports(), true).1,
+            _ => self.watchers.catch_up(),
+        };
+        has_caught_up
+            && checks
+                .tag(pages, &self.sources.mappings)
+                .map_or(checks.is_persistent, |now| now == tag)
     }
 
     /// Does `watch_file`, unless that has refused the mapping lately.
@@ -115,20 +136,17 @@ impl Files {
         &self,
         mapping: &Mapping,
         part: Span,
-        is_persistent: bool,
-        needs: &mut Needs,
+        checks: &mut Checks,
     ) -> Result<(), Unwatched> {
-        let name = || mapping.name().unwrap_or_default();
-        let key = hash((mapping.span, part.len(), mapping.file, mapping.file.is_none().then(name)));
+        let name = mapping.name().unwrap_or_default();
+        let key = hash((mapping.span, part.len(), mapping.file, &name));
         let entry = &self.refused[key as usize % self.refused.len()];
         let count_down =
             |old: u64| (old | REFUSALS == key | REFUSALS && old & REFUSALS != 0).then(|| old - 1);
-        if is_persistent || entry.fetch_update(Relaxed, Relaxed, count_down).is_err() {
-            let Err(error) = self.watch_file(mapping, part, is_persistent, needs) else {
-                return Ok(());
-            };
+        if checks.is_persistent || entry.fetch_update(Relaxed, Relaxed, count_down).is_err() {
+            let Err(error) = self.watch_file(mapping, &name, part, checks) else { return Ok(()) };
             entry.store(key | REFUSALS, Relaxed);
-            self.sources.fallbacks.warn_once(error, || format!("not caching {:?}", name()));
+            self.sources.fallbacks.warn_once(error, || format!("not caching {name:?}"));
         }
         Err(if self.is_vouched { Unwatched::Refused } else { Unwatched::SharedMapping })
     }
@@ -136,25 +154,29 @@ impl Files {
     fn watch_file(
         &self,
         mapping: &Mapping,
+        name: &Path,
         part: Span,
-        is_persistent: bool,
-        needs: &mut Needs,
+        checks: &mut Checks,
     ) -> Result<(), Error> {
+        let (is_loaded, is_persistent) = (self.is_loaded(name, part), checks.is_persistent);
         // Truncating a loaded object would take the program's code away too.
-        let is_loaded = is_loaded_object(part);
         let is_vouched = is_loaded || is_persistent || self.is_vouched;
         if !is_vouched {
-            needs.version = self.version(mapping)?.or(needs.version);
+            checks.version = self.version(mapping, name)?.or(checks.version);
         }
+        let (is_hooked, has_query) =
+            (self.sources.is_hooked(part), self.sources.mappings.has_query());
         if let Ok(notice) = self.watchers.watch(part) {
-            needs.catches_up |= notice == Notice::Lagging;
+            checks.catches_up |= notice == Notice::Lagging;
+            // The kernel reports neither `shmdt` nor `remap_file_pages`.
+            let is_shared = mapping.file.is_some_and(|it| it.is_shared && has_query);
+            checks.looks |= !is_hooked && (is_shared || MappedFile::is_segment(name));
+            return Ok(());
+        }
+        if is_hooked && (is_loaded || is_vouched && !has_query) {
             return Ok(());
         }
 
-        let is_hooked = self.sources.is_hooked(part);
-        if is_hooked && (is_loaded || is_vouched && !self.sources.mappings.has_query()) {
-            return Ok(());
-        }
         let (view, listed) = self.view(mapping)?;
         if !(view.is_shared || is_persistent || is_vouched && is_hooked) {
             return Err(error!(
@@ -170,8 +192,25 @@ impl Files {
                 "pin more of it at once, or run Linux 6.11"
             ));
         }
-        needs.looks = true;
+        if is_vouched
+            && !is_hooked
+            && let Some(file) = MappedFile::vouched(mapping.span, view, name)
+        {
+            match self.removals.watch(&file, None) {
+                Err(error) if !is_persistent => return Err(error),
+                version => checks.version = version.ok().flatten().or(checks.version),
+            }
+        }
+        checks.looks = true;
         Ok(())
+    }
+
+    /// Whether `part` is in a loaded object, and still shows that object's file, which has `name`.
+    fn is_loaded(&self, name: &Path, part: Span) -> bool {
+        let start = loaded_object_at(part).and_then(|start| Span::new(start, 1));
+        let first =
+            start.and_then(|start| self.sources.mappings.visit(start, ControlFlow::Break).ok()?);
+        first.is_some_and(|first| first.name().is_ok_and(|it| it == name))
     }
 
     /// The mapping's file, and how many other mappings had to be read to learn that.
@@ -186,13 +225,12 @@ impl Files {
     }
 
     /// Watches the mapping's file for changes, unless it can have none.
-    fn version(&self, mapping: &Mapping) -> Result<Option<FileVersion>, Error> {
-        let name = mapping.name().unwrap_or_default();
-        MappedFile::check_name(&name)?;
+    fn version(&self, mapping: &Mapping, name: &Path) -> Result<Option<FileVersion>, Error> {
+        MappedFile::check_name(name)?;
         // Without the query, the file that has the name stands in, which spares later misses the list.
         let key = match mapping.file.filter(|_| self.sources.mappings.has_query()) {
-            Some(view) => Some(hash((view.device, view.inode, view.is_shared, &name))),
-            None => name.metadata().ok().map(|it| hash((it.dev(), it.ino(), mapping.span, &name))),
+            Some(view) => Some(hash((view.device, view.inode, view.is_shared, name))),
+            None => name.metadata().ok().map(|it| hash((it.dev(), it.ino(), mapping.span, name))),
         };
         if let Some(version) = key.and_then(|key| self.changes.known(key)) {
             return Ok(Some(version));
@@ -201,7 +239,7 @@ impl Files {
         // Kernels that have the query refuse to pin such pages for writing.
         let may_be_written =
             view.is_shared && view.is_writable && !self.sources.mappings.has_query();
-        let file = MappedFile::find(mapping.span, view, &name)?;
+        let file = MappedFile::find(mapping.span, view, name)?;
         if file.is_on_disk && may_be_written {
             return Err(error!(
                 Unavailable,
@@ -210,32 +248,5 @@ impl Files {
             ));
         }
         self.changes.watch(&file, key)
-    }
-
-    /// The tag for `pages` as they are now. `None` if they are not all mapped.
-    fn tag(&self, pages: Span, Needs { catches_up, version, looks }: Needs) -> Option<u64> {
-        let (mut hasher, mut bytes) = (DefaultHasher::new(), 0);
-        version.hash(&mut hasher);
-        if looks {
-            let note = |mapping: Mapping| {
-                let part = mapping.span.intersection(pages);
-                bytes += part.map_or(0, Span::len);
-                let file = mapping.file.map(|it| (it.device, it.inode, it.shift, it.is_shared));
-                (part, file).hash(&mut hasher);
-            };
-            self.sources.mappings.visit_files(pages, note).ok()?;
-            (bytes == pages.len()).then_some(())?;
-        }
-        let flags = [(catches_up, CATCHES_UP), (version.is_some(), HAS_VERSION), (looks, LOOKS)];
-        let flags: u64 = flags.into_iter().filter(|(has, _)| *has).map(|(_, flag)| flag).sum();
-        let slot = version.map_or(0, |it| it.slot as u64);
-        Some(hasher.finish() << HASH_SHIFT | slot << SLOT_SHIFT | flags)
-    }
-
-    pub(super) fn is_current(&self, pages: Span, tag: u64) -> bool {
-        let slot = (tag >> SLOT_SHIFT) as usize % FileChanges::SLOTS;
-        let version = (tag & HAS_VERSION != 0).then(|| self.changes.version(slot));
-        let needs = Needs { catches_up: tag & CATCHES_UP != 0, version, looks: tag & LOOKS != 0 };
-        (!needs.catches_up || self.watchers.catch_up()) && self.tag(pages, needs) == Some(tag)
     }
 }

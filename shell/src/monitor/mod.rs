@@ -11,6 +11,7 @@
 //!
 //! No key goes out but through the cache's gate, which reads the canary and the journal.
 
+mod checks;
 mod choice;
 mod files;
 mod headroom;
@@ -29,6 +30,7 @@ use pindown_hal::{Error, Tracker, error};
 
 use crate::diagnostics::Fallbacks;
 use crate::settings::{Monitor, Settings};
+use checks::Checks;
 use files::Files;
 use sources::{Scope, Sources};
 use watchers::{Manual, Watchers};
@@ -135,6 +137,9 @@ impl Inspector for Monitors {
         match (self.watchers.watch(pages), &self.files) {
             (Err(why), Some(files)) if why == Unwatched::SharedMapping || is_persistent => {
                 files.watch(pages, is_persistent)
+            }
+            (Ok(Notice::Lagging), Some(files)) if is_persistent => {
+                files.terms(pages, Checks { catches_up: true, is_persistent, ..Checks::default() })
             }
             (Err(Unwatched::NoMonitor), _) => Err(passed_on),
             (answer, _) => answer.map(Terms::Notice),

@@ -189,6 +189,12 @@ impl Sources {
         }
     }
 
+    /// Waits up to about a second while the kernel says that the report of an unmap is pending.
+    pub(super) fn await_reports(&self) {
+        let is_pending = |_: &u32| self.userfaultfd().is_some_and(Userfaultfd::is_pending);
+        (0..10_000).take_while(is_pending).for_each(host::pause);
+    }
+
     /// Whether the hooks can be expected to see `pages` being released.
     pub(super) fn is_hooked(&self, pages: Span) -> bool {
         self.has_hooks()

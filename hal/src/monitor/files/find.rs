@@ -39,46 +39,48 @@ const HAS_HOLES: &str = "it is shared memory in which a hole can be punched with
 impl MappedFile {
     /// Refuses, by its `name` alone, shared memory that has no file: anonymous, or System V's.
     pub fn check_name(name: &Path) -> Result<(), Error> {
-        let name = name.as_os_str().as_bytes();
-        match name == b"/dev/zero (deleted)" || name.starts_with(b"/SYSV") {
+        match name == Path::new("/dev/zero (deleted)") || Self::is_segment(name) {
             true => Err(error!(Unavailable, "{HAS_HOLES}", "{REMEDY}")),
             false => Ok(()),
         }
     }
 
+    /// Whether `name` is that of a System V segment.
+    pub fn is_segment(name: &Path) -> bool {
+        name.as_os_str().as_bytes().starts_with(b"/SYSV")
+    }
+
+    /// Finds the file of a mapping that the program vouches for, on whatever file system it is.
+    pub fn vouched(span: Span, view: FileView, name: &Path) -> Option<Self> {
+        open(span, view, name).map(|handle| Self { handle: Some(handle), is_on_disk: false })
+    }
+
     /// Finds the file of the mapping `span`, which has that `view` and `name`.
     pub fn find(span: Span, view: FileView, name: &Path) -> Result<Self, Error> {
         let refuse = |reason| error!(Unavailable, "{reason}", "{REMEDY}");
-        let open = |path: &Path| {
-            let handle = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-            handle.ok().map(File::from).filter(|file| is_the_file(file, view))
-        };
-        // The link can be followed only with privileges.
-        let by_name = || open(name).or_else(|| open(&link_of(span).ok()?));
-        let by_descriptor =
-            || open(format!("/proc/thread-self/fd/{}", descriptor_of(view)?).as_ref());
-        let has_no_name = name.as_os_str().as_bytes().ends_with(b" (deleted)");
-        let handle = by_name().or_else(by_descriptor).ok_or_else(|| {
-            refuse(match has_no_name {
+        let system = host::file_system_type(view.device);
+        // First, since opening a file there could wait for a server.
+        if let Some(name) =
+            system.as_deref().filter(|it| !IN_MEMORY.contains(it) && !ON_DISK.contains(it))
+        {
+            return Err(error!(
+                Unavailable,
+                "its file is on {name}, which can change without a report", "{REMEDY}"
+            ));
+        }
+        let handle = open(span, view, name).ok_or_else(|| {
+            refuse(match name.as_os_str().as_bytes().ends_with(b" (deleted)") {
                 true => "it has no name, and the process has no descriptor of it",
                 false => "its file cannot be opened",
             })
         })?;
-
-        let system = match rustix::fs::fstatfs(&handle).map(|it| it.f_type as u32) {
-            Ok(kernel::OVERLAYFS_SUPER_MAGIC) => Some("overlay".into()),
-            _ => host::file_system_type(view.device),
-        };
-        match system.as_deref() {
+        // Older kernels give a mapping the device of the layer underneath.
+        let is_overlay = rustix::fs::fstatfs(&handle)
+            .is_ok_and(|it| it.f_type as u32 == kernel::OVERLAYFS_SUPER_MAGIC);
+        match if is_overlay { Some("overlay") } else { system.as_deref() } {
             // `MADV_REMOVE` acts on the layer underneath, whose reports do not reach this file.
             Some("overlay") if view.is_shared => Err(refuse("it is a shared mapping on overlayfs")),
-            Some(name) if IN_MEMORY.contains(&name) || ON_DISK.contains(&name) => {
-                Ok(Self { handle: Some(handle), is_on_disk: ON_DISK.contains(&name) })
-            }
-            Some(name) => Err(error!(
-                Unavailable,
-                "its file is on {name}, which can change without a report", "{REMEDY}"
-            )),
+            Some(name) => Ok(Self { handle: Some(handle), is_on_disk: ON_DISK.contains(&name) }),
             // The kernel's own mounts, as for memfd, report truncation but no holes.
             None => match descriptor_of(view).map_or(0, |number| seals(number, view)) {
                 seals if seals & (libc::F_SEAL_WRITE | libc::F_SEAL_FUTURE_WRITE) == 0 => {
@@ -91,6 +93,17 @@ impl MappedFile {
             },
         }
     }
+}
+
+fn open(span: Span, view: FileView, name: &Path) -> Option<File> {
+    let open = |path: &Path| {
+        let handle = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+        handle.ok().map(File::from).filter(|file| is_the_file(file, view))
+    };
+    // The link can be followed only with privileges.
+    let by_link = || open(&link_of(span).ok()?);
+    let by_descriptor = || open(format!("/proc/thread-self/fd/{}", descriptor_of(view)?).as_ref());
+    open(name).or_else(by_link).or_else(by_descriptor)
 }
 
 fn is_the_file(file: &File, view: FileView) -> bool {

@@ -16,17 +16,19 @@ use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicI32, AtomicU64};
+use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64};
 
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::io::Errno;
 
-use crate::system::descriptor::KeptFile;
+use crate::system::descriptor::{KeptFile, turn_of};
 use crate::system::raw::raw;
 use crate::{Error, locked};
 
-const DUMMIES: usize = 3;
-const QUIET_BYTES: i32 = (DUMMIES * size_of::<libc::inotify_event>()) as i32;
+/// From 3 to 9, so that two copies of pindown probably differ.
+fn dummies() -> usize {
+    3 + (dummies as *const () as usize >> 12) % 7
+}
 
 /// The state of a file at some moment. Any loss of pages ends it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -53,19 +55,15 @@ struct Table {
 #[derive(Debug)]
 pub struct FileChanges {
     table: Mutex<Table>,
-    /// The queue's descriptor, or -1.
+    /// What ends a file's version.
+    events: WatchFlags,
+    /// The queue's descriptor, or -1, and how often pindown had been given that number.
     number: AtomicI32,
+    turn: AtomicU32,
     /// It is odd while events are being read, and moves before and after.
     reading: AtomicU64,
     /// How often the file in each slot has changed, or has left it.
     counts: Box<[AtomicU64]>,
-}
-
-impl Default for FileChanges {
-    fn default() -> Self {
-        let counts = (0..Self::SLOTS).map(|_| 0.into()).collect();
-        Self { table: Mutex::default(), number: (-1).into(), reading: 0.into(), counts }
-    }
 }
 
 impl FileChanges {
@@ -74,16 +72,45 @@ impl FileChanges {
     /// The slot that changes whenever any other does.
     pub const ANY: usize = 0;
 
+    /// An empty set, in which a file changes when it may have lost pages.
+    pub fn of_pages() -> Self {
+        let (counts, events) = ((0..Self::SLOTS).map(|_| 0.into()).collect(), WatchFlags::MODIFY);
+        Self {
+            table: Mutex::default(),
+            events,
+            number: (-1).into(),
+            turn: 0.into(),
+            reading: 0.into(),
+            counts,
+        }
+    }
+
+    /// An empty set, in which a file changes only when it has neither a name nor a mapping left.
+    pub fn of_removal() -> Self {
+        Self { events: WatchFlags::DELETE_SELF, ..Self::of_pages() }
+    }
+
     /// The present version of the file in `slot`. It costs one system call, unless a file has changed.
     pub fn version(&self, slot: usize) -> FileVersion {
-        let (before, mut bytes) = (self.reading.load(SeqCst), 0);
-        let (number, place) = (self.number.load(SeqCst), (&raw mut bytes).expose_provenance());
-        // SAFETY: whatever the file is, the request writes one `int` and changes nothing.
-        let _ = unsafe { raw(libc::SYS_ioctl, [number as usize, libc::FIONREAD as usize, place]) };
-        if bytes != QUIET_BYTES || before % 2 == 1 || self.reading.load(SeqCst) != before {
-            self.read(&mut locked(&self.table));
+        let before = self.reading.load(SeqCst);
+        if !self.is_quiet() || before % 2 == 1 || self.reading.load(SeqCst) != before {
+            let table = &mut *locked(&self.table);
+            // Another thread may have read it meanwhile.
+            if !self.is_quiet() {
+                self.read(table);
+            }
         }
         self.stored(slot)
+    }
+
+    fn is_quiet(&self) -> bool {
+        let (number, mut bytes) = (self.number.load(SeqCst), 0_u32);
+        let arguments =
+            [number as usize, libc::FIONREAD as usize, (&raw mut bytes).expose_provenance()];
+        // SAFETY: whatever the file is, the request writes one `int` and changes nothing.
+        let _ = unsafe { raw(libc::SYS_ioctl, arguments) };
+        bytes as usize == dummies() * size_of::<libc::inotify_event>()
+            && turn_of(number) == self.turn.load(SeqCst)
     }
 
     fn stored(&self, slot: usize) -> FileVersion {
@@ -115,12 +142,14 @@ impl FileChanges {
             let queue =
                 KeptFile::new(inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?)?;
             add_dummies(queue.get()?)?;
-            self.number.store(queue.identity().number(), SeqCst);
+            let number = queue.identity().number();
+            self.turn.store(turn_of(number), SeqCst);
+            self.number.store(number, SeqCst);
             table.queue = Some(queue);
         }
         let queue = table.queue.as_ref().ok_or(io::ErrorKind::NotFound)?.get()?;
         let path = format!("/proc/thread-self/fd/{}", handle.as_raw_fd());
-        let watch = inotify::add_watch(queue, path, WatchFlags::MODIFY | WatchFlags::ONESHOT)?;
+        let watch = inotify::add_watch(queue, path, self.events | WatchFlags::ONESHOT)?;
         if !table.slots.contains_key(&watch) {
             let slot = table.last_slot % (Self::SLOTS - 1) + 1;
             if let Some((&oldest, _)) = table.slots.iter().find(|&(_, &it)| it == slot) {
@@ -175,7 +204,7 @@ impl FileChanges {
 
 /// Removing a watch queues an event.
 fn add_dummies(queue: &File) -> io::Result<()> {
-    (0..DUMMIES).try_for_each(|_| {
+    (0..dummies()).try_for_each(|_| {
         let watch = inotify::add_watch(queue, c"/proc", WatchFlags::DELETE_SELF)?;
         Ok(inotify::remove_watch(queue, watch)?)
     })

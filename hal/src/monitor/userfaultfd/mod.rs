@@ -82,6 +82,11 @@ impl Userfaultfd {
         self.descriptor.is_quiet() && !self.has_failed()
     }
 
+    /// Whether the kernel says that a report is on its way. It costs one system call.
+    pub fn is_pending(&self) -> bool {
+        !self.has_failed() && self.descriptor.is_pending()
+    }
+
     /// Whether the program is known to have closed it, so that it will never be quiet again.
     #[inline]
     pub fn has_failed(&self) -> bool {
