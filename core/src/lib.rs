@@ -68,10 +68,12 @@ pub mod unstable {
     pub use crate::base::error::Explain;
     pub use crate::base::gaps::gaps;
     pub use crate::base::size::{parse_shmem_size, parse_size};
+    pub use crate::base::text::{Printable, Roughly};
     pub use crate::cache::environment::{Inspector, Terms};
     pub use crate::cache::hosted::{
-        batch_error, collect_invalidated, evict_for, pin_owned, set_inspector,
+        batch_error, collect_invalidated, evict_for, pin_owned, set_inspector, set_observer,
     };
+    pub use crate::cache::observer::{End, Observer};
     pub use crate::heap::concurrent::{Concurrent, Freed, Keeping, Resized};
     pub use crate::heap::relocate::relocate;
     pub use crate::heap::sizing::Sizing;

@@ -18,6 +18,7 @@ mod registrar;
 mod monitor;
 
 mod launch;
+mod publish;
 mod segment;
 
 mod system;
@@ -35,6 +36,7 @@ pub use probe::Endpoint;
 pub use probe::loopback::Loopback;
 #[cfg(feature = "verbs")]
 pub use probe::queue_pair::QueuePair;
+pub use publish::{Publication, Publisher};
 pub use registrar::fixed_buffers::FixedBuffers;
 pub use registrar::mlock::Mlock;
 #[cfg(feature = "verbs")]
@@ -48,9 +50,10 @@ pub use system::host;
 pub use system::loader::loaded_object_at;
 pub use system::lock::{FutexLock, locked};
 pub use system::memory::{Anonymous, Pages};
+pub use system::output::Output;
 pub use system::page_kind::{PageKind, Placement};
-pub use system::process::Process;
+pub use system::process::{PerProcess, Process};
 pub use system::raw::raw;
 pub use system::stack::with_ample_stack;
 pub use system::storage::{InChild, WithStorage, ZeroedPages};
-pub use system::thread::{AtThreadExit, Uncancellable};
+pub use system::thread::{AtThreadExit, Uncancellable, at_exit};

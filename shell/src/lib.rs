@@ -47,8 +47,10 @@ mod caches;
 
 mod device_memory;
 mod monitor;
+mod profile;
 mod readers;
 
+mod report;
 mod settings;
 
 mod diagnostics;
@@ -77,8 +79,9 @@ pub use pindown_hal::{
 #[cfg(feature = "verbs")]
 pub use pindown_hal::{ForkSafety, Verbs};
 pub use pool::{Allocation, Block, Buffer, Hints, Pool, PoolAllocator, PoolStatistics};
+pub use report::{MappingReport, PoolReport, Report};
 pub use settings::{
-    Backend, BlindSpot, Monitor, Origin, Setting, Settings, ShmBackend, SymmetricBackend,
+    Backend, BlindSpot, LogLevel, Monitor, Origin, Setting, Settings, ShmBackend, SymmetricBackend,
 };
 pub use shared::SharedPool;
 pub use symmetric::{NodeExchange, SymmetricHeap};

@@ -3,12 +3,14 @@
 mod calls;
 mod child;
 mod counting;
+mod descriptors;
 mod library;
 pub mod needs;
 
 pub use calls::{Way, is_cached, is_hit_unchecked, key};
 pub use child::{Child, in_child};
 pub use counting::system_calls_of;
+pub use descriptors::{open_descriptors, take_over_descriptors};
 pub use library::Library;
 
 use std::process::Command;

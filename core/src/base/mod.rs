@@ -11,4 +11,6 @@ pub(crate) mod size;
 pub(crate) mod source;
 pub(crate) mod span;
 pub(crate) mod switch;
+#[cfg(feature = "unstable")]
+pub(crate) mod text;
 pub(crate) mod wire;

@@ -4,6 +4,7 @@
 use core::fmt;
 use core::sync::atomic::AtomicUsize;
 
+use super::observer::Observer;
 use super::{Budget, DeviceMemory, Host};
 use crate::Span;
 use crate::journal::{Entry, Journal};
@@ -24,6 +25,7 @@ pub struct Environment<'s> {
     pub device_memory: Option<&'s dyn DeviceMemory>,
     /// It is asked in place of [`Monitor::watch`].
     pub(super) inspector: Option<&'s dyn Inspector>,
+    pub(super) observer: Option<&'s dyn Observer>,
 }
 
 impl Environment<'_> {
@@ -36,6 +38,7 @@ impl Environment<'_> {
         budget: None,
         device_memory: None,
         inspector: None,
+        observer: None,
     };
 }
 

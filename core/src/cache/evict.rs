@@ -5,6 +5,7 @@ use scopeguard::{ScopeGuard, guard};
 use super::merge::Plan;
 use super::metadata::{Backing, CacheMetadata, List, Phase};
 use super::miss::{Keep, Miss, refused};
+use super::observer::End;
 use super::region::{CLOSED, ONE_LEASE, PARKED, UNTOUCHED, rights_flags};
 use super::retire::MAX_PAUSES;
 use super::{Cache, Error, Guard, Limit};
@@ -197,7 +198,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         };
         metadata.statistics.evictions += 1;
         // A failure is counted and sent to the host, and the caller tries the next region.
-        let _ = self.deregister(metadata, id);
+        let _ = self.deregister(metadata, id, End::Evicted(limit));
         true
     }
 

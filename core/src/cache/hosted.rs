@@ -1,6 +1,7 @@
 //! Calls on a cache that only pindown's hosted crates make.
 
 use super::environment::Inspector;
+use super::observer::Observer;
 use super::{Cache, Environment, Error, Lease, Limit};
 use crate::{Access, Lock, Registrar, Span};
 
@@ -57,4 +58,9 @@ pub fn set_inspector<'s>(environment: &mut Environment<'s>, inspector: &'s dyn I
 /// Does [`Cache::evict`] with a region whose end helps against `limit`.
 pub fn evict_for<R: Registrar, L: Lock>(cache: &Cache<'_, R, L>, limit: Limit) -> bool {
     cache.evict_for(limit) == Ok(true)
+}
+
+/// Has caches tell `observer` of each registration and each deregistration.
+pub fn set_observer<'s>(environment: &mut Environment<'s>, observer: &'s dyn Observer) {
+    environment.observer = Some(observer);
 }

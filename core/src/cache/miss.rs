@@ -8,7 +8,7 @@ use super::merge::Plan;
 use super::metadata::{Backing, CacheMetadata, List, Phase};
 use super::region::{CHECKED, CLOSED, Check, EXPOSED, FENCED, LAGGING, RETIRED, rights_flags};
 use super::statistics::Reason;
-use super::{Cache, Error, Guard, Lease, Limit, Notice, Unwatched};
+use super::{Cache, Error, Guard, Lease, Limit, Misses, Notice, Unwatched};
 use crate::{Access, DeviceError, Lock, Registrar, Span};
 
 /// Whether the new region may serve later requests.
@@ -111,6 +111,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         // In case the monitor or the registrar panics.
         let charge = guard((), |()| _ = self.metadata().map(|mut it| self.free(&mut it, id)));
         self.environment.host.before_registering();
+        let since = self.now();
 
         let is_merged = plan != miss.plain();
         const PROMPT: Terms = Terms::Notice(Notice::Prompt);
@@ -155,7 +156,24 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                 0
             }
         };
-        Ok(self.publish(metadata, id, key, miss, plan, flags))
+        let lease = self.publish(metadata, id, key, miss, plan, flags);
+        self.note_registered(miss, plan, since);
+        Ok(lease)
+    }
+
+    /// The observer's time, if there is one.
+    #[inline(always)]
+    pub(super) fn now(&self) -> u64 {
+        self.environment.observer.map_or(0, |observer| observer.now())
+    }
+
+    #[inline(always)]
+    pub(super) fn note_registered(&self, miss: Miss, plan: Plan, since: u64) {
+        if let Some(observer) = self.environment.observer {
+            let mut reason = Misses::default();
+            *(miss.reason)(&mut reason) = 1;
+            observer.registered(miss.pages, plan.pages, reason, since);
+        }
     }
 
     #[inline(always)]

@@ -33,6 +33,7 @@ mod lookup;
 mod merge;
 mod metadata;
 mod miss;
+pub(crate) mod observer;
 mod region;
 mod retire;
 mod search;

@@ -5,6 +5,7 @@ use scopeguard::{ScopeGuard, guard};
 
 use super::lease::LeaseSource;
 use super::metadata::{CacheMetadata, List, NONE, Phase};
+use super::observer::End;
 use super::region::{CLOSED, ONE_LEASE, PARKED, RETIRED, Region, UNTOUCHED};
 use super::{Cache, Error, Guard};
 use crate::sync::{SeqCst, fence};
@@ -78,7 +79,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         for _ in 0..metadata.len(List::Garbage) {
             let Some(id) = metadata.first(List::Garbage) else { break };
             if self.is_idle(metadata, id) {
-                let result = self.deregister(metadata, id);
+                let result = self.deregister(metadata, id, End::Invalidated);
                 collected += usize::from(result.is_ok());
                 outcome = outcome.and(result);
             } else {
@@ -89,7 +90,12 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     /// Deregisters a registered region that is closed and idle, letting go of the lock meanwhile.
-    pub(super) fn deregister(&self, metadata: &mut Guard<'_, 's, L>, id: u32) -> Result<(), Error> {
+    pub(super) fn deregister(
+        &self,
+        metadata: &mut Guard<'_, 's, L>,
+        id: u32,
+        end: End,
+    ) -> Result<(), Error> {
         let region = self.region(id);
         let pages = region.pages();
         metadata.set_phase(id, Phase::Leaving);
@@ -101,9 +107,12 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             self.forget(metadata, id);
         });
         let result = Guard::unlocked(&mut leaving, || {
+            let since = self.now();
             // SAFETY: the region is registered, and only the thread that made it `Leaving` gets here.
             unsafe { self.registrar.deregister(region.key(), pages) }
-                .inspect_err(|&cause| self.environment.host.deregistration_failed(pages, cause))
+                .inspect_err(|&cause| self.environment.host.deregistration_failed(pages, cause))?;
+            self.environment.observer.inspect(|it| it.deregistered(pages, end, since));
+            Ok(())
         });
         let metadata = ScopeGuard::into_inner(leaving);
         metadata.leaving -= 1;
@@ -145,7 +154,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                     self.end_lasting(&mut metadata, id);
                 }
                 // A failure goes to the host, and there is nobody else to tell.
-                let _ = self.deregister(&mut metadata, id);
+                let _ = self.deregister(&mut metadata, id, End::Unleased);
             }
         }
     }
@@ -160,8 +169,11 @@ impl<R: Registrar, L: Lock> LeaseSource<R::Key> for Cache<'_, R, L> {
         let is_retired =
             matches!(metadata.phase(id), Phase::Transient | Phase::Garbage | Phase::Held);
         if is_retired && self.is_idle(&mut metadata, id) {
+            // A failed hit's passing mark may be what ends an invalidated one.
+            let end =
+                if metadata.phase(id) == Phase::Garbage { End::Invalidated } else { End::Unleased };
             // A failure is counted and sent to the host.
-            let _ = self.deregister(&mut metadata, id);
+            let _ = self.deregister(&mut metadata, id, end);
         } else if metadata.phase(id) == Phase::Parked && region.state() < ONE_LEASE {
             region.lower(PARKED);
             metadata.set_phase(id, Phase::Cached);

@@ -237,12 +237,16 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         // After a failure, or if the registrar panics, the id is free again.
         let reserved = guard((), |()| _ = self.metadata().map(|mut it| self.free(&mut it, id)));
         self.environment.host.before_registering();
+        let since = self.now();
         let key = register(freed)?;
         ScopeGuard::into_inner(reserved);
 
         let mut metadata = self.metadata()?;
         // SAFETY: this thread reserved the region, and has not published it.
         check.inspect(|&check| unsafe { self.set_check(&mut metadata, id, check) });
-        Ok(self.publish(metadata, id, key, miss, plan, if check.is_some() { CHECKED } else { 0 }))
+        let lease =
+            self.publish(metadata, id, key, miss, plan, if check.is_some() { CHECKED } else { 0 });
+        self.note_registered(miss, plan, since);
+        Ok(lease)
     }
 }

@@ -91,6 +91,21 @@ pub fn local_processes() -> Result<Option<usize>, Error> {
     Ok(Some(count.div_ceil(nodes.unwrap_or(1).max(1))))
 }
 
+/// This process's rank in all of its job, if a launcher has given it one.
+pub fn rank() -> Option<u64> {
+    // Each may run inside those after it. Other programs use the name `RANK` too.
+    let torchrun = variable(TORCHRUN).or(variable("WORLD_SIZE")).map(|_| "RANK");
+    let others = [
+        "OMPI_COMM_WORLD_RANK",
+        "PMIX_RANK",
+        "PMI_RANK",
+        "PALS_RANKID",
+        "FLUX_TASK_RANK",
+        "SLURM_PROCID",
+    ];
+    torchrun.into_iter().chain(others).find_map(|name| variable(name)?.parse().ok())
+}
+
 /// This process's rank among the job's on this node, and their number. `None` if it is alone.
 ///
 /// `stated` is that number, for a launcher that does not give it.

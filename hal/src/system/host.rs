@@ -186,3 +186,8 @@ pub(crate) fn file_system_type(device: u64) -> Option<String> {
     let mounts: procfs_core::process::MountInfos = read_proc("thread-self/mountinfo")?;
     mounts.0.into_iter().find(|mount| mount.majmin == device).map(|mount| mount.fs_type)
 }
+
+/// The program's name, as `ps` shows it.
+pub fn command() -> String {
+    String::from_utf8_lossy(&fs::read("/proc/self/comm").unwrap_or_default()).trim_end().into()
+}

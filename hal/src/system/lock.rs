@@ -4,6 +4,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 use std::{io, ptr};
 
 use pindown_core::Lock;
@@ -56,12 +57,13 @@ pub(crate) fn sleep(
     }
 }
 
-fn in_a_quarter_second() -> libc::timespec {
+/// The time on the monotonic clock when `delay`, which is under a second, will have passed.
+pub(crate) fn after(delay: Duration) -> libc::timespec {
     let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     let arguments = [libc::CLOCK_MONOTONIC as usize, (&raw mut now).expose_provenance()];
     // SAFETY: it only fills `now`.
     let _ = unsafe { raw(libc::SYS_clock_gettime, arguments) };
-    let nanoseconds = now.tv_nsec + 250_000_000;
+    let nanoseconds = now.tv_nsec + libc::c_long::from(delay.subsec_nanos() as i32);
     libc::timespec {
         tv_sec: now.tv_sec + nanoseconds / 1_000_000_000,
         tv_nsec: nanoseconds % 1_000_000_000,
@@ -141,8 +143,11 @@ impl BoundedLock {
             } else if self.word.compare_exchange(held, awaited, Relaxed, Relaxed).is_ok() {
                 // Having slept, it may have been woken in the place of others who still sleep.
                 claim |= Self::SLEEPER;
-                let outcome =
-                    sleep(&self.word, awaited, Some(limit.get_or_insert_with(in_a_quarter_second)));
+                let outcome = sleep(
+                    &self.word,
+                    awaited,
+                    Some(limit.get_or_insert_with(|| after(Duration::from_millis(250)))),
+                );
                 if outcome.is_err_and(|error| error.raw_os_error() == Some(libc::ETIMEDOUT)) {
                     self.is_stuck.store(self.word.load(Relaxed) == awaited, Relaxed);
                     // In the place of a wake-up that this thread may have used up.

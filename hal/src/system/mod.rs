@@ -9,6 +9,7 @@ pub(crate) mod last_thread;
 pub(crate) mod loader;
 pub(crate) mod lock;
 pub(crate) mod memory;
+pub(crate) mod output;
 pub(crate) mod page_kind;
 mod pinned_pages;
 pub(crate) mod process;

@@ -100,16 +100,19 @@ impl Process {
 }
 
 /// A `static` that a forked child makes afresh, since a thread of the parent may have held its locks.
-pub(crate) struct PerProcess<T>(AtomicPtr<(&'static Process, T)>);
+#[derive(Debug)]
+pub struct PerProcess<T>(AtomicPtr<(&'static Process, T)>);
 
 impl<T: Send + Sync + 'static> PerProcess<T> {
-    pub(crate) const fn new() -> Self {
+    /// One that has no value yet.
+    #[expect(clippy::new_without_default, reason = "it is made for a `static`")]
+    pub const fn new() -> Self {
         Self(AtomicPtr::new(ptr::null_mut()))
     }
 
     /// The calling process's value, if it has been made. This is safe inside `malloc`.
     #[inline]
-    pub(crate) fn existing(&self) -> Option<&'static T> {
+    pub fn existing(&self) -> Option<&'static T> {
         // SAFETY: what is stored there is never freed. Acquire: pairs with `get_or_make`.
         let (process, value) = unsafe { self.0.load(Acquire).as_ref() }?;
         (!process.is_inherited()).then_some(value)
@@ -137,7 +140,8 @@ impl<T: Send + Sync + 'static> PerProcess<T> {
         }
     }
 
-    pub(crate) fn get_or_default(&self) -> Result<&'static T, Error>
+    /// The calling process's value, which is made if need be.
+    pub fn get_or_default(&self) -> Result<&'static T, Error>
     where
         T: Default,
     {

@@ -171,6 +171,13 @@ impl AtThreadExit {
     }
 }
 
+/// Has `exit` run `work`, also in forked children. Without memory for that, it does not.
+pub fn at_exit(work: extern "C" fn()) {
+    stay_loaded();
+    // SAFETY: the function's code stays loaded.
+    unsafe { libc::atexit(work) };
+}
+
 /// Keeps the object that holds this code mapped after `dlclose`, since hooks, threads and
 /// destructors point into it. The first call takes the loader's lock.
 pub(crate) fn stay_loaded() {

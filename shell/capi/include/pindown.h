@@ -268,6 +268,11 @@ typedef struct pindown_statistics {
      * The name of the monitor that is at work now.
      */
     char monitor[16];
+    /**
+     * What registers memory on this rail: verbs, io_uring, mlock or custom. Only verbs and your own
+     * registrar give keys for RDMA.
+     */
+    char backend[16];
 } pindown_statistics;
 
 /**

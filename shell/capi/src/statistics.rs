@@ -3,6 +3,8 @@
 
 use std::ffi::{c_char, c_int};
 
+use pindown::Device;
+
 use crate::boundary::{call, call_for_sized, failure, write_text};
 use crate::context::{Handle, context_of};
 
@@ -47,6 +49,13 @@ pub(crate) struct Counters {
     leave_pinned_pipeline: u32,
     /// The name of the monitor that is at work now.
     monitor: [c_char; 16],
+    /// What registers memory on this rail: verbs, io_uring, mlock or custom. Only verbs and your own
+    /// registrar give keys for RDMA.
+    backend: [c_char; 16],
+}
+
+fn word(text: &str) -> [c_char; 16] {
+    std::array::from_fn(|index| text.bytes().take(15).nth(index).unwrap_or(0) as c_char)
 }
 
 /// The counters of a rail that has a device. `size` is sizeof(*out).
@@ -62,7 +71,7 @@ unsafe extern "C" fn pindown_get_statistics(
         let it = all.rails.get(rail).ok_or_else(|| {
             failure(libc::EINVAL, "no rail with a device has that number; they count from 0")
         })?;
-        let name = all.monitor.to_string();
+        let backend = context_of(context)?.devices().nth(rail).map_or("", Device::backend);
         Ok(Counters {
             hits: it.hits,
             misses: it.misses.total(),
@@ -87,9 +96,8 @@ unsafe extern "C" fn pindown_get_statistics(
             max_bytes: it.max_bytes as u64,
             leave_pinned: all.leave_pinned.into(),
             leave_pinned_pipeline: all.leave_pinned_pipeline.into(),
-            monitor: std::array::from_fn(|index| {
-                name.bytes().take(15).nth(index).unwrap_or(0) as c_char
-            }),
+            monitor: word(&all.monitor.to_string()),
+            backend: word(backend),
         })
     };
     // SAFETY: the contract.

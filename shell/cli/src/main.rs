@@ -4,10 +4,13 @@
 
 mod device;
 mod doctor;
+mod report;
 mod segments;
 mod settings;
 mod size;
 mod table;
+mod text;
+mod top;
 mod transfer;
 mod verify;
 
@@ -56,6 +59,10 @@ enum Command {
     Verify(Configured<verify::Options>),
     /// Say why registration is slow or failing on this host, and how to fix it.
     Doctor(Configured<doctor::Options>),
+    /// Show the hits and misses of this user's running processes that have PINDOWN_PUBLISH=on.
+    Top(top::Options),
+    /// Sum the reports that a job has written under PINDOWN_REPORT, and point out the odd processes.
+    Report(report::Options),
     /// Show each setting's value, and where it came from.
     Settings(Configured<settings::Options>),
     /// List this user's shared segments, and remove those that killed jobs left behind.
@@ -82,6 +89,8 @@ impl Arguments {
             Command::Verify(it) if it.options.worker => verify::work(&it.options),
             Command::Verify(it) => verify::run(&it.options, self.settings(&it.sources)?),
             Command::Doctor(it) => doctor::run(&it.options, &self.settings(&it.sources)?),
+            Command::Top(options) => top::run(options),
+            Command::Report(options) => report::run(options),
             Command::Settings(it) => settings::run(&it.options, &self.settings(&it.sources)?),
             Command::Segments(it) => segments::run(&it.options, self.settings(&it.sources)?),
             Command::Completions { shell } => {

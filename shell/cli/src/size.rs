@@ -17,13 +17,7 @@ pub(crate) fn format(bytes: usize) -> String {
 
 /// The largest unit that `bytes` fill, with one decimal.
 pub(crate) fn roughly(bytes: u64) -> String {
-    let unit = bytes.max(1).ilog2().min(40) / 10;
-    let number = format!("{:.1}", bytes as f64 / (1_u64 << (10 * unit)) as f64);
-    format!(
-        "{} {}",
-        number.trim_end_matches(".0"),
-        ["B", "KiB", "MiB", "GiB", "TiB"][unit as usize]
-    )
+    pindown_core::unstable::Roughly(bytes).to_string()
 }
 
 #[cfg(test)]

@@ -89,7 +89,8 @@ impl User {
             retry: Retry<'_>,
         ) -> Result<(CoreLease<'c>, bool), CacheError> {
             let request = Request::new(address, len, access);
-            let lease = hit::pin_slow(caches.first(), readers::assigned(), request, retry)?;
+            let lease = hit::pin_slow(caches.first(), readers::assigned(), request, retry)
+                .inspect_err(|error| caches.note_failure(error))?;
             Ok((lease, caches.track(address, len)))
         }
         let (inner, is_tracked) = slow(self, request.buffer(), request.access(), retry)?;

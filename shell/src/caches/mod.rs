@@ -20,12 +20,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use pindown_core::cache::{self, Budget, Host};
-use pindown_core::unstable::{collect_invalidated, evict_for, pin_owned};
+use pindown_core::unstable::{Explain, collect_invalidated, evict_for, pin_owned};
 use pindown_hal::{BeforeFork, FutexLock, Process, Subscription, ZeroedPages, host};
 
 use crate::device_memory::Vendors;
 use crate::diagnostics::Fallbacks;
 use crate::monitor::Monitors;
+use crate::profile::{Profile, RailProfile};
 use crate::{Access, CacheError, Device, DeviceError, Keys, Limit, PageSize, Span};
 use leased::LeasedRanges;
 
@@ -51,6 +52,9 @@ pub(crate) struct Caches {
     owned: Arc<dyn OwnedMemory>,
     pub(crate) monitors: Monitors,
     vendors: Vendors,
+    pub(crate) profile: Option<Arc<Profile>>,
+    /// The profile as each rail sees it.
+    observers: Vec<RailProfile>,
     pub(crate) budget: Budget,
     pub(crate) process: &'static Process,
     pub(crate) fallbacks: Arc<Fallbacks>,
@@ -103,6 +107,16 @@ impl Caches {
         self.all().iter().map(work).fold(Ok(()), Result::and)
     }
 
+    /// Counts a pin that has failed, and logs the first of each kind.
+    #[cold]
+    pub(crate) fn note_failure(&self, error: &CacheError) {
+        if let Some(profile) = self.profile.as_ref().filter(|_| !self.process.is_inherited()) {
+            profile.note_failure();
+            self.fallbacks
+                .warn_once(Explain::remedy(error), format_args!("a pin has failed: {error}"));
+        }
+    }
+
     /// Notes a new lease, and returns whether leases are being checked.
     #[inline]
     pub(crate) fn track(&self, address: usize, len: usize) -> bool {
@@ -147,6 +161,7 @@ unsafe impl Host for Caches {
     }
 
     fn deregistration_failed(&self, pages: Span, cause: DeviceError) {
-        log::error!("cannot deregister {pages}, which stays pinned: {cause}");
+        let message = format_args!("cannot deregister {pages}, which stays pinned: {cause}");
+        self.fallbacks.log.say(log::Level::Error, message);
     }
 }

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use pindown_core::cache::{Budget, Config, Environment};
-use pindown_core::unstable::set_inspector;
+use pindown_core::unstable::{set_inspector, set_observer};
 use pindown_hal::{BeforeFork, InChild, Process, ZeroedPages, error};
 
 use super::{Cache, Caches, LeasedRanges, Open, OwnedMemory, fork, limits};
 use crate::device_memory::Vendors;
 use crate::diagnostics::Fallbacks;
 use crate::monitor::Monitors;
+use crate::profile::{Profile, RailProfile};
 use crate::{Device, Error, Keys};
 
 /// Keeps the [`Caches`] open. A context has one, as has each pool, owned lease and registration.
@@ -32,7 +33,7 @@ impl User {
     /// Makes a cache for each device. They have the first one's page size, and share its budget.
     pub(crate) fn open(
         (devices, configs): (Vec<Device>, Vec<Config>),
-        (monitors, vendors): (Monitors, Vendors),
+        (monitors, vendors, profile): (Monitors, Vendors, Option<Profile>),
         owned: Arc<dyn OwnedMemory>,
         fallbacks: Arc<Fallbacks>,
         checks_leases: bool,
@@ -42,7 +43,12 @@ impl User {
         if let Some(reason) = &fork_hazard {
             fallbacks.report(error!(Unavailable, "a fork will invalidate every region: {reason}"));
         }
+        let profile = profile.map(Arc::new);
+        let observers =
+            (0..devices.len()).filter_map(|rail| Some(RailProfile(profile.clone()?, rail)));
         let caches = Arc::new(Caches {
+            observers: observers.collect(),
+            profile,
             open: Open::default().into(),
             users: 1.into(),
             registrations: Arc::default(),
@@ -67,7 +73,8 @@ impl User {
         set_inspector(&mut environment, &lent.monitors);
 
         let mut open = Open::default();
-        for (device, mut config) in devices.into_iter().zip(configs) {
+        for (rail, (device, mut config)) in devices.into_iter().zip(configs).enumerate() {
+            lent.observers.get(rail).inspect(|&observer| set_observer(&mut environment, observer));
             config.fork_invalidates = lent.needs_fork_protection;
             // SAFETY: `Open` drops the pages after the caches.
             let storage =

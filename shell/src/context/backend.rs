@@ -36,6 +36,10 @@ pub(crate) fn open(settings: &Settings, fallbacks: &Fallbacks) -> Result<Vec<Dev
                 return Err(error);
             }
             fallbacks.skip("verbs", error);
+            fallbacks.advise(
+                "no RDMA device is in use, so no card and no peer can use these keys: the back end has \
+                 fallen back from verbs; see the fallbacks, and set backend=verbs to make that an error",
+            );
             io_uring().or_else(|error| {
                 fallbacks.skip("io_uring", error);
                 mlock()

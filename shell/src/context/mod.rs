@@ -1,8 +1,10 @@
 //! The handle that a program holds, which wires the monitor, the caches and the pools together.
 
 mod backend;
+mod outlets;
 mod pools;
 mod rails;
+mod reporter;
 mod statistics;
 
 pub use rails::Rail;
@@ -10,9 +12,11 @@ pub use statistics::Statistics;
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::Instant;
 
+use log::Level;
 use pindown_core::rails::Network;
-use pindown_core::unstable::batch_error;
+use pindown_core::unstable::{Roughly, batch_error};
 use pindown_hal::{MemoryLimits, error, with_ample_stack};
 
 use crate::caches::{self, Cache, User};
@@ -20,9 +24,13 @@ use crate::device_memory::Vendors;
 use crate::diagnostics::Fallbacks;
 use crate::monitor::Monitors;
 use crate::pool::Pools;
+use crate::profile::Profile;
 use crate::{
-    Access, CacheError, Device, DmaBuf, Error, Lease, Request, Settings, Span, Switch, readers,
+    Access, CacheError, Device, DmaBuf, Error, Lease, Monitor, Report, Request, Settings, Span,
+    Switch, readers,
 };
+use outlets::Subscription;
+use reporter::Reporter;
 
 /// A device, its registration cache and its pools of registered memory, for any number of threads.
 ///
@@ -54,6 +62,8 @@ pub struct Context {
     pub(crate) caches: User,
     /// With a monitor, and once it has been lost.
     networks: Box<[Network; 2]>,
+    opened: Instant,
+    subscription: Option<Subscription>,
 }
 
 #[inline]
@@ -64,14 +74,36 @@ fn request(address: *const u8, len: usize, access: Access) -> Request {
 impl Context {
     /// Opens the back end that `settings` ask for.
     pub fn open(settings: &Settings) -> Result<Self, Error> {
-        with_ample_stack(|| {
-            let fallbacks = Fallbacks::default();
-            let rails = backend::open(settings, &fallbacks)?.into_iter().map(Rail::from).collect();
-            Self::new(rails, settings, fallbacks)
+        Self::logged(settings, |fallbacks| {
+            Ok(backend::open(settings, fallbacks)?.into_iter().map(Rail::from).collect())
         })
     }
 
-    fn new(rails: Vec<Rail>, settings: &Settings, fallbacks: Fallbacks) -> Result<Self, Error> {
+    /// Opens a context over `rails`, and tells the log how that went.
+    fn logged(
+        settings: &Settings,
+        rails: impl FnOnce(&Fallbacks) -> Result<Vec<Rail>, Error>,
+    ) -> Result<Self, Error> {
+        with_ample_stack(|| {
+            let fallbacks = Arc::new(settings.fallbacks());
+            let opened =
+                rails(&fallbacks).and_then(|it| Self::new(it, settings, Arc::clone(&fallbacks)));
+            let log = &fallbacks.log;
+            match &opened {
+                Ok(context) => context.log_summary("opened"),
+                Err(error) => {
+                    log.write(Level::Error, format_args!("cannot open a context: {error}"))
+                }
+            }
+            opened
+        })
+    }
+
+    fn new(
+        rails: Vec<Rail>,
+        settings: &Settings,
+        fallbacks: Arc<Fallbacks>,
+    ) -> Result<Self, Error> {
         // Whatever can be refused comes before the monitors, since hooks cannot be taken back.
         let links: Vec<_> = rails.iter().map(|rail| rail.link).collect();
         let unmonitored = Network::new(&links, rails::policy(settings))?;
@@ -88,7 +120,6 @@ impl Context {
         }
 
         let needs_monitor = !backend::page_on_demand(&mut devices, settings, &fallbacks)?;
-        let fallbacks = Arc::new(fallbacks);
         let monitors = Monitors::start(settings, needs_monitor, Arc::clone(&fallbacks))?;
         let vendors = Vendors::new(settings, monitors.has_hooks(), Arc::clone(&fallbacks));
         let mut policy = *unmonitored.policy();
@@ -99,15 +130,42 @@ impl Context {
         let leaves_pinned = settings.leave_pinned != Switch::Off && !policy.leave_pinned_pipeline;
         configs.iter_mut().for_each(|config| config.leave_pinned = leaves_pinned);
 
+        let has_monitor = monitors.kind() != Monitor::None;
+        let profile = settings
+            .is_profiled()
+            .then(|| Profile::new(leaves_pinned, has_monitor, Arc::clone(&fallbacks)));
         let pools = Arc::new(Pools::new(settings, cgroup, &fallbacks));
         let caches = User::open(
             (devices, configs),
-            (monitors, vendors),
+            (monitors, vendors, profile),
             pools.clone(),
             fallbacks,
             settings.check_leases,
         )?;
-        Ok(Self { pools, caches, networks })
+        let mut context =
+            Self { pools, caches, networks, opened: Instant::now(), subscription: None };
+        context.subscription = Subscription::new(&context.reporter(), settings)?;
+        Ok(context)
+    }
+
+    fn reporter(&self) -> Reporter {
+        Reporter {
+            caches: self.caches.clone(),
+            pools: Arc::clone(&self.pools),
+            opened: self.opened,
+        }
+    }
+
+    fn log_summary(&self, event: &str) {
+        let log = &self.caches.fallbacks.log;
+        if let Some(Ok(it)) = log.is_on(Level::Info).then(|| self.report()) {
+            let Report { backend, monitor, hits, misses, evictions, .. } = &it;
+            let (limit, seconds) = (Roughly(it.max_bytes), it.registration_seconds);
+            log.write(Level::Info, format_args!(
+                "{event} a context: back end {backend}, monitor {monitor}, max_bytes {limit}, {hits} hits, \
+                 {misses} misses, {evictions} evictions, {seconds:.3} s registering"
+            ));
+        }
     }
 
     /// Opens a context over `device`: an adopted protection domain or ring, or the program's own
@@ -125,7 +183,7 @@ impl Context {
         settings: &Settings,
     ) -> Result<Self, Error> {
         let rails = rails.into_iter().map(Into::into).collect();
-        with_ample_stack(|| Self::new(rails, settings, Fallbacks::default()))
+        Self::logged(settings, |_| Ok(rails))
     }
 
     /// The device of each rail.
@@ -264,12 +322,20 @@ impl Context {
         Ok(Statistics {
             cache,
             rails: self.caches.all().iter().map(Cache::statistics).collect::<Result<_, _>>()?,
+            backend: self.device().backend(),
             monitor,
             leave_pinned: self.network().policy().leave_pinned,
             leave_pinned_pipeline: self.network().policy().leave_pinned_pipeline,
             fallbacks: fallback_errors.iter().map(Error::to_string).collect(),
             fallback_errors,
         })
+    }
+
+    /// What the context has done, why its pins have missed, and what would help.
+    ///
+    /// It has all the details only under the setting `profile`, or one that implies it.
+    pub fn report(&self) -> Result<Report, CacheError> {
+        self.reporter().report()
     }
 
     /// Whether this is a forked child's copy, on which every call fails or does nothing.
@@ -280,7 +346,8 @@ impl Context {
     /// Closes the context, as dropping it does, and says whether everything was deregistered.
     ///
     /// Owned leases, pools and blocks keep their regions and the device until they are dropped.
-    pub fn close(self) -> Result<(), CacheError> {
+    pub fn close(mut self) -> Result<(), CacheError> {
+        self.subscription = None;
         let flushed = self.flush();
         let pools = match self.caches.is_last() && !self.is_inherited() {
             true => self.pools.close(&self.caches),
@@ -295,6 +362,8 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        self.subscription = None;
+        self.log_summary("closed");
         self.pools.show_leaks(&self.caches);
         // Failures are logged, and what is leased goes with its last lease.
         let _ = self.flush();

@@ -146,7 +146,9 @@ impl Files {
         if checks.is_persistent || entry.fetch_update(Relaxed, Relaxed, count_down).is_err() {
             let Err(error) = self.watch_file(mapping, &name, part, checks) else { return Ok(()) };
             entry.store(key | REFUSALS, Relaxed);
-            self.sources.fallbacks.warn_once(error, || format!("not caching {name:?}"));
+            self.sources
+                .fallbacks
+                .warn_once(error.reason(), format_args!("{name:?} is never cached: {error}"));
         }
         Err(if self.is_vouched { Unwatched::Refused } else { Unwatched::SharedMapping })
     }

@@ -97,7 +97,8 @@ impl Drop for Block {
         if let Err(error) = unsafe { self.pool.free(self.address()) }
             && !self.pool.caches.process.is_inherited()
         {
-            log::error!("a block was dropped, and stays allocated: {error}");
+            let message = format_args!("a block was dropped, and stays allocated: {error}");
+            self.pool.caches.fallbacks.warn_once("block", message);
         }
     }
 }

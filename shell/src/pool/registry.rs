@@ -12,7 +12,7 @@ use super::store::Store;
 use super::{Allocation, Hints, Pool};
 use crate::caches::{Caches, OwnedMemory, User};
 use crate::diagnostics::Fallbacks;
-use crate::{CacheError, Error, Registrar, Settings};
+use crate::{CacheError, Error, PoolReport, Registrar, Settings};
 
 const MAX_POOLS: usize = 64;
 
@@ -78,6 +78,22 @@ impl Pools {
             None if caches.process.is_inherited() => Err(CacheError::Inherited.into()),
             None => Err(heap::Error::Foreign.into()),
         }
+    }
+
+    /// What each pool holds. Unlike its statistics, it does not visit the blocks.
+    pub(crate) fn reports(&self) -> Vec<PoolReport> {
+        let report = |store: &Arc<Store>| {
+            let (chunks, bytes) = store.chunk_totals();
+            let rights = store.kind.access.iter_names().map(|(name, _)| name.to_lowercase());
+            let access = Vec::from_iter(rights).join("+");
+            PoolReport {
+                name: store.name.clone(),
+                access,
+                chunks: chunks as u64,
+                bytes: bytes as u64,
+            }
+        };
+        self.iter().map(report).collect()
     }
 
     pub(crate) fn find(&self, caches: &User, address: usize) -> Option<Allocation> {

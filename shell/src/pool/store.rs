@@ -280,6 +280,11 @@ impl Store {
         self.chunks.revoke_all(caches)
     }
 
+    /// How many chunks it has, and their size.
+    pub(super) fn chunk_totals(&self) -> (usize, usize) {
+        self.chunks.totals()
+    }
+
     pub(super) fn statistics(&self) -> Result<PoolStatistics, Error> {
         self.require_own()?;
         let (heap, (chunks, chunk_bytes)) =

@@ -114,6 +114,21 @@ choice! {
     }
 }
 
+choice! {
+    /// How much pindown's own log says.
+    "log" LogLevel {
+        /// Nothing.
+        #[default]
+        Off = "off",
+        /// Each thing that is wrong, once, with its remedy.
+        Warn = "warn",
+        /// Also what each context got when it was opened, and what it has done when it is closed.
+        Info = "info",
+        /// Also each registration and each deregistration.
+        Debug = "debug",
+    }
+}
+
 /// A way of releasing pages that a [`Monitor`] may miss, which leaves a stale key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]

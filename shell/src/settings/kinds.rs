@@ -6,6 +6,8 @@ use std::time::Duration;
 use pindown_core::unstable::parse_size;
 use pindown_core::{PageSize, Switch};
 
+use crate::diagnostics::STANDARD_ERROR;
+
 pub(super) struct Kind<T> {
     pub(super) accepts: fn() -> String,
     /// The text is trimmed.
@@ -96,6 +98,19 @@ pub(super) const PATH: Kind<PathBuf> = Kind {
     accepts: || "a path".into(),
     parse: |text| Some(text.into()),
     show: |path| path.display().to_string(),
+};
+
+pub(super) const PATH_OR_OFF: Kind<Option<PathBuf>> = Kind {
+    accepts: || format!("a path, {STANDARD_ERROR} or off"),
+    parse: |text| {
+        Some(match Switch::from_name(text) {
+            _ if text.is_empty() => None,
+            Some(Switch::Off) => None,
+            Some(_) => Some(STANDARD_ERROR.into()),
+            None => Some(text.into()),
+        })
+    },
+    show: |path| path.as_ref().map_or("off".into(), PATH.show),
 };
 
 pub(super) const TIME: Kind<Duration> = Kind {

@@ -5,7 +5,7 @@ mod kinds;
 mod sources;
 mod table;
 
-pub use choices::{Backend, BlindSpot, Monitor, ShmBackend, SymmetricBackend};
+pub use choices::{Backend, BlindSpot, LogLevel, Monitor, ShmBackend, SymmetricBackend};
 pub use sources::Origin;
 pub use table::Settings;
 
@@ -19,7 +19,7 @@ use pindown_core::cache::{DeviceMemory, Monitor as Watcher};
 use pindown_core::heap::Strategy;
 use pindown_hal::{Error, error};
 
-use crate::diagnostics::Fallbacks;
+use crate::diagnostics::{Fallbacks, Log};
 use table::{ROWS, Row};
 
 #[derive(Clone, Debug, Default)]
@@ -130,6 +130,21 @@ impl Settings {
     /// They ask in the order of adding, and last of all CUDA.
     pub fn add_device_memory(&mut self, memory: Arc<dyn DeviceMemory + Send>) {
         self.device_memory.0.push(memory);
+    }
+
+    /// An empty record of fallbacks, with the log that these settings ask for.
+    pub(crate) fn fallbacks(&self) -> Fallbacks {
+        let level = match self.log {
+            LogLevel::Off => log::LevelFilter::Off,
+            LogLevel::Warn => log::LevelFilter::Warn,
+            LogLevel::Info => log::LevelFilter::Info,
+            LogLevel::Debug => log::LevelFilter::Debug,
+        };
+        Fallbacks::new(Log::new(level, &self.log_file), self.warnings())
+    }
+
+    pub(crate) fn is_profiled(&self) -> bool {
+        self.profile || self.publish || self.report.is_some() || self.log != LogLevel::Off
     }
 
     /// `use_mem_hooks`, unless it has been left to the monitor.

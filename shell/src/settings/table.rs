@@ -8,10 +8,12 @@ use pindown_core::shared::SizePolicy;
 use pindown_core::{PageSize, Switch};
 
 use super::kinds::{
-    ADDRESS, COUNT, FLAG, INTEGER, Kind, PAGE_SIZE, PATH, SIZE, SWITCH, SWITCH_OR_UNNAMED, TEXT,
-    TIME, UNNAMED, optional,
+    ADDRESS, COUNT, FLAG, INTEGER, Kind, PAGE_SIZE, PATH, PATH_OR_OFF, SIZE, SWITCH,
+    SWITCH_OR_UNNAMED, TEXT, TIME, UNNAMED, optional,
 };
-use super::{Backend, History, Monitor, ShmBackend, Supplied, SymmetricBackend};
+use super::{Backend, History, LogLevel, Monitor, ShmBackend, Supplied, SymmetricBackend};
+
+use crate::diagnostics::STANDARD_ERROR;
 
 pub(super) struct Row {
     pub(super) name: &'static str,
@@ -122,6 +124,20 @@ settings! {
     /// Requests are rounded outward to this. `auto` is the system's page size. With a larger one,
     /// all of the rounded range has to be mapped, and `userfaultfd` alone caches nothing.
     page_size: Option<PageSize> = None, optional!(PAGE_SIZE);
+
+    /// How much pindown's own log says. A logger of the program's gets the warnings in any case.
+    log: LogLevel = LogLevel::Off, LogLevel::KIND;
+    /// The file that the log is added to, or `stderr`. In it, `%p` is the process id, `%r` the rank
+    /// and `%h` the host.
+    log_file: PathBuf = STANDARD_ERROR.into(), PATH;
+    /// The file for a report in JSON, with the same codes, or `stderr` for one in text. It is written
+    /// when a context is closed or the process exits.
+    report: Option<PathBuf> = None, PATH_OR_OFF;
+    /// Whether `pindown top` can see the process. That takes a thread.
+    publish: bool = false, FLAG;
+    /// Whether to find out what each miss costs and why it happens, which slows misses a little. `log`,
+    /// `report` and `publish` each switch it on too.
+    profile: bool = false, FLAG;
 
     /// How many rails one message may use, up to 4.
     max_rdma_per_request: usize = 4, COUNT;

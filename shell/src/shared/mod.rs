@@ -98,7 +98,7 @@ impl SharedPool {
                 "the name {name:?} is pindown's own", "choose another"
             ));
         }
-        let fallbacks = Fallbacks::default();
+        let fallbacks = settings.fallbacks();
         let len = match settings.shared_size {
             Some(len) => len,
             None => {
@@ -131,7 +131,7 @@ impl SharedPool {
     /// settings, only `timeout` counts.
     pub fn attach(descriptor: &SegmentDescriptor, settings: &Settings) -> Result<Self, Error> {
         with_ample_stack(|| {
-            Self::join(Segment::attach(descriptor, settings.timeout)?, Fallbacks::default())
+            Self::join(Segment::attach(descriptor, settings.timeout)?, settings.fallbacks())
         })
     }
 

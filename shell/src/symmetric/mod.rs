@@ -76,7 +76,7 @@ impl SymmetricHeap {
     }
 
     fn set_up(mut team: Team, settings: &Settings) -> Result<Self, Error> {
-        let fallbacks = Fallbacks::default();
+        let fallbacks = settings.fallbacks();
         let (len, strategy) = setup::terms(&mut team, settings, &fallbacks)?;
         let place = setup::place(&mut team, len, settings)?;
         let memory = Memory::make(place, len, settings, &fallbacks);

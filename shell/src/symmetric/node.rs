@@ -5,7 +5,6 @@ use pindown_core::symmetric::Exchange;
 use pindown_core::unstable::SegmentExchange;
 use pindown_hal::{Segment, launcher, with_ample_stack};
 
-use crate::diagnostics::Fallbacks;
 use crate::shared::backend;
 use crate::{Error, Settings};
 
@@ -22,7 +21,7 @@ impl NodeExchange {
     }
 
     fn join(rank: usize, size: usize, settings: &Settings) -> Result<Self, Error> {
-        let (mut settings, fallbacks) = (settings.clone(), Fallbacks::default());
+        let (mut settings, fallbacks) = (settings.clone(), settings.fallbacks());
         settings.use_hugepages = Switch::Off;
         settings.shm_directory.take_if(|directory| backend::has_huge_pages(directory));
         let location =

@@ -1,27 +1,58 @@
 //! The record of what was tried and could not be had, so that no fallback is silent.
 
-use std::collections::BTreeSet;
+mod log;
+
+pub(crate) use log::{Log, STANDARD_ERROR, destination, printable};
+
 use std::fmt::Display;
 use std::sync::Mutex;
 
+use ::log::Level;
 use pindown_core::Switch;
 use pindown_hal::{Error, ErrorKind, error, locked};
 
-#[derive(Debug, Default)]
-pub(crate) struct Fallbacks(Mutex<Vec<Error>>, Mutex<BTreeSet<String>>);
+/// Further kinds of trouble go unsaid.
+const MOST_WARNINGS: usize = 64;
+
+#[derive(Debug)]
+pub(crate) struct Fallbacks {
+    errors: Mutex<Vec<Error>>,
+    /// What a report adds to its advice: each kind of trouble, and how it was first said.
+    warnings: Mutex<Vec<(String, String)>>,
+    pub(crate) log: Log,
+}
 
 impl Fallbacks {
-    /// Logs `fallback` and keeps it.
-    pub(crate) fn report(&self, fallback: Error) {
-        log::warn!("{fallback}");
-        locked(&self.0).push(fallback);
+    /// `said` are the warnings about the settings, which the program's logger has had already.
+    pub(crate) fn new(log: Log, said: &[String]) -> Self {
+        said.iter().for_each(|warning| log.write(Level::Warn, warning));
+        let warnings = Mutex::new(said.iter().map(|it| (String::new(), it.clone())).collect());
+        Self { errors: Mutex::default(), warnings, log }
     }
 
-    /// Logs `cause` in its `context`, unless that cause has been logged before.
-    pub(crate) fn warn_once(&self, cause: Error, context: impl FnOnce() -> String) {
-        if locked(&self.1).insert(cause.reason().into()) {
-            log::warn!("{}", cause.with_context(context()));
+    /// Logs `fallback` and keeps it.
+    pub(crate) fn report(&self, fallback: Error) {
+        self.log.say(Level::Warn, &fallback);
+        locked(&self.errors).push(fallback);
+    }
+
+    /// Logs `message` and keeps it as advice, unless trouble of this `kind` has been.
+    pub(crate) fn warn_once(&self, kind: &str, message: impl Display) {
+        let mut warnings = locked(&self.warnings);
+        if warnings.len() < MOST_WARNINGS && !warnings.iter().any(|(it, _)| it == kind) {
+            warnings.push((kind.into(), message.to_string()));
+            drop(warnings);
+            self.log.say(Level::Warn, message);
         }
+    }
+
+    /// Keeps `message` as advice, for a fallback that has been logged already.
+    pub(crate) fn advise(&self, message: &str) {
+        locked(&self.warnings).push((String::new(), message.into()));
+    }
+
+    pub(crate) fn advice(&self) -> Vec<String> {
+        locked(&self.warnings).iter().map(|(_, message)| message.clone()).collect()
     }
 
     /// Reports that `what` is not used, because of `error`.
@@ -66,10 +97,10 @@ impl Fallbacks {
     }
 
     pub(crate) fn errors(&self) -> Vec<Error> {
-        locked(&self.0).clone()
+        locked(&self.errors).clone()
     }
 
     pub(crate) fn messages(&self) -> Vec<String> {
-        locked(&self.0).iter().map(Error::to_string).collect()
+        locked(&self.errors).iter().map(Error::to_string).collect()
     }
 }
