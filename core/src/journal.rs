@@ -157,6 +157,11 @@ impl Journal {
         self.head.load(Relaxed)
     }
 
+    #[cfg(all(feature = "unstable", not(loom)))]
+    pub(crate) fn head_word(&self) -> &AtomicUsize {
+        &self.head
+    }
+
     /// The head, once every fetch that had moved it is over. Its events all lie before a later `end`.
     pub(crate) fn settled_head(&self, pause: impl Fn(u32)) -> usize {
         // Acquire: the count and the tickets are at least as new as the head.

@@ -73,6 +73,8 @@ pub mod unstable {
     pub use crate::cache::hosted::{
         batch_error, collect_invalidated, evict_for, pin_owned, set_inspector, set_observer,
     };
+    #[cfg(not(loom))]
+    pub use crate::cache::layout::HitLayout;
     pub use crate::cache::observer::{End, Observer};
     pub use crate::heap::concurrent::{Concurrent, Freed, Keeping, Resized};
     pub use crate::heap::relocate::relocate;

@@ -37,11 +37,15 @@ pub use probe::loopback::Loopback;
 #[cfg(feature = "verbs")]
 pub use probe::queue_pair::QueuePair;
 pub use publish::{Publication, Publisher};
+pub use registrar::fabric::Fabric;
 pub use registrar::fixed_buffers::FixedBuffers;
 pub use registrar::mlock::Mlock;
 #[cfg(feature = "verbs")]
 pub use registrar::verbs::{ForkSafety, Port, Verbs};
-pub use registrar::{Device, Keys, enable_on_demand, hides_pages, lacks_atomics};
+pub use registrar::{
+    Device, Keys, enable_on_demand, has_raw_keys, hides_pages, lacks_atomics, may_cache,
+    open_fabric,
+};
 pub use segment::{FileSystem, Location, Segment, SegmentOptions, SegmentStatus};
 pub use system::cgroup::MemoryLimits;
 pub use system::error::{Error, ErrorKind};

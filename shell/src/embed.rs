@@ -2,13 +2,17 @@
 //!
 //! The C library is built from these. They are the two halves of a pin and of a release, as
 //! [`pindown_core::cache::hit`] describes them, for a [`Context`] and its first rail.
+//! [`get_region`] and [`put_region`] are for an interface that releases by region.
 #![allow(unsafe_code, reason = "ends a lease that has no owner in Rust")]
 
 use pindown_core::cache::hit;
 pub use pindown_core::cache::hit::{RawLease, Release, Retry};
+use pindown_core::unstable::HitLayout;
+use pindown_hal::Uncancellable;
 
+use crate::caches::{Cache, CoreLease};
 pub use crate::transfer::Transfer;
-use crate::{CacheError, Context, Error, Keys, Lease, Request, SymmetricHeap, readers};
+use crate::{CacheError, Context, Error, Keys, Lease, Request, Span, SymmetricHeap, readers};
 
 /// Leases a cached region with no call, even in a shared library, where reading a thread-local
 /// would be one. After a failure, [`pin_slow`] has to follow.
@@ -32,7 +36,7 @@ pub fn pin_slow<'c>(
 /// A lease from [`pin_fast`] is never given back.
 #[inline]
 pub fn into_raw(lease: Lease<'_>) -> Result<RawLease, Lease<'_>> {
-    lease.into_raw()
+    lease.into_raw(readers::current_in_library())
 }
 
 /// Releases a raw lease with no call.
@@ -47,13 +51,105 @@ pub unsafe fn release_fast(lease: RawLease) -> Release {
 }
 
 /// Finishes a release that [`release_fast`] has left unfinished.
-pub fn release_slow(context: &Context, lease: RawLease) {
-    context.caches.all().iter().for_each(|cache| hit::release_slow(cache, lease));
+///
+/// # Safety
+/// It is called once for such a lease.
+pub unsafe fn release_slow(context: &Context, lease: RawLease) {
+    // SAFETY: the caller's promise, and only one cache has its region.
+    context.caches.all().iter().for_each(|cache| unsafe { hit::release_slow(cache, lease) });
 }
 
-/// Whether a raw lease, a shared pool or a symmetric heap still uses the context.
+/// Which of a context's ways of pinning [`get_region`] takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pinning {
+    /// That of [`Context::pin`].
+    Cached,
+    /// That of [`Context::lookup`].
+    Lookup,
+    /// That of [`Context::pin_uncached`].
+    Uncached,
+    /// That of [`Context::pin_persistent`].
+    Persistent,
+}
+
+/// A region of which the caller holds one lease.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Region {
+    /// What [`put_region`] takes. It is above 0, and the same for every lease of the region.
+    pub id: u64,
+    /// Its keys.
+    pub keys: Keys,
+    /// All that they reach.
+    pub pages: Span,
+}
+
+/// Leases a region of `rail`, for an interface that keeps nothing for each lease. `None` if a lookup
+/// finds none. `check_leases` does not see these leases.
+#[inline]
+pub fn get_region(
+    context: &Context,
+    rail: usize,
+    request: Request,
+    pinning: Pinning,
+) -> Result<Option<Region>, CacheError> {
+    let (cache, mut retry) = (context.cache_of(rail)?, Retry::NONE);
+    if pinning == Pinning::Cached {
+        match hit::pin_fast(cache, readers::current_in_library(), request) {
+            Ok(lease) => return region_of(lease).map(Some),
+            Err(failed) => retry = failed,
+        }
+    }
+    get_slowly(cache, request, pinning, retry)
+        .inspect_err(|error| context.caches.note_failure(error))
+}
+
+#[inline(never)]
+fn get_slowly(
+    cache: &Cache,
+    request: Request,
+    pinning: Pinning,
+    retry: Retry<'_>,
+) -> Result<Option<Region>, CacheError> {
+    let _uncancellable = Uncancellable::new();
+    let (reader, (address, len), access) =
+        (readers::assigned(), request.buffer(), request.access());
+    let lease = match pinning {
+        Pinning::Cached => Some(hit::pin_slow(cache, reader, request, retry)?),
+        Pinning::Lookup => cache.lookup(reader, address, len, access)?,
+        Pinning::Uncached => Some(cache.pin_uncached(address, len, access)?),
+        Pinning::Persistent => Some(cache.pin_persistent(address, len, access)?),
+    };
+    lease.map(region_of).transpose()
+}
+
+#[inline]
+fn region_of(lease: CoreLease<'_>) -> Result<Region, CacheError> {
+    Ok(Region { keys: lease.key(), pages: lease.region(), id: hit::into_region(lease)? })
+}
+
+/// Releases one lease of the region `id`, with no lock unless that ends the region. Returns `false`
+/// if the context has no such lease.
+///
+/// # Safety
+/// If that region has leases, the caller got one of them from [`get_region`], and has not released it.
+#[inline]
+pub unsafe fn put_region(context: &Context, id: u64) -> bool {
+    // SAFETY: the caller's promise.
+    context.caches.all().iter().any(|cache| unsafe { hit::release_region(cache, id) })
+}
+
+/// Whether a lease, a shared pool or a symmetric heap still uses the context.
 pub fn is_in_use(context: &Context) -> bool {
-    context.caches.has_registrations() || context.caches.all().iter().any(hit::has_slot_leases)
+    context.caches.has_registrations() || context.caches.all().iter().any(hit::has_leases)
+}
+
+/// What the hit that C programs inline reads: the first rail's cache, and the directory of threads.
+/// It is no part of the stable interface.
+#[doc(hidden)]
+pub fn hit_layout(context: &Context) -> (HitLayout, usize) {
+    (HitLayout::of(context.caches.first()), readers::directory())
 }
 
 /// Does [`SymmetricHeap::register`] in a PE that may have failed to get a context.

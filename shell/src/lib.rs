@@ -1,6 +1,6 @@
 //! The key for any buffer, fast: an RDMA registration cache for Linux programs.
 //!
-//! A [`Context`] registers memory with a verbs device, with io_uring, or with the program's own
+//! A [`Context`] registers memory with a verbs device, libfabric, io_uring, or with the program's own
 //! [`Registrar`], and keeps the registrations for reuse.
 //!
 //! ```
@@ -74,7 +74,7 @@ pub use pindown_core::{
 #[cfg(feature = "pmix")]
 pub use pindown_hal::Pmix;
 pub use pindown_hal::{
-    Device, Error, ErrorKind, FixedBuffers, Keys, Mlock, PageKind, SegmentStatus,
+    Device, Error, ErrorKind, Fabric, FixedBuffers, Keys, Mlock, PageKind, SegmentStatus,
 };
 #[cfg(feature = "verbs")]
 pub use pindown_hal::{ForkSafety, Verbs};

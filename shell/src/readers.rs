@@ -68,6 +68,11 @@ fn own_entry() -> (&'static AtomicUsize, usize) {
     (&DIRECTORY[hash as usize], identity.wrapping_mul(MAX_READERS / 8))
 }
 
+/// The directory's address. `pindown_hit.h` repeats `current_in_library`, so see `HitLayout::VERSION`.
+pub(crate) fn directory() -> usize {
+    DIRECTORY.as_ptr().expose_provenance()
+}
+
 /// The calling thread's reader or none, for a shared library, where reading a thread-local is a
 /// call.
 #[inline]

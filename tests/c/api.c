@@ -281,8 +281,12 @@ static void devices(void)
     memset(two, 0, sizeof two);
     two[0].registrar = two[1].registrar = counting;
     two[0].max_regions = 3, two[0].max_region_bytes = LENGTH / 2, two[1].register_dmabuf = on_dmabuf;
-    CHECK(pindown_open_devices(NULL, two, 2, sizeof counting, &context) == EINVAL);
-    CHECK(!pindown_open_devices("monitor=manual", two, 2, sizeof *two, &context));
+    pindown_rail rails[2];
+    memset(rails, 0, sizeof rails);
+    rails[0].device = &two[0], rails[1].device = &two[1];
+    CHECK(pindown_open_rails(NULL, rails, 2, sizeof *rails, &context) == EINVAL && SAYS("sizeof"));
+    rails[0].device_size = rails[1].device_size = sizeof *two;
+    CHECK(!pindown_open_rails("monitor=manual", rails, 2, sizeof *rails, &context));
     pindown_statistics seen;
     CHECK(!pindown_get_statistics(context, 0, &seen, sizeof seen) && seen.max_regions == 3);
     CHECK(pindown_pin(context, buffer, LENGTH, 0, &lease) == ENOMEM);

@@ -171,7 +171,8 @@ int main(int argc, char **argv)
     CUdeviceptr memory, host = (CUdeviceptr)fresh(NULL);
     pindown_device card = {.registrar = counting, .register_dmabuf = on_dmabuf};
     snprintf(settings, sizeof settings, "max_bytes=8m,%s", argc > 1 ? argv[1] : "monitor=fastest");
-    CHECK(!pindown_open_devices(settings, &card, 1, sizeof card, &context));
+    pindown_rail rail = {.device = &card, .device_size = sizeof card};
+    CHECK(!pindown_open_rails(settings, &rail, 1, sizeof rail, &context));
     double before = nanoseconds_for_a_hit(host);
     CHECK(!pindown_flush(context) && !dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD));
 

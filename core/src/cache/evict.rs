@@ -1,4 +1,4 @@
-//! Making room: the limits, and the clock that picks what to evict.
+//! Making room within the limits. `victim.rs` picks what to evict.
 
 use scopeguard::{ScopeGuard, guard};
 
@@ -6,7 +6,7 @@ use super::merge::Plan;
 use super::metadata::{Backing, CacheMetadata, List, Phase};
 use super::miss::{Keep, Miss, refused};
 use super::observer::End;
-use super::region::{CLOSED, ONE_LEASE, PARKED, UNTOUCHED, rights_flags};
+use super::region::rights_flags;
 use super::retire::MAX_PAUSES;
 use super::{Cache, Error, Guard, Limit};
 use crate::{DeviceError, Lock, Registrar, Span};
@@ -42,6 +42,10 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             Keep::Forever => Phase::PendingVouched,
             Keep::ForOwner { .. } => Phase::PendingOwned,
         };
+        if phase == Phase::Pending && backing == Backing::Pinned {
+            let len = metadata.evictable();
+            metadata.loops.note_miss(plan.pages, len);
+        }
         let is_merged = plan != miss.plain();
         let (mut is_checked, mut round) = (false, 0);
         let mut absorbed_from = plan.pages.start();
@@ -184,16 +188,17 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         if metadata.len(List::Garbage) != 0 && self.collect_garbage(metadata).0 != 0 {
             return true;
         }
-        let (pinned, unpinned) = (List::Clock, List::UnpinnedClock);
-        let clocks: &[List] = match limit {
-            Limit::Bytes(_) => &[pinned],
-            Limit::Regions(_) if metadata.len(unpinned) > metadata.len(pinned) => {
-                &[unpinned, pinned]
-            }
-            Limit::Device if backing != Backing::Pinned => &[unpinned, pinned],
-            _ => &[pinned, unpinned],
+        let unpinned =
+            |metadata: &mut CacheMetadata<'_>| self.turn_clock(metadata, List::UnpinnedClock);
+        let is_unpinned_first = match limit {
+            Limit::Regions(_) => metadata.len(List::UnpinnedClock) > metadata.evictable(),
+            Limit::Device => backing != Backing::Pinned,
+            _ => false,
         };
-        let Some(id) = clocks.iter().find_map(|&clock| self.turn_clock(metadata, clock)) else {
+        let victim = is_unpinned_first.then(|| unpinned(metadata)).flatten();
+        let victim = victim.or_else(|| self.pinned_victim(metadata));
+        let is_bytes = matches!(limit, Limit::Bytes(_));
+        let Some(id) = victim.or_else(|| (!is_bytes).then(|| unpinned(metadata))?) else {
             return false;
         };
         metadata.statistics.evictions += 1;
@@ -217,34 +222,5 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         metadata.statistics.merges += 1;
         self.retire(metadata, id);
         true
-    }
-
-    /// Closes and returns the region that has gone unused for longest, or nearly so.
-    fn turn_clock(&self, metadata: &mut CacheMetadata<'_>, clock: List) -> Option<u32> {
-        let len = metadata.len(clock);
-        // On the second turn a hit no longer saves a region, or busy ones would never yield.
-        for step in 0..2 * len {
-            let id = metadata.first(clock)?;
-            let region = self.region(id);
-            let state = region.state();
-            if state >= ONE_LEASE {
-                if region.raise(PARKED) >= ONE_LEASE {
-                    metadata.set_phase(id, Phase::Parked);
-                    continue;
-                }
-                region.lower(PARKED);
-            }
-            if state & UNTOUCHED == 0 && step < len {
-                self.raise(metadata, id, UNTOUCHED);
-            } else {
-                self.raise(metadata, id, UNTOUCHED | CLOSED);
-                if self.is_idle(metadata, id) {
-                    return Some(id);
-                }
-                region.lower(CLOSED);
-            }
-            metadata.set_phase(id, Phase::Cached);
-        }
-        None
     }
 }

@@ -5,21 +5,30 @@
 use super::metadata::CacheMetadata;
 use super::{Cache, Error, Guard};
 use crate::journal::{Cursor, Event, Next};
-use crate::sync::{Acquire, Relaxed, Release};
+use crate::sync::{Acquire, AtomicUsize, Relaxed, Release};
 use crate::{Lock, Registrar, Span};
+
+/// What the cache has caught up with.
+#[repr(C)]
+pub(super) struct Gate {
+    /// The journal's head when it was last drained.
+    pub(super) drained: AtomicUsize,
+    /// What the canary read as when the monitor was last reviewed.
+    pub(super) reviewed: AtomicUsize,
+}
 
 impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// Whether the monitor is unchanged, and every event in the journal has been applied.
     #[inline(always)]
     pub(super) fn is_gate_open(&self) -> bool {
         // Acquire: the regions that the drain closed are seen closed.
-        self.is_reviewed() && self.drained.load(Acquire) == self.environment.journal.head()
+        self.is_reviewed() && self.gate.drained.load(Acquire) == self.environment.journal.head()
     }
 
     #[inline(always)]
     fn is_reviewed(&self) -> bool {
         // Acquire: the events of the review are seen. Relaxed: the canary guards no memory.
-        self.reviewed.load(Acquire) == self.canary.load(Relaxed)
+        self.gate.reviewed.load(Acquire) == self.canary.load(Relaxed)
     }
 
     /// Takes the lock, with every event that was recorded before the call applied.
@@ -39,7 +48,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             let seen = self.canary.load(Relaxed);
             self.environment.monitor.review();
             // Release: pairs with `is_reviewed`.
-            self.reviewed.store(seen, Release);
+            self.gate.reviewed.store(seen, Release);
         }
         let head = journal.settled_head(|round| host.pause(round));
         let (goal, mut metadata, mut round) = (journal.end(), self.metadata()?, 0_u32);
@@ -48,7 +57,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             round = round.saturating_add(1);
         }
         // Release: pairs with `is_gate_open`.
-        self.drained.store(head, Release);
+        self.gate.drained.store(head, Release);
         Ok(metadata)
     }
 

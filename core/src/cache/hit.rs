@@ -5,7 +5,7 @@
 //! built on these two, and give a thread its [`Reader`] only on the slow path.
 //!
 //! A language without destructors turns a lease [`into_raw`] numbers, and ends it in the same two
-//! halves.
+//! halves. An interface that releases by region, with no value for each lease, uses [`into_region`].
 //!
 //! ```
 //! use pindown_core::cache::hit::{self, Release};
@@ -25,22 +25,25 @@
 //! };
 //!
 //! drop(pin()?);
-//! let raw = hit::into_raw(pin()?).expect("a numbered reader's hit has a slot");
-//! assert!(hit::has_slot_leases(&cache));
+//! let raw = hit::into_raw(reader, pin()?).expect("a numbered reader's hit has a slot");
+//! assert!(hit::has_leases(&cache));
 //! // SAFETY: the lease is this cache's, and no other thread has a copy.
-//! if unsafe { hit::release_fast::<sim::Key>(raw) } == Release::Unfinished {
-//!     hit::release_slow(&cache, raw);
+//! unsafe {
+//!     if hit::release_fast::<sim::Key>(raw) == Release::Unfinished {
+//!         hit::release_slow(&cache, raw);
+//!     }
 //! }
-//! assert!(!hit::has_slot_leases(&cache));
+//! assert!(!hit::has_leases(&cache));
 //! # Ok::<(), pindown_core::cache::Error>(())
 //! ```
 #![allow(unsafe_code, reason = "ends a lease that has no owner in Rust")]
 
 use core::ptr;
 
-use super::lease::{free_slot, release_fenced};
-use super::region::{LAGGING, Region};
-use super::slots::{Slot, Slots};
+use super::lease::{Hold, after_uncount, free_slot, release_fenced};
+use super::metadata::NONE;
+use super::region::{LAGGING, ONE_LEASE, Region};
+use super::slots::Slot;
 use super::{Cache, Error, Lease, Reader, Request};
 use crate::{Lock, Registrar};
 
@@ -89,17 +92,22 @@ pub fn pin_slow<'c, R: Registrar, L: Lock>(
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RawLease(pub [u64; 3]);
 
-/// Turns a lease into numbers, or gives it back if it is counted in its region and has no slot.
+/// Set beside the generation of a raw lease that is counted in its region.
+const COUNTED: u64 = 1 << u32::BITS;
+
+/// Turns a lease into numbers, or gives it back if the calling thread's `reader` has too many.
 ///
-/// A lease from [`pin_fast`] always has a slot.
+/// A lease from [`pin_fast`] is never given back.
 #[inline(always)]
-pub fn into_raw<K: Copy>(lease: Lease<'_, K>) -> Result<RawLease, Lease<'_, K>> {
-    let (Some(slot), region) = (lease.hold.slot, lease.hold.region) else { return Err(lease) };
+pub fn into_raw<K: Copy>(reader: Reader, lease: Lease<'_, K>) -> Result<RawLease, Lease<'_, K>> {
+    let Hold { region, slot, cache } = lease.hold;
+    let ticket = || Some((cache.free_ticket(reader).inspect(|it| it.mark(NONE))?, COUNTED));
+    let Some((slot, kind)) = slot.map(|slot| (slot, 0)).or_else(ticket) else { return Err(lease) };
     core::mem::forget(lease);
     Ok(RawLease([
         ptr::from_ref(slot).expose_provenance() as u64,
         ptr::from_ref(region).expose_provenance() as u64,
-        slot.generation().into(),
+        u64::from(slot.generation()) | kind,
     ]))
 }
 
@@ -130,25 +138,66 @@ pub unsafe fn release_fast<K: Copy>(RawLease([slot, region, generation]): RawLea
         )
     };
     match slot.end_generation(generation as u32) {
-        true if free_slot(slot, region) => Release::Unfinished,
+        true if free_slot(slot, region) || generation & COUNTED != 0 => Release::Unfinished,
         true => Release::Done,
         false => Release::NotHeld,
     }
 }
 
-/// Finishes a release, which may deregister the region. It ignores another cache's lease.
-pub fn release_slow<R: Registrar, L: Lock>(
-    cache: &Cache<'_, R, L>,
-    RawLease([_, region, _]): RawLease,
-) {
-    let offset = (region as usize).wrapping_sub(cache.regions.as_ptr().addr());
-    let region = cache.regions.get(offset / size_of::<Region<R::Key>>());
-    region.inspect(|region| release_fenced(region, cache));
+/// The region of `cache` that lies at `address`, if there is one.
+#[inline]
+fn region_at<'c, R: Registrar, L: Lock>(
+    cache: &'c Cache<'_, R, L>,
+    address: u64,
+) -> Option<&'c Region<R::Key>> {
+    let offset = (address as usize).wrapping_sub(cache.regions.as_ptr().addr());
+    cache.regions.get(offset / size_of::<Region<R::Key>>())
 }
 
-/// Whether some lease has a slot, as every raw one has. Ask before dropping the cache.
-pub fn has_slot_leases<R: Registrar, L: Lock>(cache: &Cache<'_, R, L>) -> bool {
-    cache
-        .metadata()
-        .is_ok_and(|metadata| cache.readers[..metadata.readers].iter().any(Slots::holds_any))
+/// Finishes a release, which may deregister the region. It ignores another cache's lease.
+///
+/// # Safety
+/// [`release_fast`] has left this lease unfinished, and it has not been finished since.
+#[inline]
+pub unsafe fn release_slow<R: Registrar, L: Lock>(
+    cache: &Cache<'_, R, L>,
+    RawLease([_, region, generation]): RawLease,
+) {
+    match region_at(cache, region) {
+        Some(region) if generation & COUNTED != 0 => drop(cache.hold(region, None)),
+        Some(region) => release_fenced(region, cache),
+        None => {}
+    }
+}
+
+/// Turns a lease into the number of its region, which is above 0 and the same for all its leases.
+///
+/// The region counts them, so each costs two atomic instructions on a line that threads share.
+#[inline]
+pub fn into_region<K: Copy>(lease: Lease<'_, K>) -> Result<u64, Error> {
+    let region = lease.hold.region;
+    match lease.hold.slot {
+        Some(_) => region.count().then_some(()).ok_or(Error::TooManyLeases)?,
+        None => core::mem::forget(lease),
+    }
+    Ok(ptr::from_ref(region).addr() as u64)
+}
+
+/// Releases one lease that [`into_region`] has turned into `region`. It takes no lock, unless that
+/// ends the region. Returns `false` if `cache` has no such lease.
+///
+/// # Safety
+/// If the region is this cache's and has leases, one of them is the caller's to release.
+#[inline]
+pub unsafe fn release_region<R: Registrar, L: Lock>(cache: &Cache<'_, R, L>, region: u64) -> bool {
+    let released = region_at(cache, region).and_then(|it| Some((it, it.try_uncount()?)));
+    released.map(|(region, state)| after_uncount(region, state, cache)).is_some()
+}
+
+/// Whether any lease is held, raw or not. Ask before dropping the cache.
+pub fn has_leases<R: Registrar, L: Lock>(cache: &Cache<'_, R, L>) -> bool {
+    cache.metadata().is_ok_and(|metadata| {
+        cache.readers[..metadata.readers].iter().any(|slots| slots.held().any(|id| id != NONE))
+            || cache.regions[..metadata.unused as usize].iter().any(|it| it.state() >= ONE_LEASE)
+    })
 }

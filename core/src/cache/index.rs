@@ -43,6 +43,11 @@ impl<'s> Index<'s> {
         })
     }
 
+    #[cfg(all(feature = "unstable", not(loom)))]
+    pub(super) fn by_page(&self) -> &[AtomicU32] {
+        self.by_page
+    }
+
     #[inline]
     fn page_entry(&self, page: usize) -> &AtomicU32 {
         // SAFETY: the length is a power of two, so the masked number is below it.

@@ -3,9 +3,9 @@
 
 use core::fmt;
 
-use super::Error;
 use super::region::{FENCED, ONE_LEASE, PARKED, RETIRED, Region};
 use super::slots::Slot;
+use super::{Error, Reader};
 use crate::sync::{SeqCst, compiler_fence, fence};
 use crate::{Access, Span};
 
@@ -13,6 +13,9 @@ use crate::{Access, Span};
 pub(super) trait LeaseSource<K>: Sync {
     /// If `region` has no lease left, deregisters it if it is retired, or unparks it.
     fn after_release(&self, region: &Region<K>);
+
+    /// A ticket of `reader` that is not in use.
+    fn free_ticket(&self, reader: Reader) -> Option<&Slot>;
 }
 
 /// Keeps a region registered until it is dropped, on any thread.
@@ -96,7 +99,12 @@ pub(super) fn free_slot<K: Copy>(slot: &Slot, region: &Region<K>) -> bool {
 
 #[inline(never)]
 fn release_counted<K: Copy>(region: &Region<K>, cache: &dyn LeaseSource<K>) {
-    let state = region.uncount();
+    after_uncount(region, region.uncount(), cache);
+}
+
+/// Ends the release of a counted lease, which has left the region in `state`.
+#[inline]
+pub(super) fn after_uncount<K: Copy>(region: &Region<K>, state: usize, cache: &dyn LeaseSource<K>) {
     if state & (RETIRED | PARKED) != 0 && state < ONE_LEASE {
         cache.after_release(region);
     }

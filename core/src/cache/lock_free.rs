@@ -3,6 +3,8 @@
 //! A hit marks the region in its slot and then reads the region's state. Whoever removes a region
 //! closes it and then reads the slots. With a fence between the two steps on both sides, one of
 //! them sees the other. The host's barrier supplies the hit's fence from the removing side.
+//!
+//! C programs inline a copy of the fast hit. See `layout.rs` before you change it.
 #![allow(unsafe_code, reason = "confirms leases, and skips a bounds check")]
 
 use super::hit::Retry;

@@ -3,6 +3,7 @@
 use bytemuck::Zeroable;
 
 use super::Statistics;
+use super::loops::Loops;
 use crate::journal::Cursor;
 use crate::tree::{IntervalTree, Node};
 use crate::{Span, Storage};
@@ -90,13 +91,16 @@ pub(super) enum Authority {
     Owner,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Zeroable)]
+#[repr(u8)]
 pub(super) enum List {
-    Free,
+    Free = 0,
     /// Eviction takes from the front.
     Clock,
     /// The clock of the regions that cost the budget nothing.
     UnpinnedClock,
+    /// The clock of the regions that take turns, while the program loops over more than fits.
+    Surplus,
     Garbage,
     /// Out of the tree, but the registrar holds it or soon will.
     Detached,
@@ -121,11 +125,10 @@ impl Phase {
     }
 
     #[inline(always)]
-    fn list(self, backing: Backing) -> Option<List> {
+    fn list(self, clock: List) -> Option<List> {
         match self {
             Self::Free => Some(List::Free),
-            Self::Cached if backing == Backing::Pinned => Some(List::Clock),
-            Self::Cached => Some(List::UnpinnedClock),
+            Self::Cached => Some(clock),
             Self::Garbage => Some(List::Garbage),
             Self::SingleUse | Self::Held | Self::Leaving | Self::Stuck => Some(List::Detached),
             _ => None,
@@ -142,6 +145,10 @@ pub(super) struct Record {
     pub(super) marked_in: u32,
     phase: Phase,
     backing: Backing,
+    /// The list that it is on while it is `Cached`.
+    pub(super) clock: List,
+    /// Whether a slot held it at some barrier, and has not been seen to let go since.
+    pub(super) was_held: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -154,7 +161,7 @@ struct Ends {
 pub(super) struct CacheMetadata<'s> {
     pub(super) tree: IntervalTree<&'s mut [Node]>,
     records: &'s mut [Record],
-    lists: [Ends; 5],
+    lists: [Ends; 6],
     /// The first id that was never used. Storage from there on is untouched.
     pub(super) unused: u32,
     /// Regions that count against `max_regions`: the registered, and those about to be.
@@ -177,6 +184,7 @@ pub(super) struct CacheMetadata<'s> {
     pub(super) reviewed_to: usize,
     pub(super) cursor: Cursor,
     pub(super) statistics: Statistics,
+    pub(super) loops: Loops,
 }
 
 impl<'s> CacheMetadata<'s> {
@@ -201,6 +209,7 @@ impl<'s> CacheMetadata<'s> {
             reviewed_to: 0,
             cursor,
             statistics: Statistics::default(),
+            loops: Loops::NONE,
         })
     }
 
@@ -235,7 +244,8 @@ impl<'s> CacheMetadata<'s> {
     pub(super) fn reserve(&mut self, pages: Span, phase: Phase, backing: Backing) -> Option<u32> {
         let id = self.first(List::Free).unwrap_or(self.unused);
         let record = self.records.get_mut(id as usize)?;
-        (record.marked_in, record.backing) = (0, backing);
+        (record.marked_in, record.was_held, record.backing) = (0, false, backing);
+        record.clock = if backing == Backing::Pinned { List::Clock } else { List::UnpinnedClock };
         if phase.is_in_tree() {
             self.tree.insert(id, pages).ok()?;
         }
@@ -248,16 +258,29 @@ impl<'s> CacheMetadata<'s> {
     #[inline(always)]
     pub(super) fn set_phase(&mut self, id: u32, phase: Phase) {
         let old = core::mem::replace(&mut self.record(id).phase, phase);
-        let backing = self.backing(id);
-        if let Some(list) = old.list(backing) {
+        let clock = self.record(id).clock;
+        if let Some(list) = old.list(clock) {
             self.unlink(list, id);
         }
         if !phase.is_in_tree() && old.is_in_tree() {
             self.tree.remove(id);
         }
-        if let Some(list) = phase.list(backing) {
+        if let Some(list) = phase.list(clock) {
             self.append(list, id);
         }
+    }
+
+    /// Moves a region from the surplus to the back of the ordinary clock.
+    pub(super) fn settle(&mut self, id: u32) {
+        self.unlink(List::Surplus, id);
+        self.record(id).clock = List::Clock;
+        self.append(List::Clock, id);
+    }
+
+    /// How many regions that pin memory could be evicted.
+    #[inline(always)]
+    pub(super) fn evictable(&self) -> usize {
+        self.len(List::Clock) + self.len(List::Surplus)
     }
 
     #[inline]

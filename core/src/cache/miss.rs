@@ -259,6 +259,12 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                 self.retire(metadata, absorbed);
             }
         }
+        if phase == Phase::Cached
+            && metadata.backing(id) == Backing::Pinned
+            && metadata.loops.take_vacancy()
+        {
+            metadata.record(id).clock = List::Surplus;
+        }
         metadata.set_phase(id, phase);
         if phase.is_lasting() {
             self.begin_lasting(metadata, id);

@@ -27,9 +27,12 @@ pub mod hit;
 pub(crate) mod hosted;
 mod index;
 mod invalidate;
+#[cfg(all(feature = "unstable", not(loom)))]
+pub(crate) mod layout;
 mod lease;
 mod lock_free;
 mod lookup;
+mod loops;
 mod merge;
 mod metadata;
 mod miss;
@@ -40,6 +43,7 @@ mod search;
 mod slots;
 mod statistics;
 mod unpinned;
+mod victim;
 
 pub use crate::base::error::Limit;
 pub use crate::readers::{Host, Reader};
@@ -57,6 +61,7 @@ use core::fmt;
 use crate::base::lock::{Mutex, MutexGuard};
 use crate::sync::{AtomicUsize, Relaxed};
 use crate::{Access, Lock, PageSize, Registrar, SpinLock, Storage};
+use gate::Gate;
 use index::Index;
 use metadata::CacheMetadata;
 use region::Region;
@@ -71,11 +76,9 @@ pub struct Cache<'s, R: Registrar, L: Lock = SpinLock> {
     index: Index<'s>,
     regions: &'s [Region<R::Key>],
     readers: &'s [Slots],
-    /// The journal's head when it was last drained.
-    drained: AtomicUsize,
-    /// The monitor's, and what it read as when the monitor was last reviewed.
+    gate: Gate,
+    /// The monitor's.
     canary: &'s core::sync::atomic::AtomicUsize,
-    reviewed: AtomicUsize,
     environment: Environment<'s>,
     config: Config,
     max_region_bytes: usize,
@@ -122,9 +125,8 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             index,
             regions,
             readers,
-            drained: AtomicUsize::new(head),
+            gate: Gate { drained: AtomicUsize::new(head), reviewed: AtomicUsize::new(0) },
             canary: environment.monitor.canary(),
-            reviewed: AtomicUsize::new(0),
             environment,
             config,
             max_region_bytes: limits.max_region_bytes,

@@ -213,6 +213,7 @@ impl<K: Copy> Region<K> {
     }
 
     /// Counts one more lease beside one that the caller holds.
+    #[inline]
     pub(super) fn count(&self) -> bool {
         // Relaxed: the release of the caller's own lease publishes it.
         self.state.fetch_update(Relaxed, Relaxed, |state| state.checked_add(ONE_LEASE)).is_ok()
@@ -223,5 +224,14 @@ impl<K: Copy> Region<K> {
     pub(super) fn uncount(&self) -> usize {
         // Release: the holder's use of the key comes before the deregistration.
         self.state.fetch_sub(ONE_LEASE, Release) - ONE_LEASE
+    }
+
+    /// Does `uncount`, unless no lease is counted.
+    #[inline]
+    pub(super) fn try_uncount(&self) -> Option<usize> {
+        // Release: as in `uncount`.
+        let before =
+            self.state.fetch_update(Release, Relaxed, |state| state.checked_sub(ONE_LEASE));
+        before.ok().map(|state| state - ONE_LEASE)
     }
 }

@@ -7,7 +7,8 @@ use super::lease::LeaseSource;
 use super::metadata::{CacheMetadata, List, NONE, Phase};
 use super::observer::End;
 use super::region::{CLOSED, ONE_LEASE, PARKED, RETIRED, Region, UNTOUCHED};
-use super::{Cache, Error, Guard};
+use super::slots::Slot;
+use super::{Cache, Error, Guard, Reader};
 use crate::sync::{SeqCst, fence};
 use crate::{Lock, Registrar};
 
@@ -52,21 +53,38 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             || self.region(id).state() >= ONE_LEASE
     }
 
-    /// Whether a closed region certainly has no lease. One barrier serves all that are closed.
+    /// Whether a closed region certainly has no lease.
+    #[inline]
     pub(super) fn is_idle(&self, metadata: &mut CacheMetadata<'_>, id: u32) -> bool {
-        let marked_in = metadata.record(id).marked_in;
-        if marked_in == 0 {
-            return self.region(id).state() < ONE_LEASE;
+        if metadata.record(id).marked_in == metadata.epoch && !self.read_slots(metadata) {
+            return false;
         }
-        if marked_in == metadata.epoch {
-            // This side's fence between closing the region and reading the slots; see `lock_free.rs`.
-            fence(SeqCst);
-            if self.has_barrier && !self.environment.host.barrier() {
-                return false;
-            }
-            metadata.epoch = metadata.epoch.checked_add(1).unwrap_or(1);
+        // No slot has taken it since the last barrier, so only one that had it then may have it now.
+        if metadata.record(id).was_held {
+            metadata.record(id).was_held =
+                self.readers[..metadata.readers].iter().any(|it| it.holds(id));
         }
-        !self.is_leased(metadata, id)
+        // Slots first, as in `is_leased`.
+        !metadata.record(id).was_held && self.region(id).state() < ONE_LEASE
+    }
+
+    /// Notes which regions are in slots, and starts a new epoch. That serves every region whose
+    /// `UNTOUCHED` has been raised. Returns whether the host's barrier worked.
+    #[inline(never)]
+    fn read_slots(&self, metadata: &mut CacheMetadata<'_>) -> bool {
+        // This side's fence between closing the region and reading the slots; see `lock_free.rs`.
+        fence(SeqCst);
+        if self.has_barrier && !self.environment.host.barrier() {
+            return false;
+        }
+        metadata.epoch = metadata.epoch.checked_add(1).unwrap_or(1);
+        for slots in &self.readers[..metadata.readers] {
+            // A mark on a region that was never hit is a failing hit's, or is seen by a later barrier.
+            slots
+                .held()
+                .for_each(|id| metadata.record(id).was_held = metadata.record(id).marked_in != 0);
+        }
+        true
     }
 
     /// Deregisters the retired regions that have no lease. Returns how many, and the first failure.
@@ -161,6 +179,10 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 }
 
 impl<R: Registrar, L: Lock> LeaseSource<R::Key> for Cache<'_, R, L> {
+    fn free_ticket(&self, reader: Reader) -> Option<&Slot> {
+        self.readers.get(reader.0)?.free_ticket()
+    }
+
     fn after_release(&self, region: &Region<R::Key>) {
         let offset = core::ptr::from_ref(region).addr() - self.regions.as_ptr().addr();
         let id = (offset / size_of::<Region<R::Key>>()) as u32;

@@ -6,6 +6,7 @@ use crate::sync::{Acquire, AtomicU32, AtomicUsize, Relaxed, Release};
 
 /// With one, the models of weak memory reuse it at once.
 const SLOTS: usize = if cfg!(all(test, loom)) { 1 } else { 16 };
+const TICKETS: usize = SLOTS.div_ceil(2);
 
 /// Holds the id of a leased region, or `FREE`. Only its reader fills it; anyone may free it.
 #[derive(Debug, Zeroable)]
@@ -65,6 +66,8 @@ pub(super) struct Slots {
     // Only the reader writes these two, so they are relaxed.
     opened: AtomicU32,
     hits: AtomicUsize,
+    /// They hold no region. Each lends its generation to a raw lease that is counted in its region.
+    tickets: [Slot; TICKETS],
 }
 
 impl Slots {
@@ -80,23 +83,28 @@ impl Slots {
         self.slots.iter().find(|slot| slot.is_free())
     }
 
+    pub(super) fn free_ticket(&self) -> Option<&Slot> {
+        self.tickets.iter().find(|ticket| ticket.is_free())
+    }
+
     #[inline]
     pub(super) fn is_open(&self) -> bool {
         self.opened.load(Relaxed) != 0
     }
 
     pub(super) fn open(&self) {
-        self.slots.iter().for_each(Slot::free);
+        self.slots.iter().chain(&self.tickets).for_each(Slot::free);
         self.opened.store(1, Relaxed);
     }
 
-    pub(super) fn holds_any(&self) -> bool {
-        self.is_open() && !self.slots.iter().all(Slot::is_free)
+    /// The regions that are marked. A reader that has not opened its slots seems to hold `NONE`.
+    pub(super) fn held(&self) -> impl Iterator<Item = u32> {
+        // Acquire: pairs with `free`.
+        self.slots.iter().map(|slot| slot.id.load(Acquire)).filter(|&id| id != Slot::FREE)
     }
 
     pub(super) fn holds(&self, id: u32) -> bool {
-        // Acquire: pairs with `free`.
-        self.slots.iter().any(|slot| slot.id.load(Acquire) == id)
+        self.held().any(|held| held == id)
     }
 
     #[inline]

@@ -181,14 +181,14 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         turn: usize,
         request: Request,
     ) -> Option<Plan<'c, R::Key>> {
-        let (len, splits) = (request.buffer().1, &self.network.splits);
+        let splits = &self.network.splits;
         let split = splits
             .get(turn.checked_rem(splits.len())?)
             .filter(|it| self.network.is_worth_using(it))?;
         plan::checked(request).ok()?;
         Plan::new(
             split,
-            len,
+            request.buffer(),
             #[inline(always)]
             |rail| match self.caches.get(rail) {
                 Some(cache) => cache.try_hit(reader, request).map(Some),
@@ -206,7 +206,8 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         request: Request,
     ) -> Result<Choice<Plan<'c, R::Key>>, Error> {
         let Network { links, policy, .. } = self.network;
-        let (len, mut failure, mut caught_up) = (plan::checked(request)?.len(), None, None);
+        plan::checked(request)?;
+        let (mut failure, mut caught_up) = (None, None);
         let (mut leases, mut has_failed) = ([const { None }; MAX_RAILS], [false; MAX_RAILS]);
         let split = loop {
             let failed_before = has_failed;
@@ -233,7 +234,7 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         if split.lanes.is_empty() {
             return failure.map_or(Ok(Choice::Unregistered), Err);
         }
-        let plan = Plan::new(&split, len, |rail| Some(leases[rail].take()));
+        let plan = Plan::new(&split, request.buffer(), |rail| Some(leases[rail].take()));
         Ok(plan
             .filter(|_| self.network.is_worth_using(&split))
             .map_or(Choice::TooLittleBandwidth, Choice::Rails))
@@ -287,7 +288,7 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
             };
             let split = Split::new(&self.network.links, [rail].into_iter());
             // Otherwise it may still go in smaller fragments, or fail there with its reason.
-            if let Some(plan) = Plan::new(&split, request.buffer().1, |rail| {
+            if let Some(plan) = Plan::new(&split, request.buffer(), |rail| {
                 self.caches.get(rail).map(pin).transpose().ok()
             }) {
                 return Ok(Route::Direct(plan));

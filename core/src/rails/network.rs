@@ -1,6 +1,7 @@
 //! The rails of a host, and the policy for using them.
 
 use super::split::Split;
+use crate::Span;
 use crate::cache::Error;
 
 /// How many rails there can be.
@@ -21,11 +22,21 @@ pub struct Link {
     /// The largest piece, which is above 0.
     #[doc(alias = "max_msg_sz")]
     pub max_piece: u32,
+    /// Whether a peer names a byte by its offset in the region, and not by its virtual address.
+    #[doc(alias = "FI_MR_VIRT_ADDR")]
+    pub is_zero_based: bool,
 }
 
 impl Link {
-    /// Unknown bandwidth, and pieces from 8 KiB to 1 GiB.
-    pub const UNKNOWN: Self = Self { bandwidth: 0, min_piece: 8 << 10, max_piece: 1 << 30 };
+    /// Unknown bandwidth, virtual addresses, and pieces from 8 KiB to 1 GiB.
+    pub const UNKNOWN: Self =
+        Self { bandwidth: 0, min_piece: 8 << 10, max_piece: 1 << 30, is_zero_based: false };
+
+    /// What a peer calls the byte at `address`, when it uses the key of `region` over this link.
+    #[inline]
+    pub const fn remote_address(&self, address: usize, region: Span) -> u64 {
+        address.wrapping_sub(if self.is_zero_based { region.start() } else { 0 }) as u64
+    }
 }
 
 /// When to register what.

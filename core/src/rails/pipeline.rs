@@ -106,10 +106,13 @@ impl<'c, 's, R: Registrar, L: Lock> Pipeline<'c, 's, R, L> {
         {
             Ok(lease) => {
                 let key = lease.as_ref().map(Lease::key);
+                let remote_address = lease
+                    .as_ref()
+                    .map_or(start as u64, |it| links[rail].remote_address(start, it.region()));
                 // There is room, since the depth is at most the capacity.
                 let _ = self.in_flight.push(Flight { offset, len, _lease: lease });
                 self.issued += len;
-                Ok(Some(Piece { rail, offset, len: len as u32, key }))
+                Ok(Some(Piece { rail, offset, len: len as u32, key, remote_address }))
             }
             Err(cause) if cause.is_retryable() && !self.in_flight.is_empty() => Ok(None),
             Err(cause) => {

@@ -17,6 +17,8 @@ pub struct Piece<K> {
     pub len: u32,
     /// Its key, unless the rail needs none.
     pub key: Option<K>,
+    /// The address that a peer uses with that key: virtual, or an offset on a zero-based link.
+    pub remote_address: u64,
 }
 
 #[derive(Debug)]
@@ -25,7 +27,8 @@ struct Share<'c, K: Copy> {
     /// 0 if the plan has fewer rails.
     len: usize,
     max_piece: u32,
-    rail: u32,
+    rail: u16,
+    is_zero_based: bool,
 }
 
 /// The pieces of a message. Their keys work until it is dropped.
@@ -34,6 +37,7 @@ struct Share<'c, K: Copy> {
 pub struct Plan<'c, K: Copy> {
     /// The heaviest first.
     shares: [Share<'c, K>; MAX_PER_REQUEST],
+    address: usize,
 }
 
 pub(super) fn checked(request: Request) -> Result<Span, Error> {
@@ -50,7 +54,7 @@ impl<'c, K: Copy> Plan<'c, K> {
     #[inline(always)]
     pub(super) fn new(
         split: &Split,
-        len: usize,
+        (address, len): (usize, usize),
         mut lease: impl FnMut(usize) -> Option<Option<Lease<'c, K>>>,
     ) -> Option<Self> {
         let lens = split.share_out(len);
@@ -62,13 +66,14 @@ impl<'c, K: Copy> Plan<'c, K> {
                         lease: lease(lane.rail)?,
                         len: lens[$index],
                         max_piece: lane.link.max_piece,
-                        rail: lane.rail as u32,
+                        rail: lane.rail as u16,
+                        is_zero_based: lane.link.is_zero_based,
                     },
-                    None => Share { lease: None, len: 0, max_piece: 0, rail: 0 },
+                    None => Share { lease: None, len: 0, max_piece: 0, rail: 0, is_zero_based: false },
                 }),*]
             };
         }
-        Some(Self { shares: shares!(0 1 2 3) })
+        Some(Self { shares: shares!(0 1 2 3), address })
     }
 
     /// The pieces, which tile the message in order.
@@ -84,9 +89,16 @@ impl<'c, K: Copy> Plan<'c, K> {
                 left = share.len;
             }
             let len = left.min(share.max_piece as usize);
+            let (lease, start) = (share.lease.as_ref(), offset);
             (offset, left) = (offset + len, left - len);
-            let key = share.lease.as_ref().map(Lease::key);
-            Some(Piece { rail: share.rail as usize, offset: offset - len, len: len as u32, key })
+            let origin = lease.filter(|_| share.is_zero_based).map_or(0, |it| it.region().start());
+            Some(Piece {
+                rail: share.rail.into(),
+                offset: start,
+                len: len as u32,
+                key: lease.map(Lease::key),
+                remote_address: (self.address + start - origin) as u64,
+            })
         })
     }
 }

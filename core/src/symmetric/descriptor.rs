@@ -8,7 +8,10 @@ use crate::rails::MAX_RAILS;
 use crate::shared::SegmentDescriptor;
 
 const KIND: [u8; 4] = *b"PDSH";
+/// Version 2 has the same fields, and says that the keys are zero-based. Only such a heap uses it,
+/// so that release 1.0 can read all others.
 const VERSION: u16 = 1;
+const ZERO_BASED: u16 = 2;
 const MAX_BYTES: usize = ENVELOPE + 33 + 8 * MAX_RAILS + SegmentDescriptor::MAX_BYTES;
 
 /// Where one PE's heap is, and how to reach it.
@@ -19,6 +22,7 @@ pub struct HeapDescriptor {
     node: [u8; 16],
     pub(super) rkeys: heapless::Vec<u64, MAX_RAILS>,
     segment: Option<SegmentDescriptor>,
+    pub(super) is_zero_based: bool,
 }
 
 impl HeapDescriptor {
@@ -33,7 +37,20 @@ impl HeapDescriptor {
     ) -> Option<Self> {
         let is_backed = segment.as_ref().is_none_or(|segment| segment.size() >= size);
         base.checked_add(size).filter(|_| base != 0 && size != 0 && is_backed)?;
-        Some(Self { base, size, node, rkeys: heapless::Vec::from_slice(rkeys).ok()?, segment })
+        Some(Self {
+            base,
+            size,
+            node,
+            rkeys: heapless::Vec::from_slice(rkeys).ok()?,
+            segment,
+            is_zero_based: false,
+        })
+    }
+
+    /// Says that its keys take an offset into the heap, and not an address.
+    #[must_use]
+    pub fn zero_based(self) -> Self {
+        Self { is_zero_based: true, ..self }
     }
 
     /// Its address in its own PE.
@@ -71,12 +88,21 @@ impl HeapDescriptor {
             rkeys.as_flattened(),
             segment.as_deref().unwrap_or_default(),
         ];
-        wire::encode::<MAX_BYTES>(KIND, VERSION, &fields)
+        wire::encode::<MAX_BYTES>(
+            KIND,
+            if self.is_zero_based { ZERO_BASED } else { VERSION },
+            &fields,
+        )
     }
 
     /// Reads and checks what [`to_bytes`](Self::to_bytes) gave.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, DescriptorError> {
-        let mut fields = Fields::open(bytes, KIND, VERSION)?;
+        let (mut fields, is_zero_based) = match Fields::open(bytes, KIND, VERSION) {
+            Err(DescriptorError::Version(ZERO_BASED)) => {
+                (Fields::open(bytes, KIND, ZERO_BASED)?, true)
+            }
+            fields => (fields?, false),
+        };
         let (base, size, node, [count]) =
             (fields.number()?, fields.number()?, fields.take()?, fields.take()?);
         let mut room = [0; MAX_RAILS];
@@ -84,6 +110,8 @@ impl HeapDescriptor {
         rkeys.iter_mut().try_for_each(|rkey| fields.number().map(|number| *rkey = number))?;
         let segment =
             (!fields.0.is_empty()).then(|| SegmentDescriptor::from_bytes(fields.0)).transpose()?;
-        Self::new(base, size, node, rkeys, segment).ok_or(DescriptorError::Malformed)
+        let descriptor =
+            Self::new(base, size, node, rkeys, segment).ok_or(DescriptorError::Malformed)?;
+        Ok(Self { is_zero_based, ..descriptor })
     }
 }

@@ -10,6 +10,7 @@ use crate::rails::MAX_RAILS;
 pub struct Peer {
     /// Where it is mapped here. No address says whether it is.
     attached: Option<usize>,
+    /// What its keys call its first byte.
     base: u64,
     size: u64,
     rails: usize,
@@ -23,7 +24,8 @@ impl Peer {
     /// smaller than the heap.
     pub fn new(descriptor: &HeapDescriptor, attached: Option<Span>) -> Option<Self> {
         let rkeys = core::array::from_fn(|rail| descriptor.rkeys.get(rail).copied().unwrap_or(0));
-        let (base, size, rails) = (descriptor.base, descriptor.size, descriptor.rkeys.len());
+        let base = if descriptor.is_zero_based { 0 } else { descriptor.base };
+        let (size, rails) = (descriptor.size, descriptor.rkeys.len());
         let fits = attached.is_none_or(|mapping| mapping.len() as u64 >= size);
         fits.then_some(Self { attached: attached.map(Span::start), base, size, rails, rkeys })
     }
@@ -42,7 +44,7 @@ pub enum Target<'t> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Remote<'t> {
-    /// The address in that PE.
+    /// The address that goes with the keys: that PE's own, or an offset if its rails are zero-based.
     pub address: u64,
     /// A key for each of that PE's rails. There is at least one.
     pub rkeys: &'t [u64],

@@ -10,6 +10,7 @@ use std::{ptr, slice};
 
 use pindown_core::symmetric::Exchange;
 
+use crate::system::library::library;
 use crate::system::streams::above_standard_streams;
 use crate::{Error, Process, error};
 
@@ -60,27 +61,14 @@ struct Info {
 
 type Done = extern "C" fn(c_int, *mut c_void);
 
-#[link(name = "pmix")]
-unsafe extern "C" {
+library! {
+    c"libpmix.so.2", "install the launcher's PMIx library (libpmix2), and put it on the library path";
     fn PMIx_Init(me: *mut Proc, info: *const Info, count: usize) -> c_int;
     fn PMIx_Finalize(info: *const Info, count: usize) -> c_int;
     fn PMIx_Put(scope: u8, key: *const c_char, value: *const Value) -> c_int;
     fn PMIx_Commit() -> c_int;
-    fn PMIx_Fence_nb(
-        who: *const Proc,
-        who_count: usize,
-        info: *const Info,
-        count: usize,
-        done: Done,
-        user: *mut c_void,
-    ) -> c_int;
-    fn PMIx_Get(
-        who: *const Proc,
-        key: *const c_char,
-        info: *const Info,
-        count: usize,
-        value: *mut *mut Value,
-    ) -> c_int;
+    fn PMIx_Fence_nb(who: *const Proc, who_count: usize, info: *const Info, count: usize, done: Done, user: *mut c_void) -> c_int;
+    fn PMIx_Get(who: *const Proc, key: *const c_char, info: *const Info, count: usize, value: *mut *mut Value) -> c_int;
     fn PMIx_Error_string(status: c_int) -> *const c_char;
 }
 
@@ -129,8 +117,9 @@ impl Pmix {
                 "no PMIx launcher started this process", "use mpirun or srun --mpi=pmix"
             ));
         }
+        load()?;
         let (mut me, process) = (Proc { namespace: [0; _], rank: 0 }, Process::current()?);
-        // SAFETY: it writes only `me`.
+        // SAFETY: the library is loaded, and writes only `me`.
         checked("PMIx_Init", unsafe { PMIx_Init(&mut me, ptr::null(), 0) })?;
         let mut pmix = Self { me, size: 0, timeout, process };
         // SAFETY: that is the field for this kind.

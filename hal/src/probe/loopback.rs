@@ -7,10 +7,12 @@ use std::sync::Mutex;
 use std::{fmt, io};
 
 use io_uring::{IoUring, opcode, squeue, types};
+use pindown_core::Span;
 
+use super::fabric_pair::FabricPair;
 use crate::system::error::checked;
 use crate::system::lock::locked;
-use crate::{Device, Endpoint, Error, error};
+use crate::{Device, Endpoint, Error, Keys, error};
 
 /// Lengths are 32 bits on the wire, and ports allow less than that.
 const LARGEST_PIECE: usize = 4 << 20;
@@ -21,12 +23,13 @@ enum Path<'d> {
     Rdma(&'d crate::Verbs, Option<Box<[crate::QueuePair<'d>; 2]>>),
     /// The pipe too is gone after a failure, since what is left in it would spoil the next copy.
     Ring(&'d Mutex<IoUring>, Option<Pipe>),
+    Fabric(&'d crate::Fabric, Option<FabricPair<'d>>),
     Processor,
 }
 
 /// Copies within this process by way of the device, for self-checks and measurements.
 ///
-/// Verbs does an RDMA write between two connected queue pairs. io_uring does a fixed write to a
+/// Verbs and libfabric do an RDMA write between two endpoints. io_uring does a fixed write to a
 /// pipe and a fixed read back. With mlock, the processor copies.
 pub struct Loopback<'d> {
     path: Path<'d>,
@@ -46,10 +49,18 @@ impl<'d> Loopback<'d> {
                         .map_err(|cause| Error::system("make a pipe", cause, "raise ulimit -n"))?,
                 ),
             ),
+            Device::Fabric(fabric) => Path::Fabric(fabric, Some(FabricPair::new(fabric)?)),
             Device::Mlock(_) => Path::Processor,
             Device::Custom(_) => return Err(foreign()),
         };
         Ok(Self { path })
+    }
+
+    /// The far end of a copy to `address`, which lies in the `region` of `keys`.
+    pub fn target(&self, address: *mut u8, keys: Keys, region: Span) -> Endpoint {
+        let Path::Fabric(fabric, _) = self.path else { return Endpoint { address, keys } };
+        let remote = fabric.link().remote_address(address.expose_provenance(), region);
+        Endpoint { address: std::ptr::without_provenance_mut(remote as usize), keys }
     }
 
     /// Copies `len` bytes and waits for them. `to` needs the right to a remote write.
@@ -79,6 +90,13 @@ impl<'d> Loopback<'d> {
                     // SAFETY: the caller's promise.
                     unsafe { pairs[0].write(from, to, len)? };
                     *kept = Some(pairs);
+                }
+                Path::Fabric(fabric, kept) => {
+                    let pair = kept.take().map_or_else(|| FabricPair::new(fabric), Ok);
+                    let mut pair = pair.map_err(io::Error::other)?;
+                    // SAFETY: the caller's promise. After a failure the pair goes, and the work with it.
+                    unsafe { pair.write(from, to, len)? };
+                    *kept = Some(pair);
                 }
                 Path::Ring(ring, kept) => {
                     let pipe = kept.take().ok_or(io::ErrorKind::BrokenPipe)?;

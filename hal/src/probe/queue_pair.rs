@@ -6,10 +6,9 @@ use std::ptr::{self, NonNull};
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
-use ibverbs_sys as sys;
 use sys::ibv_qp_attr_mask as Mask;
 
-use crate::registrar::verbs::{Verbs, failure, returned};
+use crate::registrar::verbs::{Verbs, failure, returned, sys};
 use crate::{Endpoint, Error, error, host};
 
 /// `IBV_QPF_GRH_REQUIRED`: even on InfiniBand, the port needs a global route.

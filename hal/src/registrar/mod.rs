@@ -1,6 +1,7 @@
-//! What pins memory: verbs, io_uring and mlock, and one type that is any of them.
+//! What pins memory: verbs, libfabric, io_uring and mlock, and one type that is any of them.
 #![allow(unsafe_code, reason = "every registrar makes system calls, and has a raw handle")]
 
+pub(crate) mod fabric;
 pub(crate) mod fixed_buffers;
 pub(crate) mod mlock;
 mod slots;
@@ -13,13 +14,14 @@ use std::fmt;
 use pindown_core::rails::Link;
 use pindown_core::{Access, DeviceError, DeviceLimits, DmaBuf, Registrar, Span};
 
-use crate::{Error, FixedBuffers, Mlock, error};
+use crate::{Error, Fabric, FixedBuffers, Mlock, error};
 
 /// What a transfer needs in order to name a region.
 ///
 /// | Device | `lkey` | `rkey` | `handle` |
 /// | --- | --- | --- | --- |
 /// | verbs | the local key | the remote key | the `ibv_mr` |
+/// | libfabric | the descriptor | the key | the `fid_mr` |
 /// | io_uring | the buffer's index | the same | null |
 /// | mlock | a number for the region | the same | null |
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -57,6 +59,8 @@ pub enum Device {
     Mlock(Mlock),
     /// Anything else.
     Custom(Box<dyn Registrar<Key = Keys> + Send>),
+    /// A domain of libfabric.
+    Fabric(Fabric),
 }
 
 impl Device {
@@ -65,7 +69,7 @@ impl Device {
         Self::Custom(Box::new(registrar))
     }
 
-    /// `verbs`, `io_uring`, `mlock` or `custom`.
+    /// `verbs`, `libfabric`, `io_uring`, `mlock` or `custom`.
     pub fn backend(&self) -> &'static str {
         match self {
             #[cfg(feature = "verbs")]
@@ -73,6 +77,7 @@ impl Device {
             Self::IoUring(_) => "io_uring",
             Self::Mlock(_) => "mlock",
             Self::Custom(_) => "custom",
+            Self::Fabric(_) => "libfabric",
         }
     }
 
@@ -81,6 +86,7 @@ impl Device {
         match self {
             #[cfg(feature = "verbs")]
             Self::Verbs(verbs) => verbs.link(),
+            Self::Fabric(fabric) => fabric.link(),
             _ => Link::UNKNOWN,
         }
     }
@@ -93,6 +99,7 @@ impl Device {
             Self::IoUring(buffers) => buffers,
             Self::Mlock(mlock) => mlock,
             Self::Custom(custom) => &**custom,
+            Self::Fabric(fabric) => fabric,
         }
     }
 }
@@ -104,12 +111,12 @@ fn is_asked_to_hide() -> bool {
 
 /// Whether a forked child lacks the pages that `device` has registered.
 ///
-/// The program's own registrar is taken to use libibverbs.
+/// libfabric and the program's own registrar are taken to use libibverbs.
 pub fn hides_pages(device: &Device) -> bool {
     match device {
         #[cfg(feature = "verbs")]
         Device::Verbs(verbs) => verbs.hides_pages(),
-        Device::Custom(_) => is_asked_to_hide(),
+        Device::Custom(_) | Device::Fabric(_) => is_asked_to_hide(),
         _ => false,
     }
 }
@@ -122,6 +129,21 @@ pub fn lacks_atomics(device: &Device) -> bool {
         return !verbs.has_atomics();
     }
     false
+}
+
+/// Opens a domain of libfabric: `name`, such as `tcp` or `verbs:mlx5_0`, or else the first.
+pub fn open_fabric(name: Option<&str>) -> Result<Device, Error> {
+    Fabric::open(name).map(Device::Fabric)
+}
+
+/// Whether the keys of `device` are too long for an `rkey`.
+pub fn has_raw_keys(device: &Device) -> bool {
+    matches!(device, Device::Fabric(fabric) if fabric.has_raw_keys())
+}
+
+/// Whether `device` may answer from a registration cache of its own.
+pub fn may_cache(device: &Device) -> bool {
+    matches!(device, Device::Fabric(fabric) if fabric.may_cache())
 }
 
 /// Has `device` page on demand for the rights with which it can, or fails if there are none.

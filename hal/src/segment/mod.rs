@@ -77,20 +77,31 @@ fn map(lock_file: &LockFile, place: Option<Pages>) -> Result<(Pages, PageSize), 
     if len == 0 || !len.is_multiple_of(page_size.bytes()) {
         return Err(truncated(&lock_file.location));
     }
+    let place = place_with(place, len, page_size, |place| {
+        record.map_or_else(|| place.replace_with(file), |it| it.attach(place))
+    });
+    Ok((place.map_err(failed)?, page_size))
+}
+
+/// Has `replace` map `len` bytes over `place`, or else anywhere.
+fn place_with(
+    place: Option<Pages>,
+    len: usize,
+    page_size: PageSize,
+    replace: impl FnOnce(&Pages) -> io::Result<()>,
+) -> io::Result<Pages> {
     let place = match place {
         Some(place) => place.shortened(len).ok_or(io::ErrorKind::InvalidInput.into()),
         None => Pages::reserve(len, page_size.bytes().max(ALIGNMENT)),
-    };
-    let place = place.map_err(failed)?;
-    let mapped = record.map_or_else(|| place.replace_with(file), |it| it.attach(&place));
-    if let Err(cause) = mapped {
+    }?;
+    if let Err(cause) = replace(&place) {
         // If the failure has left a hole, the addresses may be another thread's by now.
         if require_mapped(place.span()).is_err() {
             std::mem::forget(place);
         }
-        return Err(failed(cause));
+        return Err(cause);
     }
-    Ok((place, page_size))
+    Ok(place)
 }
 
 fn truncated(location: &Location) -> Error {
@@ -244,6 +255,21 @@ impl Segment {
         }
         let segment = Self::mapped(lock_file, None, timeout)?.join()?;
         if segment.descriptor == *descriptor { Ok(segment) } else { Err(truncated(&location)) }
+    }
+
+    /// What lets another process [`map_by_id`](Self::map_by_id) it even once its name is removed.
+    /// Only a SysV segment has that.
+    pub fn id(&self) -> Option<Vec<u8>> {
+        let file =
+            self.lock_file.file().ok().filter(|_| self.descriptor.backing() == Backing::Sysv)?;
+        Some(sysv::Record::read(file).ok()?.to_bytes().concat())
+    }
+
+    /// Maps the memory of a segment that some process still has, without joining it.
+    pub fn map_by_id(id: &[u8]) -> Result<Pages, Error> {
+        let record = sysv::Record::from_bytes(id)?;
+        place_with(None, record.len, record.page_size, |place| record.attach(place))
+            .map_err(|cause| Error::system("attach a SysV segment", cause, "raise ulimit -v"))
     }
 
     /// Takes a slot. The caller holds the gate.

@@ -54,15 +54,24 @@ impl Record {
     }
 
     pub(super) fn write(&self, file: &File) -> io::Result<()> {
-        let fields =
-            [self.id as u64, self.len as u64, self.page_size.bytes() as u64, self.made_at as u64];
-        file.write_all_at(fields.map(u64::to_le_bytes).as_flattened(), 0)
+        file.write_all_at(self.to_bytes().as_flattened(), 0)
+    }
+
+    pub(super) fn to_bytes(self) -> [[u8; 8]; 4] {
+        [self.id as u64, self.len as u64, self.page_size.bytes() as u64, self.made_at as u64]
+            .map(u64::to_le_bytes)
     }
 
     /// The record in `file`, if its segment exists.
     pub(super) fn read(file: &File) -> Result<Self, Error> {
-        let mut fields = [[0; 8]; 4];
-        let record = file.read_exact_at(fields.as_flattened_mut(), 0).ok().and_then(|()| {
+        let mut bytes = [0; 32];
+        let is_whole = file.read_exact_at(&mut bytes, 0).is_ok();
+        Self::from_bytes(if is_whole { &bytes } else { &[] })
+    }
+
+    /// The record that `to_bytes` gave, if its segment exists.
+    pub(super) fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
+        let record = <[_; 4]>::try_from(bytes.as_chunks().0).ok().and_then(|fields| {
             let [id, len, page, made_at] = fields.map(u64::from_le_bytes);
             let (id, len, page_size) =
                 (id.try_into().ok()?, len.try_into().ok()?, PageSize::new(page.try_into().ok()?)?);

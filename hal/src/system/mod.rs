@@ -6,6 +6,7 @@ pub(crate) mod error;
 pub(crate) mod fork;
 pub mod host;
 pub(crate) mod last_thread;
+pub(crate) mod library;
 pub(crate) mod loader;
 pub(crate) mod lock;
 pub(crate) mod memory;

@@ -31,11 +31,18 @@
 
 #define PINDOWN_DESCRIPTOR_SIZE 1025
 
+/* The ways in which pindown_region_get can pin. */
+#define PINDOWN_PIN 0u
+#define PINDOWN_LOOKUP 1u
+#define PINDOWN_PIN_UNCACHED 2u
+#define PINDOWN_PIN_PERSISTENT 3u
+
+struct fi_info;
+struct fid_domain;
+struct fid_ep;
 struct ibv_pd;
 
-/**
- * A device or several, their registration caches, and pools of registered memory.
- */
+/* A device or several, their registration caches, and pools of registered memory. */
 typedef struct pindown pindown;
 
 /**
@@ -63,7 +70,7 @@ typedef struct pindown_transfer pindown_transfer;
 
 /**
  * What a transfer needs in order to name a region. For verbs, `handle` is the `ibv_mr`. For
- * io_uring, both keys are the buffer's index.
+ * libfabric, `lkey` is the descriptor and `handle` the `fid_mr`. For io_uring, both keys are the buffer's index.
  */
 typedef struct pindown_keys {
     uint64_t lkey;
@@ -88,7 +95,31 @@ typedef struct pindown_registrar {
 } pindown_registrar;
 
 /**
- * One way out of the host. Start from zeros. With neither a domain nor a registrar, it needs no key.
+ * A registrar with more abilities than `pindown_registrar` has room for. Start from zeros.
+ */
+typedef struct pindown_device {
+    pindown_registrar registrar;
+    /**
+     * Registers `length` bytes from `offset` in a dma-buf, which work requests name as `address`. The
+     * descriptor is not its to close. NULL, or EOPNOTSUPP, means that the device cannot.
+     */
+    int (*register_dmabuf)(void *user,
+                           int descriptor,
+                           uint64_t offset,
+                           size_t length,
+                           uint64_t address,
+                           uint32_t access,
+                           pindown_keys *keys);
+    /**
+     * The most regions at one time, and the most bytes in one. 0: no limit.
+     */
+    size_t max_regions;
+    size_t max_region_bytes;
+} pindown_device;
+
+/**
+ * One way out of the host. Start from zeros, and give one of `domain`, `registrar`, `device` and
+ * `fabric_domain`. With none, it needs no key.
  */
 typedef struct pindown_rail {
     /**
@@ -112,30 +143,26 @@ typedef struct pindown_rail {
      * It has to be 0.
      */
     uint32_t reserved;
+    const pindown_device *device;
+    /**
+     * sizeof(*device).
+     */
+    size_t device_size;
+    /**
+     * A domain of libfabric, which has to outlive the context and allow fi_mr_reg and fi_close on every
+     * thread that uses it, and the info that it was opened with.
+     */
+    struct fid_domain *fabric_domain;
+    const struct fi_info *fabric_info;
+    /**
+     * What each region is bound to, if the provider has FI_MR_ENDPOINT.
+     */
+    struct fid_ep *fabric_endpoint;
+    /**
+     * Not 0 if a peer names a byte by its offset in the region. For libfabric, the info says so.
+     */
+    uint64_t is_zero_based;
 } pindown_rail;
-
-/**
- * A registrar with more abilities than `pindown_registrar` has room for. Start from zeros.
- */
-typedef struct pindown_device {
-    pindown_registrar registrar;
-    /**
-     * Registers `length` bytes from `offset` in a dma-buf, which work requests name as `address`. The
-     * descriptor is not its to close. NULL, or EOPNOTSUPP, means that the device cannot.
-     */
-    int (*register_dmabuf)(void *user,
-                           int descriptor,
-                           uint64_t offset,
-                           size_t length,
-                           uint64_t address,
-                           uint32_t access,
-                           pindown_keys *keys);
-    /**
-     * The most regions at one time, and the most bytes in one. 0: no limit.
-     */
-    size_t max_regions;
-    size_t max_region_bytes;
-} pindown_device;
 
 /**
  * Proof that a region stays registered. It may be copied, and unpinned once on any thread.
@@ -186,6 +213,22 @@ typedef struct pindown_allocation {
     size_t rails;
     pindown_keys keys[8];
 } pindown_allocation;
+
+/**
+ * A region of which the caller holds one lease.
+ */
+typedef struct pindown_region {
+    pindown_keys keys;
+    /**
+     * All that the keys reach.
+     */
+    void *start;
+    size_t length;
+    /**
+     * What pindown_region_put takes. It is above 0, and the same for every lease of the region.
+     */
+    uint64_t id;
+} pindown_region;
 
 /**
  * What a shared pool holds, for all processes together.
@@ -299,7 +342,7 @@ typedef struct pindown_target {
      */
     void *local;
     /**
-     * For RDMA, if that PE has a key. For one that is attached, this PE needs a key too.
+     * For RDMA, if that PE has a key: virtual, or an offset if its rails are zero-based. For one that is attached, this PE needs a key too.
      */
     uint64_t address;
     /**
@@ -350,6 +393,10 @@ typedef struct pindown_piece {
      */
     uint32_t has_keys;
     pindown_keys keys;
+    /**
+     * The address that a peer uses with the rkey: virtual, or an offset on a zero-based rail.
+     */
+    uint64_t remote_address;
 } pindown_piece;
 
 #ifdef __cplusplus
@@ -364,9 +411,7 @@ const char *pindown_version(void);
 /**
  * Opens a context over `registrar`, or with NULL over the back end that the settings choose.
  */
-int pindown_open(const char *settings,
-                 const pindown_registrar *registrar,
-                 pindown **out);
+int pindown_open(const char *settings, const pindown_registrar *registrar, pindown **out);
 
 /**
  * Opens a context over the program's own protection domain, which has to outlive it.
@@ -384,14 +429,13 @@ int pindown_open_rails(const char *settings,
                        pindown **out);
 
 /**
- * Opens a context whose 1 to 8 rails are the program's own devices.
- * `device_size` is sizeof(pindown_device).
+ * Adds a rail while other threads may use the context, and gives its number. The pools' memory is
+ * registered with it at once. `rail_size` is sizeof(*rail).
  */
-int pindown_open_devices(const char *settings,
-                         const pindown_device *devices,
-                         size_t count,
-                         size_t device_size,
-                         pindown **out);
+int pindown_add_rail(pindown *context,
+                     const pindown_rail *rail,
+                     size_t rail_size,
+                     size_t *out);
 
 /**
  * Deregisters everything, and frees the context and its pools. NULL is accepted.
@@ -432,6 +476,11 @@ int pindown_flush(pindown *context);
 int pindown_collect(pindown *context);
 
 /**
+ * Deregisters one cached region of `rail` that has no lease. ENOENT means that there is none.
+ */
+int pindown_evict(pindown *context, size_t rail);
+
+/**
  * Why this thread's last call failed: the cause and the remedy. It lasts until the next failure.
  */
 const char *pindown_last_error(void);
@@ -445,6 +494,21 @@ int pindown_pin(pindown *context,
                 size_t length,
                 uint32_t access,
                 pindown_lease *out);
+
+/**
+ * For pindown_hit.h alone: finishes a pin. `marked` is the slot that a failed hit has left marked, if any.
+ */
+int pindown_finish_pin(pindown *context,
+                       const void *address,
+                       size_t length,
+                       uint32_t access,
+                       pindown_lease *out,
+                       void *marked);
+
+/**
+ * For pindown_hit.h alone: finishes an unpin, which may have freed the lease's slot already.
+ */
+void pindown_finish_unpin(pindown *context, pindown_lease *lease, int is_freed);
 
 /**
  * Releases a lease. Releasing it again, or one whose pin failed, does nothing. Nor does releasing
@@ -589,6 +653,26 @@ int pindown_find(pindown *context,
  * Deregisters and unmaps every chunk that holds no block.
  */
 int pindown_trim(pindown *context);
+
+/**
+ * Leases a region of `rail`, for a program that keeps something for each region and nothing for
+ * each lease. The region counts these leases, so they are slower than pindown_pin's.
+ * `pinning` is PINDOWN_PIN, PINDOWN_LOOKUP, PINDOWN_PIN_UNCACHED or PINDOWN_PIN_PERSISTENT, and means
+ * what the function of that name does.
+ */
+int pindown_region_get(pindown *context,
+                       size_t rail,
+                       const void *address,
+                       size_t length,
+                       uint32_t access,
+                       uint32_t pinning,
+                       pindown_region *out);
+
+/**
+ * Releases one lease from pindown_region_get, on any thread. Call it once for each: a call too many
+ * gives EINVAL only if the region has no lease left.
+ */
+int pindown_region_put(pindown *context, uint64_t id);
 
 /**
  * Joins the job's pool called `name`, or with NULL its default one, and makes it if no live process has it.
@@ -859,3 +943,9 @@ size_t pindown_transfer_end(pindown_transfer *transfer);
 #endif  // __cplusplus
 
 #endif  /* PINDOWN_H */
+
+/* In an optimised build, a hit of pindown_pin and its pindown_unpin are inlined. */
+#if defined(__GNUC__) && defined(__OPTIMIZE__) && defined(__LP64__) && !defined(PINDOWN_NO_INLINE) && \
+    (defined(__x86_64__) || defined(__aarch64__))
+#include "pindown_hit.h"
+#endif

@@ -13,7 +13,7 @@ use pindown_hal::{Uncancellable, with_ample_stack};
 use crate::{last_error, reserve};
 
 /// About the most that opening a context, a pool or a heap takes from `malloc`.
-const BYTES_TO_OPEN: usize = 1 << 20;
+pub(crate) const BYTES_TO_OPEN: usize = 1 << 20;
 
 /// An `errno` value, whose message has been kept.
 pub(crate) struct Failure(c_int);

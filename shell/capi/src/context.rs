@@ -8,23 +8,32 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use pindown::{CacheError, Context, Error, Lease, embed};
+use pindown::{CacheError, Context, Error, Lease, Settings, Switch, embed};
+use pindown_core::unstable::HitLayout;
 
 use crate::boundary::{
     self, Outcome, call, call_for, call_to_open, failure, given, quick_call, read_sized,
 };
-use crate::devices::{self, Callbacks, DeviceSpec, Domain, RailSpec};
+use crate::devices::{self, Callbacks, Domain, RailSpec};
 use crate::pool::PoolHandle;
+use crate::reserve;
 
 /// A device or several, their registration caches, and pools of registered memory.
+#[repr(C)]
 pub(crate) struct Handle {
-    /// It borrows `context`, so it comes first and is dropped first.
-    kept: Mutex<Kept>,
-    pub(crate) context: Context,
-    /// Transfers that have not been ended.
-    pub(crate) transfers: AtomicUsize,
+    /// `pindown_hit.h` reads the first two fields, and the next two if it knows this version of them.
+    version: u64,
     /// Even, and no other handle's, although a later one may have the same address.
     pub(crate) id: u64,
+    directory: usize,
+    layout: HitLayout,
+    /// It borrows `context`, so it comes before that and is dropped first.
+    kept: Mutex<Kept>,
+    pub(crate) context: Context,
+    /// The setting, for rails that are added.
+    fork_support: Switch,
+    /// Transfers that have not been ended.
+    pub(crate) transfers: AtomicUsize,
     /// `context` has been moved out, and may call the program's allocator or registrar as it goes.
     /// Relaxed: only the closing thread is still calling.
     is_closing: AtomicBool,
@@ -33,7 +42,7 @@ pub(crate) struct Handle {
 /// What C names by a number or a pointer.
 #[derive(Default)]
 pub(crate) struct Kept {
-    /// The leases that have no slot.
+    /// The leases that could not be turned into numbers.
     pub(crate) leases: BTreeMap<u64, Lease<'static>>,
     pub(crate) last_lease: u64,
     pub(crate) pools: BTreeMap<String, Box<PoolHandle>>,
@@ -64,12 +73,18 @@ impl Drop for Freed {
     }
 }
 
-fn opened(context: Result<Context, Error>) -> Outcome<*mut Handle> {
+fn opened(settings: &Settings, context: Result<Context, Error>) -> Outcome<*mut Handle> {
     /// Relaxed: it guards no memory.
     static NEXT_ID: AtomicU64 = AtomicU64::new(2);
+    let context = context?;
+    let (layout, directory) = embed::hit_layout(&context);
     Ok(Box::into_raw(Box::new(Handle {
+        version: HitLayout::VERSION.into(),
+        directory,
+        layout,
         kept: Mutex::default(),
-        context: context?,
+        context,
+        fork_support: settings.fork_support,
         transfers: 0.into(),
         id: NEXT_ID.fetch_add(2, Relaxed),
         is_closing: false.into(),
@@ -86,10 +101,13 @@ unsafe extern "C" fn pindown_open(
     call_to_open(out, || {
         // SAFETY: the contract.
         let settings = unsafe { boundary::settings(settings) }?;
-        opened(match registrar {
-            Some(callbacks) => Context::with_device(callbacks.device()?, &settings),
-            None => Context::open(&settings),
-        })
+        opened(
+            &settings,
+            match registrar {
+                Some(callbacks) => Context::with_device(callbacks.device()?, &settings),
+                None => Context::open(&settings),
+            },
+        )
     })
 }
 
@@ -103,7 +121,10 @@ unsafe extern "C" fn pindown_open_verbs(
     // SAFETY: the contract.
     call_to_open(out, || unsafe {
         let settings = boundary::settings(settings)?;
-        opened(Context::with_device(devices::adopted(domain, &settings)?, &settings))
+        opened(
+            &settings,
+            Context::with_device(devices::adopted(domain, settings.fork_support)?, &settings),
+        )
     })
 }
 
@@ -119,44 +140,40 @@ unsafe extern "C" fn pindown_open_rails(
 ) -> c_int {
     // SAFETY: the contract.
     call_to_open(out, || unsafe {
-        require_rails(rails, count)?;
+        if rails.is_null() || !(1..=8).contains(&count) {
+            return Err(failure(
+                libc::EINVAL,
+                "there must be 1 to 8 rails; check the array and its length",
+            ));
+        }
         let settings = boundary::settings(settings)?;
         let rail = |index: usize| {
             read_sized(rails.byte_add(index * rail_size), rail_size, RailSpec::FIRST_SIZE)?
-                .rail(&settings)
+                .rail(settings.fork_support)
         };
-        opened(Context::with_rails((0..count).map(rail).collect::<Outcome<Vec<_>>>()?, &settings))
+        opened(
+            &settings,
+            Context::with_rails((0..count).map(rail).collect::<Outcome<Vec<_>>>()?, &settings),
+        )
     })
 }
 
-fn require_rails<T>(array: *const T, count: usize) -> Outcome {
-    match !array.is_null() && (1..=8).contains(&count) {
-        true => Ok(()),
-        false => {
-            Err(failure(libc::EINVAL, "there must be 1 to 8 rails; check the array and its length"))
-        }
-    }
-}
-
-/// Opens a context whose 1 to 8 rails are the program's own devices.
-/// `device_size` is sizeof(pindown_device).
+/// Adds a rail while other threads may use the context, and gives its number. The pools' memory is
+/// registered with it at once. `rail_size` is sizeof(*rail).
 #[unsafe(no_mangle)]
-unsafe extern "C" fn pindown_open_devices(
-    settings: *const c_char,
-    devices: *const DeviceSpec,
-    count: usize,
-    device_size: usize,
-    out: Option<&mut MaybeUninit<*mut Handle>>,
+unsafe extern "C" fn pindown_add_rail(
+    context: Option<&Handle>,
+    rail: *const RailSpec,
+    rail_size: usize,
+    out: Option<&mut MaybeUninit<usize>>,
 ) -> c_int {
     // SAFETY: the contract.
     call_to_open(out, || unsafe {
-        require_rails(devices, count)?;
-        let settings = boundary::settings(settings)?;
-        let device = |index: usize| {
-            read_sized(devices.byte_add(index * device_size), device_size, DeviceSpec::FIRST_SIZE)?
-                .device()
-        };
-        opened(Context::with_rails((0..count).map(device).collect::<Outcome<Vec<_>>>()?, &settings))
+        let handle = given(context, "the context")?;
+        given((!rail.is_null()).then_some(()), "the rail")?;
+        reserve::require(boundary::BYTES_TO_OPEN)?;
+        let rail = read_sized(rail, rail_size, RailSpec::FIRST_SIZE)?.rail(handle.fork_support)?;
+        Ok(handle.context.add_rail(rail)?)
     })
 }
 
@@ -173,10 +190,7 @@ unsafe extern "C" fn pindown_close(context: *mut Handle) -> c_int {
             return Ok(());
         };
         // Acquire: pairs with the end of a transfer.
-        if handle.transfers.load(Acquire) != 0
-            || !handle.kept()?.leases.is_empty()
-            || embed::is_in_use(&handle.context)
-        {
+        if handle.transfers.load(Acquire) != 0 || embed::is_in_use(&handle.context) {
             return Err(failure(
                 libc::EBUSY,
                 "the context still has leases, transfers or registered heaps; end them, and close it again",
@@ -240,4 +254,13 @@ extern "C" fn pindown_flush(context: Option<&Handle>) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn pindown_collect(context: Option<&Handle>) -> c_int {
     call(|| Ok(context_of(context)?.collect().map(drop)?))
+}
+
+/// Deregisters one cached region of `rail` that has no lease. ENOENT means that there is none.
+#[unsafe(no_mangle)]
+extern "C" fn pindown_evict(context: Option<&Handle>, rail: usize) -> c_int {
+    call(|| match context_of(context)?.evict(rail)? {
+        true => Ok(()),
+        false => Err(failure(libc::ENOENT, "no cached region is idle; unpin something")),
+    })
 }

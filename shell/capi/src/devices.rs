@@ -4,12 +4,14 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use pindown::{Access, Device, DeviceError, DeviceLimits, DmaBuf, Rail, Registrar, Settings, Span};
+use pindown::{
+    Access, Device, DeviceError, DeviceLimits, DmaBuf, Fabric, Rail, Registrar, Span, Switch,
+};
 
-use crate::boundary::{Outcome, failure, given};
+use crate::boundary::{Outcome, failure, given, read_sized};
 
 /// What a transfer needs in order to name a region. For verbs, `handle` is the `ibv_mr`. For
-/// io_uring, both keys are the buffer's index.
+/// libfabric, `lkey` is the descriptor and `handle` the `fid_mr`. For io_uring, both keys are the buffer's index.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Keys {
@@ -169,12 +171,10 @@ pub(crate) struct Domain;
 /// # Safety
 /// `domain` is null, or an `ibv_pd` that outlives the device.
 #[cfg_attr(not(feature = "verbs"), expect(unused_variables, reason = "it can only refuse"))]
-pub(crate) unsafe fn adopted(domain: *mut Domain, settings: &Settings) -> Outcome<Device> {
+pub(crate) unsafe fn adopted(domain: *mut Domain, fork_support: Switch) -> Outcome<Device> {
     #[cfg(feature = "verbs")]
     // SAFETY: the caller's promise.
-    return Ok(Device::Verbs(unsafe {
-        pindown::Verbs::adopt(domain.cast(), settings.fork_support)
-    }?));
+    return Ok(Device::Verbs(unsafe { pindown::Verbs::adopt(domain.cast(), fork_support) }?));
     #[cfg(not(feature = "verbs"))]
     Err(failure(
         libc::ENOTSUP,
@@ -190,7 +190,8 @@ pub(crate) fn domain_of(device: Option<&Device>) -> Outcome<*mut Domain> {
     }
 }
 
-/// One way out of the host. Start from zeros. With neither a domain nor a registrar, it needs no key.
+/// One way out of the host. Start from zeros, and give one of `domain`, `registrar`, `device` and
+/// `fabric_domain`. With none, it needs no key.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct RailSpec {
@@ -205,7 +206,25 @@ pub(crate) struct RailSpec {
     max_piece: u32,
     /// It has to be 0.
     reserved: u32,
+    device: *const DeviceSpec,
+    /// sizeof(*device).
+    device_size: usize,
+    /// A domain of libfabric, which has to outlive the context and allow fi_mr_reg and fi_close on every
+    /// thread that uses it, and the info that it was opened with.
+    fabric_domain: *mut FabricDomain,
+    fabric_info: *const FabricInfo,
+    /// What each region is bound to, if the provider has FI_MR_ENDPOINT.
+    fabric_endpoint: *mut FabricEndpoint,
+    /// Not 0 if a peer names a byte by its offset in the region. For libfabric, the info says so.
+    is_zero_based: u64,
 }
+
+/// libfabric's `fid_domain`.
+pub(crate) struct FabricDomain;
+/// libfabric's `fi_info`.
+pub(crate) struct FabricInfo;
+/// libfabric's `fid_ep`.
+pub(crate) struct FabricEndpoint;
 
 impl RailSpec {
     /// Its size in version 1.0.
@@ -213,25 +232,41 @@ impl RailSpec {
 
     /// # Safety
     /// Its pointers keep the contract.
-    pub(crate) unsafe fn rail(&self, settings: &Settings) -> Outcome<Rail> {
+    pub(crate) unsafe fn rail(&self, fork_support: Switch) -> Outcome<Rail> {
         if self.reserved != 0 {
             return Err(failure(libc::EINVAL, "a rail's reserved field is set; start from zeros"));
         }
+        let given = [
+            self.domain.addr(),
+            self.registrar.addr(),
+            self.device.addr(),
+            self.fabric_domain.addr(),
+        ];
         // SAFETY: the caller's promise.
         let mut rail = unsafe {
-            match (self.domain.is_null(), self.registrar.as_ref()) {
-                (true, None) => Rail::keyless(0),
-                (true, Some(callbacks)) => callbacks.device()?.into(),
-                (false, None) => adopted(self.domain, settings)?.into(),
-                (false, Some(_)) => {
+            match given.map(|address| address != 0) {
+                [false, false, false, false] => Rail::keyless(0),
+                [true, false, false, false] => adopted(self.domain, fork_support)?.into(),
+                [false, true, false, false] => (*self.registrar).device()?.into(),
+                [false, false, true, false] => {
+                    read_sized(self.device, self.device_size, DeviceSpec::FIRST_SIZE)?
+                        .device()?
+                        .into()
+                }
+                [false, false, false, true] => {
+                    let (info, endpoint) = (self.fabric_info.cast(), self.fabric_endpoint.cast());
+                    Device::Fabric(Fabric::adopt(self.fabric_domain.cast(), info, endpoint)?).into()
+                }
+                _ => {
                     return Err(failure(
                         libc::EINVAL,
-                        "a rail has both a domain and a registrar; give one",
+                        "a rail has more than one of a domain, a registrar and a device; give one",
                     ));
                 }
             }
         };
         let link = &mut rail.link;
+        link.is_zero_based |= self.is_zero_based != 0;
         let fields = [
             (&mut link.bandwidth, self.bandwidth),
             (&mut link.min_piece, self.min_piece),

@@ -130,6 +130,38 @@ extern "C" fn pindown_pin(
     pin_slowly(context, address, length, access, out, retry)
 }
 
+/// For pindown_hit.h alone: finishes a pin. `marked` is the slot that a failed hit has left marked, if any.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pindown_finish_pin(
+    context: Option<&Handle>,
+    address: *const c_void,
+    length: usize,
+    access: u32,
+    out: Option<&mut MaybeUninit<Ticket>>,
+    marked: *mut c_void,
+) -> c_int {
+    if marked.is_null() {
+        return pindown_pin(context, address, length, access, out);
+    }
+    // SAFETY: a `Retry` is a pointer to that slot.
+    pin_slowly(context, address, length, access, out, unsafe {
+        mem::transmute::<*mut c_void, Retry<'_>>(marked)
+    })
+}
+
+/// For pindown_hit.h alone: finishes an unpin, which may have freed the lease's slot already.
+#[unsafe(no_mangle)]
+extern "C" fn pindown_finish_unpin(
+    context: Option<&Handle>,
+    lease: Option<&mut Ticket>,
+    is_freed: c_int,
+) {
+    match (context, lease) {
+        (Some(handle), Some(lease)) if is_freed != 0 => finish_unpin(handle, lease),
+        (_, lease) => pindown_unpin(context, lease),
+    }
+}
+
 /// The slow half of `pindown_pin`. It has the same calling convention, so that it can be jumped to.
 #[inline(never)]
 extern "C" fn pin_slowly(
@@ -169,7 +201,8 @@ extern "C" fn pindown_unpin(context: Option<&Handle>, lease: Option<&mut Ticket>
 extern "C" fn finish_unpin(handle: &Handle, lease: &mut Ticket) {
     lease.internal[0] = 0;
     call(|| {
-        embed::release_slow(&handle.context, lease.raw());
+        // SAFETY: the callers have left it unfinished, and it has just lost its owner.
+        unsafe { embed::release_slow(&handle.context, lease.raw()) };
         Ok(())
     });
 }

@@ -14,6 +14,7 @@ mod last_error;
 mod lease;
 mod logging;
 mod pool;
+mod region;
 mod reserve;
 mod shared;
 mod statistics;

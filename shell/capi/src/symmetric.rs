@@ -88,7 +88,7 @@ impl Exchange for ExchangeSpec {
 pub(crate) struct Reach {
     /// For loads and stores, or NULL if that PE is not attached.
     local: *mut c_void,
-    /// For RDMA, if that PE has a key. For one that is attached, this PE needs a key too.
+    /// For RDMA, if that PE has a key: virtual, or an offset if its rails are zero-based. For one that is attached, this PE needs a key too.
     address: u64,
     /// One for each of that PE's rails. They last until the heap is registered again or closed.
     rkeys: *const u64,

@@ -32,6 +32,8 @@ pub(crate) struct Piece {
     /// 0 if the rail needs none.
     has_keys: u32,
     keys: Keys,
+    /// The address that a peer uses with the rkey: virtual, or an offset on a zero-based rail.
+    remote_address: u64,
 }
 
 fn started(
@@ -124,6 +126,7 @@ unsafe extern "C" fn pindown_transfer_next(
             length,
             has_keys: key.is_some().into(),
             keys: key.map_or(Keys::NONE, Into::into),
+            remote_address: piece.map_or(0, |it| it.remote_address),
         })
     };
     // SAFETY: the contract.

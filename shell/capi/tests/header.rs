@@ -18,11 +18,15 @@ fn the_header_is_current() {
     // Rust shares a handle by a constant reference, which would mean "unchanged" in C.
     for handle in ["pindown", "pindown_pool", "pindown_shared", "pindown_symmetric"] {
         header = header.replace(&format!("const struct {handle} *"), &format!("struct {handle} *"));
+        header = header.replace(&format!("const {handle} *"), &format!("{handle} *"));
     }
     let header = header
         .replace("struct pindown", "pindown")
         .replace("typedef pindown", "typedef struct pindown");
-    let header = header.replace(" ibv_pd *", " struct ibv_pd *").replace("struct struct", "struct");
+    let foreign = ["ibv_pd", "fi_info", "fid_domain", "fid_ep"].iter();
+    let header = foreign
+        .fold(header, |all, it| all.replace(&format!(" {it} *"), &format!(" struct {it} *")));
+    let header = header.replace("struct struct", "struct");
     if env::var_os("UPDATE_HEADER").is_some() {
         fs::write("include/pindown.h", &header).unwrap();
     }

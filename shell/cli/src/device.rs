@@ -11,10 +11,10 @@ use pindown_hal::{Endpoint, Loopback};
 #[derive(clap::Args)]
 #[group(skip)]
 pub(crate) struct Options {
-    /// What registers memory: auto, verbs, io_uring or mlock.
+    /// What registers memory: auto, verbs, io_uring, mlock or libfabric.
     #[arg(long)]
     backend: Option<Backend>,
-    /// The RDMA device, such as mlx5_0 or mlx5_0:1, or several with commas [default: the first that is active].
+    /// The RDMA device, such as mlx5_0 or mlx5_0:1, or libfabric's provider, such as tcp; several with commas [default: the first that is active].
     #[arg(long)]
     device: Option<String>,
     /// What notices released memory: auto, fastest, layered, userfaultfd, hooks, both, manual or none.
@@ -63,6 +63,9 @@ pub(crate) fn describe(context: &Context) -> String {
             let ports: Vec<_> = context.devices().filter_map(port).collect();
             format!("verbs on {}, RDMA writes between two queue pairs", ports.join(" and "))
         }
+        Device::Fabric(fabric) => {
+            format!("libfabric on {}, RDMA writes between two endpoints", fabric.name())
+        }
         Device::IoUring(_) => "io_uring, fixed writes and reads".into(),
         other => format!("{}, copies by the processor", other.backend()),
     }
@@ -78,8 +81,8 @@ pub(crate) unsafe fn copy(
     to: &Lease<'_>,
 ) -> anyhow::Result<()> {
     let len = from.len().min(to.len());
-    let [from, to] =
-        [from, to].map(|lease| Endpoint { address: lease.address(), keys: lease.keys() });
+    let from = Endpoint { address: from.address(), keys: from.keys() };
+    let to = loopback.target(to.address(), to.keys(), to.region());
     // SAFETY: the caller's promise.
     unsafe { loopback.copy(from, to, len) }.with_context(|| format!("cannot copy {len} bytes"))
 }

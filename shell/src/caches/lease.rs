@@ -120,14 +120,15 @@ impl<'c> Lease<'c> {
     }
 
     #[inline(always)]
-    pub(crate) fn into_raw(self) -> Result<RawLease, Self> {
+    pub(crate) fn into_raw(self, reader: Reader) -> Result<RawLease, Self> {
         if self.is_tracked {
             return Err(self);
         }
         let mut this = ManuallyDrop::new(self);
         // SAFETY: `this` is never dropped, and its `inner` is not used again.
         let inner = unsafe { ManuallyDrop::take(&mut this.inner) };
-        hit::into_raw(inner).map_err(|inner| Self { inner: ManuallyDrop::new(inner), ..*this })
+        hit::into_raw(reader, inner)
+            .map_err(|inner| Self { inner: ManuallyDrop::new(inner), ..*this })
     }
 
     /// Frees it from the borrow of its context, or of its block.

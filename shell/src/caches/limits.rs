@@ -66,8 +66,8 @@ pub(super) fn fork_hazard(device: &Device) -> Option<String> {
 ///
 /// On the kernels in question only verbs is known to take shared pages. They also have to be hidden
 /// from children, which costs nothing only where a child lacks the pools' memory anyway.
-pub(super) fn needs_shared_pages(devices: &[Device]) -> bool {
-    devices.iter().all(|device| device.backend() == "verbs")
+pub(super) fn needs_shared_pages<'d>(mut devices: impl Iterator<Item = &'d Device>) -> bool {
+    devices.all(|device| device.backend() == "verbs")
         && !host::copies_pinned_pages_on_fork()
         && host::mprotect_moves_pinned_pages()
 }

@@ -1,6 +1,7 @@
 //! One context's registration caches: one for each rail, under one monitor and one budget.
 #![allow(unsafe_code, reason = "the caches borrow from the set that holds them")]
 
+mod append_only;
 mod fork;
 mod lease;
 mod leased;
@@ -8,6 +9,7 @@ mod limits;
 mod registration;
 mod user;
 
+pub(crate) use append_only::AppendOnly;
 pub(crate) use lease::CoreLease;
 pub use lease::{Lease, OwnedLease};
 pub(crate) use limits::config;
@@ -16,8 +18,8 @@ pub(crate) use user::User;
 
 use std::cell::UnsafeCell;
 use std::fmt::Debug;
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex};
 
 use pindown_core::cache::{self, Budget, Host};
 use pindown_core::unstable::{Explain, collect_invalidated, evict_for, pin_owned};
@@ -44,7 +46,7 @@ pub(crate) trait OwnedMemory: Debug + Send + Sync {
 /// The caches, and everything that they borrow. Only a [`User`] lends it out.
 #[derive(Debug)]
 pub(crate) struct Caches {
-    /// Written only by [`User::open`] and by the drop of the last user, when nothing else has it.
+    /// Replaced only by the drop of the last user, when nothing else has it.
     open: UnsafeCell<Open>,
     users: AtomicUsize,
     /// The users that are a [`Registration`]. Each is counted here for a moment longer than there.
@@ -53,8 +55,10 @@ pub(crate) struct Caches {
     pub(crate) monitors: Monitors,
     vendors: Vendors,
     pub(crate) profile: Option<Arc<Profile>>,
-    /// The profile as each rail sees it.
+    /// The profile as each rail would see it.
     observers: Vec<RailProfile>,
+    /// Whether a peer names the bytes of each rail's regions by their offsets.
+    zero_based: AppendOnly<bool>,
     pub(crate) budget: Budget,
     pub(crate) process: &'static Process,
     pub(crate) fallbacks: Arc<Fallbacks>,
@@ -73,12 +77,11 @@ unsafe impl Sync for Caches {}
 /// The fields are dropped in this order, since each borrows the next.
 #[derive(Debug, Default)]
 struct Open {
-    before_fork: Vec<BeforeFork>,
-    /// What lets the hooks and the userfaultfd reach the caches.
-    subscriptions: Vec<Subscription>,
+    /// What lets a fork's handler, the hooks and the userfaultfd reach the caches.
+    borrowers: Mutex<Vec<(BeforeFork, Option<Subscription>)>>,
     /// One for each rail that has a device.
-    caches: Vec<Cache>,
-    storage: Vec<ZeroedPages>,
+    caches: AppendOnly<Cache>,
+    storage: Mutex<Vec<ZeroedPages>>,
 }
 
 impl Caches {
@@ -86,17 +89,25 @@ impl Caches {
     #[inline]
     pub(crate) fn all(&self) -> &[Cache] {
         // SAFETY: see the field.
-        unsafe { &(*self.open.get()).caches }
+        unsafe { (*self.open.get()).caches.as_slice() }
     }
 
-    /// Registers memory of pindown's own with every rail. After a failure, revoke it.
+    pub(crate) fn is_zero_based(&self, rail: usize) -> bool {
+        self.zero_based.as_slice().get(rail) == Some(&true)
+    }
+
+    /// Registers memory of pindown's own with one rail, if there is that rail.
     pub(crate) fn pin_owned(
         &self,
+        rail: usize,
         span: Span,
         access: Access,
         widens_rights: bool,
-    ) -> Result<Vec<Keys>, CacheError> {
-        self.all().iter().map(|it| Ok(pin_owned(it, span, access, widens_rights)?.key())).collect()
+    ) -> Result<Option<Keys>, CacheError> {
+        self.all()
+            .get(rail)
+            .map(|it| Ok(pin_owned(it, span, access, widens_rights)?.key()))
+            .transpose()
     }
 
     /// Does `work` with every cache, even after a failure, and returns the first failure.

@@ -14,6 +14,7 @@ use crate::{Access, Error, Keys, Span};
 pub(crate) struct Registration {
     caches: User,
     span: Span,
+    access: Access,
     /// For each rail.
     pub(crate) keys: Vec<Keys>,
     /// Last, so that the caches count as having a registration until its user has gone.
@@ -50,9 +51,23 @@ impl Registration {
         caches.registrations.fetch_add(1, Relaxed);
         let _counted = Counted(Arc::clone(&caches.registrations));
         // Made first, so that a failure rolls the other rails back.
-        let mut registration = Self { caches: caches.clone(), span, keys: Vec::new(), _counted };
-        registration.keys = caches.pin_owned(span, access | Access::LOCAL_WRITE, false)?;
+        let mut registration =
+            Self { caches: caches.clone(), span, access, keys: Vec::new(), _counted };
+        registration.add_new_rails()?;
         Ok(registration)
+    }
+
+    /// Registers it with each rail for which it has no key yet.
+    pub(crate) fn add_new_rails(&mut self) -> Result<(), Error> {
+        let access = self.access | Access::LOCAL_WRITE;
+        while let Some(keys) = self.caches.pin_owned(self.keys.len(), self.span, access, false)? {
+            self.keys.push(keys);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn is_zero_based(&self) -> bool {
+        self.caches.is_zero_based(0)
     }
 
     pub(crate) fn is_with(&self, caches: &User) -> bool {

@@ -1,15 +1,16 @@
 //! Opening the caches, counting who uses them, and closing them after the last.
 
 use std::ops::Deref;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use pindown_core::cache::{Budget, Config, Environment};
+use pindown_core::rails::{Link, MAX_RAILS};
 use pindown_core::unstable::{set_inspector, set_observer};
-use pindown_hal::{BeforeFork, InChild, Process, ZeroedPages, error};
+use pindown_hal::{BeforeFork, InChild, Process, ZeroedPages, error, locked, may_cache};
 
-use super::{Cache, Caches, LeasedRanges, Open, OwnedMemory, fork, limits};
+use super::{AppendOnly, Cache, Caches, LeasedRanges, Open, OwnedMemory, fork, limits};
 use crate::device_memory::Vendors;
 use crate::diagnostics::Fallbacks;
 use crate::monitor::Monitors;
@@ -32,26 +33,26 @@ unsafe impl Sync for User {}
 impl User {
     /// Makes a cache for each device. They have the first one's page size, and share its budget.
     pub(crate) fn open(
-        (devices, configs): (Vec<Device>, Vec<Config>),
+        rails: Vec<(Device, Link, Config)>,
         (monitors, vendors, profile): (Monitors, Vendors, Option<Profile>),
         owned: Arc<dyn OwnedMemory>,
         fallbacks: Arc<Fallbacks>,
         checks_leases: bool,
     ) -> Result<Self, Error> {
-        let common = configs[0];
-        let fork_hazard = devices.iter().find_map(limits::fork_hazard);
+        let (common, devices) = (rails[0].2, rails.iter().map(|(device, ..)| device));
+        let fork_hazard = devices.clone().find_map(limits::fork_hazard);
         if let Some(reason) = &fork_hazard {
             fallbacks.report(error!(Unavailable, "a fork will invalidate every region: {reason}"));
         }
         let profile = profile.map(Arc::new);
-        let observers =
-            (0..devices.len()).filter_map(|rail| Some(RailProfile(profile.clone()?, rail)));
+        let observers = (0..MAX_RAILS).filter_map(|rail| Some(RailProfile(profile.clone()?, rail)));
         let caches = Arc::new(Caches {
             observers: observers.collect(),
             profile,
             open: Open::default().into(),
             users: 1.into(),
             registrations: Arc::default(),
+            zero_based: AppendOnly::default(),
             owned,
             monitors,
             vendors,
@@ -61,44 +62,67 @@ impl User {
             leased: checks_leases.then(LeasedRanges::default),
             page_size: common.page_size,
             needs_fork_protection: fork_hazard.is_some(),
-            needs_shared_pages: limits::needs_shared_pages(&devices),
+            needs_shared_pages: limits::needs_shared_pages(devices),
         });
-        // SAFETY: only the caches get this. They are dropped before the last `Arc` is: by the last
-        // user, or here after a failure.
-        let lent: &'static Caches = unsafe { &*Arc::as_ptr(&caches) };
+        // After a failure, its drop closes the caches that have been made.
+        let mut user = Self { first: NonNull::dangling(), caches };
+        rails.into_iter().try_for_each(|(device, link, config)| user.add(device, link, config))?;
+        user.first = NonNull::from(&user.all()[0]);
+        Ok(user)
+    }
+
+    /// Makes the cache of one more rail. One thread at a time calls it.
+    pub(crate) fn add(&self, device: Device, link: Link, mut config: Config) -> Result<(), Error> {
+        // SAFETY: only the caches and their borrowers get these, and the last user drops them all.
+        let (lent, open): (&'static Caches, &Open) =
+            unsafe { (&*Arc::as_ptr(&self.caches), &*self.open.get()) };
         let mut environment = Environment::BARE;
         (environment.journal, environment.monitor) = (lent.process.journal(), &lent.monitors);
         (environment.host, environment.budget) = (lent, Some(&lent.budget));
         environment.device_memory = Some(&lent.vendors);
         set_inspector(&mut environment, &lent.monitors);
+        lent.observers
+            .get(self.all().len())
+            .inspect(|&observer| set_observer(&mut environment, observer));
 
-        let mut open = Open::default();
-        for (rail, (device, mut config)) in devices.into_iter().zip(configs).enumerate() {
-            lent.observers.get(rail).inspect(|&observer| set_observer(&mut environment, observer));
-            config.fork_invalidates = lent.needs_fork_protection;
-            // SAFETY: `Open` drops the pages after the caches.
-            let storage =
-                unsafe { ZeroedPages::new(config.storage_bytes::<Keys>(), InChild::Copied) };
-            let (pages, storage) = storage.map_err(|cause| {
-                let error = Error::from(cause).with_context("no room for the cache's metadata");
-                error.with_remedy("lower max_regions")
-            })?;
-            open.storage.push(pages);
-            open.caches.push(Cache::new(device, config, environment, storage)?);
+        let fork_hazard = limits::fork_hazard(&device).filter(|_| !lent.needs_fork_protection);
+        if let Some(reason) = &fork_hazard {
+            lent.fallbacks.report(error!(
+                Unavailable,
+                "a fork will invalidate a new rail's regions: {reason}"
+            ));
         }
-        if let Some(tracker) = lent.monitors.tracker() {
-            // SAFETY: the vector never grows again, and `Open` drops the subscriptions first.
-            open.subscriptions
-                .extend(open.caches.iter().map(|it| unsafe { tracker.subscribe(it) }));
+        if may_cache(&device) {
+            lent.fallbacks.report(error!(
+                Unavailable,
+                "libfabric's own cache may answer with a key for pages that are gone",
+                "set FI_MR_CACHE_MAX_COUNT=0"
+            ));
         }
-        for cache in &open.caches {
-            // SAFETY: as for the subscriptions.
-            let (cache, is_lost) = (unsafe { &*ptr::from_ref(cache) }, lent.needs_fork_protection);
-            open.before_fork.push(BeforeFork::new(move || fork::prepare(cache, is_lost))?);
-        }
-        // SAFETY: nobody has asked for the caches yet. The monitors reach them by subscription.
-        unsafe { *caches.open.get() = open };
-        Ok(Self { first: NonNull::from(&caches.all()[0]), caches })
+        let is_lost = lent.needs_fork_protection || fork_hazard.is_some();
+        config.fork_invalidates = is_lost;
+        // SAFETY: the pages are dropped after the cache, here or by `Open`.
+        let storage = unsafe { ZeroedPages::new(config.storage_bytes::<Keys>(), InChild::Copied) };
+        let (pages, storage) = storage.map_err(|cause| {
+            let error = Error::from(cause).with_context("no room for the cache's metadata");
+            error.with_remedy("lower max_regions")
+        })?;
+        let cache = Cache::new(device, config, environment, storage)?;
+        // It can fail, so it comes before the cache is in place, and does nothing until then.
+        let rail = self.all().len();
+        let prepare =
+            move || _ = lent.all().get(rail).inspect(|cache| fork::prepare(cache, is_lost));
+        let (before_fork, mut subscription) = (BeforeFork::new(prepare)?, None);
+
+        locked(&open.storage).push(pages);
+        lent.zero_based.push(link.is_zero_based, |_| ());
+        open.caches.push(cache, |cache| {
+            // SAFETY: the cache never moves, and `Open` drops the subscription first.
+            subscription =
+                lent.monitors.tracker().map(|tracker| unsafe { tracker.subscribe(cache) });
+        });
+        locked(&open.borrowers).push((before_fork, subscription));
+        Ok(())
     }
 
     /// The first rail's cache.
@@ -145,7 +169,10 @@ impl Drop for User {
             return;
         }
         self.owned.shut_down(self);
-        // SAFETY: every borrow of the caches came from a user, and none is left.
+        // A fork's handler may still be reading the list. In a child, a thread that is gone may hold the lock.
+        // SAFETY: nothing replaces it before the next step.
+        let _ = unsafe { &(*self.open.get()).borrowers }.try_lock().map(|mut it| it.clear());
+        // SAFETY: every other borrow of the caches came from a user, and none is left.
         let open = std::mem::take(unsafe { &mut *self.open.get() });
         // In a forked child, even closing a device could undo the parent's registrations.
         if self.process.is_inherited() {

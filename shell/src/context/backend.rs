@@ -2,7 +2,9 @@
 
 use pindown_core::rails::MAX_RAILS;
 use pindown_core::{Access, Registrar};
-use pindown_hal::{Device, Error, ErrorKind, FixedBuffers, Mlock, enable_on_demand, error};
+use pindown_hal::{
+    Device, Error, ErrorKind, FixedBuffers, Mlock, enable_on_demand, error, open_fabric,
+};
 
 use crate::diagnostics::Fallbacks;
 use crate::settings::{Backend, Settings};
@@ -22,6 +24,8 @@ pub(crate) fn open(settings: &Settings, fallbacks: &Fallbacks) -> Result<Vec<Dev
     let verbs = |settings| verbs(settings, count);
     match (settings.backend, &settings.device) {
         (Backend::Verbs, _) | (Backend::Auto, Some(_)) => verbs(settings),
+        (Backend::Libfabric, Some(names)) => names.split(',').map(|it| open_fabric(Some(it.trim()))).collect(),
+        (Backend::Libfabric, None) => (0..count).map(|_| open_fabric(None)).collect(),
         (backend, Some(device)) => Err(error!(
             InvalidInput,
             "device {device:?} is an RDMA device, but backend is {backend}", "drop one of the two"

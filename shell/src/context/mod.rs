@@ -11,7 +11,7 @@ pub use rails::Rail;
 pub use statistics::Statistics;
 
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use log::Level;
@@ -19,7 +19,7 @@ use pindown_core::rails::Network;
 use pindown_core::unstable::{Roughly, batch_error};
 use pindown_hal::{MemoryLimits, error, with_ample_stack};
 
-use crate::caches::{self, Cache, User};
+use crate::caches::{self, AppendOnly, Cache, User};
 use crate::device_memory::Vendors;
 use crate::diagnostics::Fallbacks;
 use crate::monitor::Monitors;
@@ -30,6 +30,7 @@ use crate::{
     Switch, readers,
 };
 use outlets::Subscription;
+use rails::Blueprint;
 use reporter::Reporter;
 
 /// A device, its registration cache and its pools of registered memory, for any number of threads.
@@ -60,8 +61,10 @@ use reporter::Reporter;
 pub struct Context {
     pools: Arc<Pools>,
     pub(crate) caches: User,
-    /// With a monitor, and once it has been lost.
-    networks: Box<[Network; 2]>,
+    /// With a monitor, and once it has been lost. Each added rail adds a pair, and the last counts.
+    networks: AppendOnly<[Network; 2]>,
+    /// What it takes to add a rail.
+    blueprint: Box<Mutex<Blueprint>>,
     opened: Instant,
     subscription: Option<Subscription>,
 }
@@ -125,7 +128,8 @@ impl Context {
         let mut policy = *unmonitored.policy();
         (policy.leave_pinned, policy.leave_pinned_pipeline) =
             monitors.what_stays(settings, needs_monitor);
-        let networks = Box::new([Network::new(&links, policy)?, unmonitored]);
+        let networks = AppendOnly::default();
+        networks.push([Network::new(&links, policy)?, unmonitored], |_| ());
         // Without a monitor the cache keeps nothing anyway, and counts the reason.
         let leaves_pinned = settings.leave_pinned != Switch::Off && !policy.leave_pinned_pipeline;
         configs.iter_mut().for_each(|config| config.leave_pinned = leaves_pinned);
@@ -136,14 +140,16 @@ impl Context {
             .then(|| Profile::new(leaves_pinned, has_monitor, Arc::clone(&fallbacks)));
         let pools = Arc::new(Pools::new(settings, cgroup, &fallbacks));
         let caches = User::open(
-            (devices, configs),
+            devices.into_iter().zip(&links).zip(configs).map(|((a, &b), c)| (a, b, c)).collect(),
             (monitors, vendors, profile),
             pools.clone(),
             fallbacks,
             settings.check_leases,
         )?;
+        let blueprint =
+            Box::new(Mutex::new(Blueprint { settings: settings.clone(), links, leaves_pinned }));
         let mut context =
-            Self { pools, caches, networks, opened: Instant::now(), subscription: None };
+            Self { pools, caches, networks, blueprint, opened: Instant::now(), subscription: None };
         context.subscription = Subscription::new(&context.reporter(), settings)?;
         Ok(context)
     }
@@ -275,12 +281,8 @@ impl Context {
         len: usize,
         access: Access,
     ) -> Result<Lease<'_>, CacheError> {
-        let cache = self.caches.all().get(rail);
-        let cache = cache.ok_or(CacheError::Config(
-            "no rail with a device has that number; they count from 0",
-        ))?;
-        let lease =
-            cache.pin_dmabuf(DmaBuf::new(dmabuf.as_raw_fd(), offset), address, len, access)?;
+        let dmabuf = DmaBuf::new(dmabuf.as_raw_fd(), offset);
+        let lease = self.cache_of(rail)?.pin_dmabuf(dmabuf, address, len, access)?;
         Ok(Lease::new(lease, &self.caches, Request::new(address, len, access)))
     }
 
@@ -313,6 +315,18 @@ impl Context {
     /// Misses do this too. It also finds the regions of freed device memory and of changed files.
     pub fn collect(&self) -> Result<usize, CacheError> {
         self.caches.all().iter().map(Cache::collect).sum()
+    }
+
+    /// Deregisters one cached region of `rail` that has no lease, and returns whether there was one.
+    pub fn evict(&self, rail: usize) -> Result<bool, CacheError> {
+        self.cache_of(rail)?.evict()
+    }
+
+    #[inline]
+    pub(crate) fn cache_of(&self, rail: usize) -> Result<&Cache, CacheError> {
+        let missing =
+            CacheError::Config("no rail with a device has that number; they count from 0");
+        self.caches.all().get(rail).ok_or(missing)
     }
 
     /// The counters, the monitor and the fallbacks.

@@ -4,17 +4,17 @@ use std::cell::Cell;
 
 use pindown_core::cache::Reader;
 use pindown_core::rails::{self, Link, Network, Policy, Rails};
-use pindown_hal::FutexLock;
+use pindown_hal::{FutexLock, MemoryLimits, error, locked, with_ample_stack};
 
-use super::{Context, request};
-use crate::caches::CoreLease;
+use super::{Context, backend, request};
+use crate::caches::{self, CoreLease};
 use crate::transfer::Tracked;
 use crate::{
-    Access, CacheError, Choice, Device, Lease, Pipeline, Plan, RailKey, Request, Route, Settings,
-    readers,
+    Access, CacheError, Choice, Device, Error, Lease, Pipeline, Plan, RailKey, Request, Route,
+    Settings, readers,
 };
 
-/// One way out of the host, for [`Context::with_rails`]. A [`Device`] converts into one.
+/// One way out of the host, for [`Context::with_rails`] or [`Context::add_rail`]. A [`Device`] converts into one.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Rail {
@@ -39,6 +39,14 @@ impl From<Device> for Rail {
     }
 }
 
+/// What a context was opened with, and the rails that it has now.
+#[derive(Debug)]
+pub(super) struct Blueprint {
+    pub(super) settings: Settings,
+    pub(super) links: Vec<Link>,
+    pub(super) leaves_pinned: bool,
+}
+
 /// Where this thread's next message starts among the rails.
 #[inline]
 fn turn() -> usize {
@@ -59,11 +67,66 @@ pub(super) fn policy(settings: &Settings) -> Policy {
 impl Context {
     #[inline]
     pub(super) fn network(&self) -> &Network {
-        &self.networks[usize::from(self.caches.monitors.is_lost())]
+        &self.networks()[usize::from(self.caches.monitors.is_lost())]
+    }
+
+    #[inline]
+    fn networks(&self) -> &[Network; 2] {
+        let all = self.networks.as_slice();
+        &all[all.len() - 1]
+    }
+
+    /// Adds a rail, while other threads may use the context, and returns its number.
+    ///
+    /// The pools' memory is registered with it at once. If there is no room for that, a fallback says
+    /// so, and that memory is pinned on the new rail like any other. A symmetric heap gets keys
+    /// for it when it is registered again. No device can follow a rail that needs no key.
+    pub fn add_rail(&self, rail: impl Into<Rail>) -> Result<usize, Error> {
+        if self.is_inherited() {
+            return Err(CacheError::Inherited.into());
+        }
+        let rail = rail.into();
+        with_ample_stack(|| {
+            let number = self.publish_rail(rail)?;
+            if let Err(error) = self.pools.add_new_rails(&self.caches) {
+                self.caches
+                    .fallbacks
+                    .skip(format_args!("rail {number} for all of the pools' memory"), error.into());
+            }
+            Ok(number)
+        })
+    }
+
+    fn publish_rail(&self, Rail { device, link }: Rail) -> Result<usize, Error> {
+        let Blueprint { settings, links, leaves_pinned } = &mut *locked(&self.blueprint);
+        let longer = [links.as_slice(), &[link]].concat();
+        let [monitored, lost] =
+            self.networks().each_ref().map(|it| Network::new(&longer, *it.policy()));
+        let networks = [monitored?, lost?];
+        if let Some(device) = device {
+            if self.caches.all().len() != links.len() {
+                return Err(error!(
+                    InvalidInput,
+                    "a device cannot follow a rail that needs no key", "add that one last"
+                ));
+            }
+            let mut devices = [device];
+            backend::page_on_demand(&mut devices, settings, &self.caches.fallbacks)?;
+            let [device] = devices;
+            let mut config =
+                caches::config(settings, &device, longer.len(), &MemoryLimits::current())?;
+            config.leave_pinned = *leaves_pinned;
+            self.caches.add(device, link, config)?;
+        }
+        // After the cache, since a rail that has none counts as needing no key.
+        self.networks.push(networks, |_| ());
+        *links = longer;
+        Ok(links.len() - 1)
     }
 
     #[inline]
     fn rails(&self) -> Rails<'_, 'static, Device, FutexLock> {
+        // The network is read first, so that each of its rails has its cache.
         Rails::new(self.network(), self.caches.all())
     }
 

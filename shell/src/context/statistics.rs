@@ -10,7 +10,7 @@ pub struct Statistics {
     pub cache: CacheStatistics,
     /// Hits, misses and what is pinned, for each rail.
     pub rails: Vec<CacheStatistics>,
-    /// What registers memory on the first rail: `verbs`, `io_uring`, `mlock` or `custom`.
+    /// What registers memory on the first rail: `verbs`, `libfabric`, `io_uring`, `mlock` or `custom`.
     pub backend: &'static str,
     /// The monitor that is at work now.
     pub monitor: Monitor,

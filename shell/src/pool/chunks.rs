@@ -39,6 +39,8 @@ pub(super) struct Properties {
 struct Chunk {
     memory: Pages,
     state: State,
+    /// A thread is registering it with the rails for which it has no key, so it has to stay.
+    is_registering: bool,
     properties: Properties,
 }
 
@@ -176,18 +178,53 @@ impl Chunks {
         let (memory, is_on_node) = mapped.inspect_err(|_| locked(&self.table).bytes -= size)?;
         let (span, properties) =
             (memory.span(), Properties { keys: Vec::new(), pages, is_on_node });
-        locked(&self.table)
-            .by_start
-            .insert(span.start(), Chunk { memory, state: State::InUse, properties });
+        locked(&self.table).by_start.insert(
+            span.start(),
+            Chunk { memory, state: State::InUse, is_registering: true, properties },
+        );
         // After a failure or a panic, this rolls back the rails that succeeded.
         let rollback = guard((), |()| match std::thread::panicking() {
             true => self.update(span, |chunk| chunk.state = State::Unwanted),
             false => drop(self.release(caches, &[span])),
         });
-        let keys = caches.pin_owned(span, self.kind.access, self.kind.widen_rights)?;
+        self.register(caches, span)?;
         ScopeGuard::into_inner(rollback);
-        self.update(span, |chunk| chunk.properties.keys = keys);
         Ok(span)
+    }
+
+    /// Registers a chunk that the caller has marked as registering, with each rail for which it has no key.
+    fn register(&self, caches: &Caches, span: Span) -> Result<(), CacheError> {
+        let unfinished = guard((), |()| self.update(span, |chunk| chunk.is_registering = false));
+        loop {
+            let (mut rail, mut is_done) = (0, true);
+            // Under the lock, so that a new rail is seen either here or by `add_new_rails`.
+            self.update(span, |chunk| {
+                rail = chunk.properties.keys.len();
+                is_done = rail == caches.all().len();
+                chunk.is_registering = !is_done;
+            });
+            if is_done {
+                ScopeGuard::into_inner(unfinished);
+                return Ok(());
+            }
+            let keys = caches.pin_owned(rail, span, self.kind.access, self.kind.widen_rights)?;
+            self.update(span, |chunk| chunk.properties.keys.extend(keys));
+        }
+    }
+
+    /// Registers every chunk with the rails that have been added since it was made.
+    pub(super) fn add_new_rails(&self, caches: &Caches) -> Result<(), CacheError> {
+        let claim = || {
+            let mut table = locked(&self.table);
+            let chunk = table.by_start.values_mut().find(|it| {
+                it.state == State::InUse
+                    && !it.is_registering
+                    && it.properties.keys.len() < caches.all().len()
+            })?;
+            chunk.is_registering = true;
+            Some(chunk.memory.span())
+        };
+        std::iter::from_fn(claim).try_for_each(|span| self.register(caches, span))
     }
 
     fn update(&self, span: Span, change: impl FnOnce(&mut Chunk)) {
@@ -262,8 +299,8 @@ impl Chunks {
         let mut leaving = Vec::new();
         for chunk in locked(&self.table).by_start.values_mut() {
             if chunk.state == State::Unwanted || returned.contains(&chunk.memory.span()) {
-                chunk.state = State::Leaving;
-                leaving.push(chunk.memory.span());
+                chunk.state = if chunk.is_registering { State::Unwanted } else { State::Leaving };
+                leaving.extend((!chunk.is_registering).then(|| chunk.memory.span()));
             }
         }
         // Whatever is left, also after a panic, is tried again later.

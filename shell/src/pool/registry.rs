@@ -159,6 +159,11 @@ impl Pools {
         outcomes.into_iter().map(|(bytes, outcome)| outcome.map(|()| bytes)).sum()
     }
 
+    /// Registers every chunk with the rails that are new, even after a failure.
+    pub(crate) fn add_new_rails(&self, caches: &Caches) -> Result<(), CacheError> {
+        self.iter().map(|store| store.add_new_rails(caches)).fold(Ok(()), Result::and)
+    }
+
     pub(crate) fn show_leaks(&self, caches: &Caches) {
         if self.leaks_to_show == 0 || caches.process.is_inherited() {
             return;

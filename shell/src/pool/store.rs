@@ -276,6 +276,10 @@ impl Store {
         self.release_empty(caches, usize::MAX)
     }
 
+    pub(super) fn add_new_rails(&self, caches: &Caches) -> Result<(), CacheError> {
+        self.chunks.add_new_rails(caches)
+    }
+
     pub(super) fn close(&self, caches: &Caches) -> Result<(), CacheError> {
         self.chunks.revoke_all(caches)
     }

@@ -45,7 +45,7 @@ macro_rules! choice {
 choice! {
     /// What registers memory.
     "backend" Backend {
-        /// The first of the others that works here.
+        /// The first that works here of `Verbs`, `IoUring` and `Mlock`.
         #[default]
         Auto = "auto",
         /// An RDMA card. It needs the `verbs` feature.
@@ -54,6 +54,8 @@ choice! {
         IoUring = "io_uring",
         /// Locked pages, where io_uring is forbidden.
         Mlock = "mlock",
+        /// A domain of libfabric that only the command can use. A program adopts its own.
+        Libfabric = "libfabric",
     }
 }
 

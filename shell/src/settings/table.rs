@@ -86,7 +86,7 @@ settings! {
     /// What registers memory.
     backend: Backend = Backend::Auto, Backend::KIND;
     /// The RDMA device, such as `mlx5_0` or `mlx5_0:1`, or several with commas for as many rails.
-    /// Naming one means the verbs back end. `auto` is the first with an active port.
+    /// Naming one means the verbs back end. For libfabric it is a provider, such as `tcp` or `verbs:mlx5_0`. `auto` is the first with an active port.
     device: Option<String> = None, optional!(TEXT);
     /// How many rails to open, up to 8: active RDMA devices, or else rings. `auto` is one, or as
     /// many as `device` names.
@@ -197,7 +197,7 @@ settings! {
     /// Whether each page of a heap that is not registered goes to the NUMA node that first touches it.
     /// `auto` is on where that cannot end in `SIGBUS`.
     first_touch: Switch = Switch::Auto, SWITCH;
-    /// Whether to map the heaps of the PEs on the same node.
+    /// Whether to map the heaps of the PEs on the same node. `auto` maps a SysV heap when it is first used.
     attach_peers: Switch = Switch::Auto, SWITCH;
     /// Whether each collective call checks that every PE made the same one.
     check_collectives: bool = false, FLAG;

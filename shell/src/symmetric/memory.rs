@@ -2,7 +2,7 @@
 
 use libc::{EINVAL, EOPNOTSUPP};
 use pindown_core::shared::Backing;
-use pindown_hal::{Pages, Process, Segment, error, host, lacks_atomics};
+use pindown_hal::{Pages, Process, Segment, error, has_raw_keys, host, lacks_atomics};
 
 use crate::caches::{Registration, announce_release};
 use crate::diagnostics::Fallbacks;
@@ -182,12 +182,27 @@ impl Memory {
         context: &Context,
         fallbacks: &Fallbacks,
     ) -> Result<(), Error> {
+        let is_zero_based = context.caches.is_zero_based(0);
+        if context.devices().any(has_raw_keys)
+            || (0..context.devices().count())
+                .any(|rail| context.caches.is_zero_based(rail) != is_zero_based)
+        {
+            return Err(error!(
+                InvalidInput,
+                "a symmetric heap needs keys of 64 bits, and rails that all take addresses or all take offsets",
+                "register it with a context of such rails"
+            ));
+        }
         self.current =
             self.registrations.iter().take_while(|it| !it.is_with(&context.caches)).count();
         if self.current == self.registrations.len() {
             self.registrations.push(self.registration(context, fallbacks)?);
         }
-        Ok(())
+        self.registrations[self.current].add_new_rails()
+    }
+
+    pub(super) fn is_zero_based(&self) -> bool {
+        self.registrations.get(self.current).is_some_and(Registration::is_zero_based)
     }
 
     /// A registration with atomics, unless some device lacks them or refuses that right.

@@ -3,6 +3,7 @@
 
 mod collective;
 mod memory;
+mod neighbours;
 mod node;
 mod setup;
 mod team;
@@ -22,7 +23,8 @@ use crate::{
 };
 use collective::{Call, Collective, LocalHeap};
 use memory::Memory;
-use setup::Attached;
+use neighbours::Neighbours;
+use setup::Described;
 use team::Team;
 
 /// A name that no other process has, in any container.
@@ -59,7 +61,7 @@ pub struct SymmetricHeap {
     peers: Vec<Peer>,
     rank: usize,
     collective: Mutex<Collective>,
-    attached: Vec<(usize, Attached)>,
+    neighbours: Neighbours,
     memory: Memory,
     fallbacks: Fallbacks,
     process: &'static Process,
@@ -80,23 +82,20 @@ impl SymmetricHeap {
         let (len, strategy) = setup::terms(&mut team, settings, &fallbacks)?;
         let place = setup::place(&mut team, len, settings)?;
         let memory = Memory::make(place, len, settings, &fallbacks);
-        let all = setup::describe(&mut team, memory.as_ref().map_err(Error::clone), len)?;
+        let Described { peers, neighbours, base_bits: (in_any, in_all) } =
+            setup::describe(&mut team, memory.as_ref().map_err(Error::clone), len)?;
         let (memory, rank) = (memory?, team.rank);
         let span = Span::new(memory.span().start(), len).unwrap_or(memory.span());
 
-        let finished = setup::attach(rank, &all, settings, &fallbacks).and_then(|attached| {
-            let align = 1 << all.iter().fold(1 << 30, |bits, it| bits | it.base()).trailing_zeros();
-            Ok((
-                setup::peers(&all, (rank, span), &attached)?,
-                attached,
-                LocalHeap::new(span, align, strategy)?,
-                Process::current()?,
-            ))
+        let neighbours = Neighbours::new((rank, team.size, span), neighbours, settings, &fallbacks);
+        let finished = neighbours.and_then(|neighbours| {
+            let align = 1 << (in_any | 1 << 30).trailing_zeros();
+            Ok((neighbours, LocalHeap::new(span, align, strategy)?, Process::current()?))
         });
-        let (peers, attached, local, process) = team.agree(finished)?;
+        let (neighbours, local, process) = team.agree(finished)?;
         // With no name left, a crash leaks nothing.
         team.agree(memory.segment().map_or(Ok(()), |segment| segment.remove()))?;
-        if all.iter().any(|it| it.base() != span.start() as u64) {
+        if in_any != in_all {
             fallbacks.report(error!(
                 Unavailable,
                 "the heaps have different addresses, since start_address differs between the PEs"
@@ -104,7 +103,7 @@ impl SymmetricHeap {
         }
         let collective =
             Mutex::new(Collective::new(local, team, span.start(), settings.check_collectives));
-        Ok(Self { span, peers, rank, collective, attached, memory, fallbacks, process })
+        Ok(Self { span, peers, rank, collective, neighbours, memory, fallbacks, process })
     }
 
     /// Takes the place of `open` in a PE that has failed already, so that the others fail with
@@ -135,9 +134,8 @@ impl SymmetricHeap {
         let (memory, team) = (&mut self.memory, &mut locked(&self.collective).team);
         let (count, current) = (memory.registrations.len(), memory.current);
         let registered = context.and_then(|context| memory.register(context, &self.fallbacks));
-        let all = setup::describe(team, registered.map(|()| &*memory), self.span.len());
-        let peers = all.and_then(|all| setup::peers(&all, (self.rank, self.span), &self.attached));
-        self.peers = peers.inspect_err(|_| {
+        let described = setup::describe(team, registered.map(|()| &*memory), self.span.len());
+        self.peers = described.map(|it| it.peers).inspect_err(|_| {
             memory.registrations.truncate(count);
             memory.current = current;
         })?;
@@ -202,6 +200,8 @@ impl SymmetricHeap {
     }
 
     /// Where PE `pe` has the `len` bytes that are at `address` here. It takes constant time.
+    ///
+    /// The first translation for a PE on this node may map its heap.
     #[doc(alias = "shmem_ptr")]
     #[inline]
     pub fn translate(
@@ -210,7 +210,14 @@ impl SymmetricHeap {
         len: usize,
         pe: usize,
     ) -> Result<Target<'_>, Error> {
-        Ok(self.translation()?.target(address.addr(), len, pe)?)
+        let (translation, offset) =
+            (self.translation()?, address.addr().wrapping_sub(self.span.start()));
+        if self.span.len().checked_sub(offset).is_some_and(|room| len <= room)
+            && let Some(start) = self.neighbours.start_of(pe, &self.fallbacks)
+        {
+            return Ok(Target::Local(ptr::with_exposed_provenance_mut(start + offset)));
+        }
+        Ok(Target::Remote(translation.remote(address.addr(), len, pe)?))
     }
 
     /// How to reach a range of PE `pe` through the network, even if that PE is attached.

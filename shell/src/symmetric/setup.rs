@@ -7,21 +7,27 @@ use pindown_hal::{Pages, Segment, error, host};
 
 use super::memory::{Memory, Place};
 use super::team::Team;
-use crate::caches::announce_release;
 use crate::diagnostics::Fallbacks;
-use crate::{Error, Settings, Span, Switch};
+use crate::{Error, SegmentDescriptor, Settings, Span, Switch};
 
 /// A multiple of every ordinary page size, so that all hosts round alike.
 const UNIT: usize = 64 << 10;
 
-/// Another PE's heap, mapped here.
-#[derive(Debug)]
-pub(super) struct Attached(Segment);
+/// What the PEs have told each other about their heaps.
+pub(super) struct Described {
+    /// How to reach each through the network.
+    pub(super) peers: Vec<Peer>,
+    /// The other PEs on this host, in the order of their ranks.
+    pub(super) neighbours: Vec<Neighbour>,
+    /// The bits that are set in any heap's address, and those that are in all.
+    pub(super) base_bits: (u64, u64),
+}
 
-impl Drop for Attached {
-    fn drop(&mut self) {
-        announce_release(self.0.span());
-    }
+pub(super) struct Neighbour {
+    pub(super) rank: usize,
+    pub(super) segment: Option<Box<SegmentDescriptor>>,
+    /// What [`Segment::id`] gave there, or nothing.
+    pub(super) id: Vec<u8>,
 }
 
 /// The size and the strategy, once it is known that every PE has the same.
@@ -113,75 +119,45 @@ pub(super) fn describe(
     team: &mut Team,
     ready: Result<&Memory, Error>,
     len: usize,
-) -> Result<Vec<HeapDescriptor>, Error> {
+) -> Result<Described, Error> {
+    let id = ready.as_ref().ok().and_then(|memory| memory.segment()).and_then(Segment::id);
     let mine = ready.and_then(|memory| {
         let rkeys: Vec<_> = memory.keys().iter().map(|keys| keys.rkey).collect();
         let segment = memory.segment().map(|segment| segment.descriptor().clone());
-        HeapDescriptor::new(
-            memory.span().start() as u64,
-            len as u64,
-            host::identity(),
-            &rkeys,
-            segment,
-        )
-        .ok_or_else(|| error!(InvalidInput, "the heap cannot be described", "check start_address"))
+        let base = memory.span().start() as u64;
+        let descriptor = HeapDescriptor::new(base, len as u64, host::identity(), &rkeys, segment)
+            .ok_or_else(|| {
+            error!(InvalidInput, "the heap cannot be described", "check start_address")
+        })?;
+        Ok(if memory.is_zero_based() { descriptor.zero_based() } else { descriptor })
     });
-    let (_, all) = team.share(mine, |descriptor| descriptor.to_bytes().to_vec())?;
-    let read = |(rank, bytes): (usize, &Vec<u8>)| match HeapDescriptor::from_bytes(bytes)
-        .map_err(Error::from)
-    {
-        Ok(descriptor) if descriptor.size() == len as u64 => Ok(descriptor),
-        Ok(_) => {
-            Err(error!(Corrupt, "PE {rank} describes a heap of another size", "check the exchange"))
-        }
-        Err(error) => Err(error.with_context(format_args!("from PE {rank}"))),
+    let (mine, all) = team.share(mine, |descriptor| descriptor.to_bytes().to_vec())?;
+    let read = read_all(all, team.rank, &mine);
+    // Release 1.0 sends nothing in this step, and ignores what it gets.
+    let (mut described, mut ids) = team.share(read, |_| id.unwrap_or_default())?;
+    described.neighbours.iter_mut().for_each(|it| it.id = std::mem::take(&mut ids[it.rank]));
+    Ok(described)
+}
+
+fn read_all(all: Vec<Vec<u8>>, own_rank: usize, own: &HeapDescriptor) -> Result<Described, Error> {
+    let mut described = Described {
+        peers: Vec::with_capacity(all.len()),
+        neighbours: Vec::new(),
+        base_bits: (0, u64::MAX),
     };
-    team.agree(all.iter().enumerate().map(read).collect())
-}
-
-/// Maps the heaps of the PEs on this host, as far as `attach_peers` asks.
-pub(super) fn attach(
-    rank: usize,
-    all: &[HeapDescriptor],
-    settings: &Settings,
-    fallbacks: &Fallbacks,
-) -> Result<Vec<(usize, Attached)>, Error> {
-    let mut attached = Vec::new();
-    // Each starts after itself, so that they do not all queue for one segment.
-    for peer in
-        (rank + 1..all.len()).chain(0..rank).filter(|&peer| all[peer].node() == all[rank].node())
-    {
-        let attach = || {
-            let unshareable = || {
-                error!(Unavailable, "the heap of PE {peer} is not shareable", "change shared_mr")
-            };
-            Segment::attach(all[peer].segment().ok_or_else(unshareable)?, settings.timeout)
-                .inspect(Segment::accept)
-        };
-        let segment = fallbacks.obtain(
-            settings.attach_peers,
-            &format!("the memory of PE {peer} directly"),
-            attach,
-        )?;
-        attached.extend(segment.map(|segment| (peer, Attached(segment))));
+    for (rank, bytes) in all.into_iter().enumerate() {
+        let theirs = HeapDescriptor::from_bytes(&bytes)
+            .map_err(|error| Error::from(error).with_context(format_args!("from PE {rank}")))?;
+        let peer = Peer::new(&theirs, None).filter(|_| theirs.size() == own.size());
+        described.peers.push(peer.ok_or_else(|| {
+            error!(Corrupt, "PE {rank} describes a heap of another size", "check the exchange")
+        })?);
+        let (any, all) = described.base_bits;
+        described.base_bits = (any | theirs.base(), all & theirs.base());
+        if rank != own_rank && theirs.node() == own.node() {
+            let segment = theirs.segment().cloned().map(Box::new);
+            described.neighbours.push(Neighbour { rank, segment, id: Vec::new() });
+        }
     }
-    Ok(attached)
-}
-
-pub(super) fn peers(
-    all: &[HeapDescriptor],
-    own: (usize, Span),
-    attached: &[(usize, Attached)],
-) -> Result<Vec<Peer>, Error> {
-    let mut mappings = vec![None; all.len()];
-    attached
-        .iter()
-        .map(|(rank, it)| (*rank, it.0.span()))
-        .chain([own])
-        .for_each(|(rank, span)| mappings[rank] = Some(span));
-    let peers =
-        all.iter().zip(mappings).map(|(descriptor, mapping)| Peer::new(descriptor, mapping));
-    peers.collect::<Option<_>>().ok_or_else(|| {
-        error!(Corrupt, "a PE's segment is smaller than its heap", "check the exchange")
-    })
+    Ok(described)
 }

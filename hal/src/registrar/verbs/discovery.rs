@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::ptr::NonNull;
 use std::{env, io};
 
-use ibverbs_sys as sys;
 use pindown_core::Switch;
 use pindown_core::rails::Link;
 
 use super::extensions::extended_speed;
+use super::sys;
 use super::{ForkSafety, failure, returned};
 use crate::system::descriptor::Identity;
 use crate::system::streams::above_standard_streams;
@@ -220,6 +220,7 @@ impl Drop for List {
 }
 
 fn devices() -> Result<List, Error> {
+    sys::load()?;
     let list = List::get().filter(|list| list.len != 0);
     list.ok_or_else(|| error!(Unavailable, "no RDMA device", "{NO_DEVICE}"))
 }

@@ -4,9 +4,8 @@
 
 use std::{io, ptr};
 
-use ibverbs_sys as sys;
-
 use super::returned;
+use super::sys;
 
 /// The function that is stored `words` before `context`, if there is one.
 ///

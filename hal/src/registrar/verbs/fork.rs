@@ -4,9 +4,9 @@ use std::io;
 use std::ops::ControlFlow;
 use std::sync::Mutex;
 
-use ibverbs_sys as sys;
 use pindown_core::{Access, Span, Switch};
 
+use super::sys;
 use super::{Verbs, returned};
 use crate::registrar::is_asked_to_hide;
 use crate::system::error::checked;
@@ -34,6 +34,7 @@ impl ForkSafety {
     /// so a program that registers memory itself calls it first.
     #[doc(alias = "ibv_fork_init")]
     pub fn init(fork_support: Switch) -> Result<Self, Error> {
+        sys::load()?;
         // The library takes no lock of its own.
         static TURN: PerProcess<Mutex<()>> = PerProcess::new();
         let _turn = locked(TURN.get_or_default()?);

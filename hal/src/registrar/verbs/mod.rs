@@ -6,6 +6,7 @@ mod extensions;
 mod fork;
 mod on_demand;
 mod refusal;
+pub(crate) mod sys;
 
 pub use discovery::Port;
 pub use fork::ForkSafety;
@@ -15,7 +16,6 @@ use std::io;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 
-use ibverbs_sys as sys;
 use pindown_core::rails::Link;
 use pindown_core::{Access, DeviceError, DeviceLimits, DmaBuf, Registrar, Span, Switch};
 

@@ -5,9 +5,9 @@ use std::io;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use ibverbs_sys as sys;
 use pindown_core::{Access, Span};
 
+use super::sys;
 use super::{Verbs, extensions, flags, keys_of};
 use crate::system::memory::pointer_to;
 use crate::{Error, Keys, error};

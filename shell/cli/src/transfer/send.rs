@@ -102,7 +102,7 @@ impl<'c> Sender<'c> {
             }
             let (from, to) = (
                 Endpoint { address: from, keys: key },
-                Endpoint { address: to, keys: lease.keys() },
+                self.loopbacks[piece.rail].target(to, lease.keys(), lease.region()),
             );
             // SAFETY: the caller's promise.
             unsafe { self.loopbacks[piece.rail].copy(from, to, len) }.map_err(|it| failed(&it))?;

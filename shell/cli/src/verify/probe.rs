@@ -82,8 +82,11 @@ impl<'c> Probe<'c> {
             target.address().write_bytes(0, len);
             let from = Endpoint { address: source, keys: self.source.0.keys() };
             for page in 0..pages {
-                let to =
-                    Endpoint { address: target.address().add(bytes(page)), keys: target.keys() };
+                let to = self.loopback.target(
+                    target.address().add(bytes(page)),
+                    target.keys(),
+                    target.region(),
+                );
                 self.loopback.copy(from, to, bytes(1))?;
             }
             self.finding.has_lost_data |= std::slice::from_raw_parts(target.address(), len)
