@@ -6,7 +6,7 @@
 //! ```
 //!
 //! With `PINDOWN_ATTACH_PEERS=off`, or across nodes, the data moves by RDMA write. Arguments name
-//! the RDMA devices that the PEs take in turn.
+//! the RDMA devices that the PEs take in turn. With `ROUNDS=N`, they then pass that many barriers.
 
 use std::error::Error;
 use std::slice;
@@ -85,5 +85,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         heap.backend(),
         heap.span()
     );
-    Ok(())
+    let rounds = std::env::var("ROUNDS").map_or(Ok(0), |it| it.parse::<u64>())?;
+    (0..rounds)
+        .try_for_each(|_| heap.barrier())
+        .map_err(|error| format!("PE {rank} stops: {error}").into())
 }

@@ -299,6 +299,46 @@ static void devices(void)
     CHECK(registered == deregistered && !pindown_close(context));
 }
 
+static void regions(void)
+{
+    pindown_region first, second;
+    pindown_rail rail;
+    size_t number;
+    void *block;
+    char *buffer = fresh(NULL);
+    CHECK(!pindown_open("monitor=manual", &counting, &context));
+    CHECK(!pindown_allocate(context, 64, NULL, &block));
+    memset(&rail, 0, sizeof rail);
+    rail.registrar = &counting, rail.is_zero_based = 1;
+    CHECK(!pindown_add_rail(context, &rail, sizeof rail, &number) && number == 1);
+    CHECK(!pindown_region_get(context, 1, block, 64, 0, PINDOWN_LOOKUP, &first) && first.keys.rkey == registered);
+    CHECK(!pindown_region_put(context, first.id) && !pindown_free(context, block));
+
+    CHECK(pindown_region_get(context, 1, buffer, LENGTH, 0, PINDOWN_LOOKUP, &first) == ENOENT);
+    CHECK(pindown_region_get(context, 2, buffer, LENGTH, 0, PINDOWN_PIN, &first) == EINVAL && SAYS("rail"));
+    CHECK(pindown_region_get(context, 1, buffer, LENGTH, 0, 4, &first) == EINVAL && !first.id);
+    CHECK(!pindown_region_get(context, 1, buffer, LENGTH, 0, PINDOWN_PIN, &first));
+    CHECK(!pindown_region_get(context, 1, buffer + 9, 1, 0, PINDOWN_PIN, &second));
+    CHECK(first.id == second.id && second.start == buffer && second.length == LENGTH);
+    CHECK(!pindown_region_put(context, first.id));
+    CHECK(pindown_evict(context, 1) == ENOENT && pindown_close(context) == EBUSY);
+    CHECK(!pindown_region_put(context, first.id));
+    CHECK(pindown_region_put(context, first.id) == EINVAL && pindown_region_put(context, 0) == EINVAL);
+    uint64_t before = deregistered;
+    CHECK(pindown_evict(context, 0) == ENOENT && !pindown_evict(context, 1) && deregistered == before + 1);
+
+    /* Each piece says what a peer calls it. */
+    pindown_transfer *transfer;
+    pindown_piece piece;
+    CHECK(!pindown_route(context, buffer + 9, LENGTH - 9, 0, &transfer));
+    for (int count = 0; count < 2; count++) {
+        CHECK(!pindown_transfer_next(transfer, &piece, sizeof piece) && piece.length);
+        CHECK(piece.remote_address == (piece.rail ? 0 : (uintptr_t)buffer) + 9 + piece.offset);
+    }
+    pindown_transfer_end(transfer);
+    CHECK(!pindown_close(context) && registered == deregistered);
+}
+
 int main(void)
 {
     settings();
@@ -308,5 +348,6 @@ int main(void)
     pools();
     rails();
     devices();
+    regions();
     return 0;
 }

@@ -10,8 +10,10 @@ FIXED(registrar, 24); AT(registrar, register_range, 8); AT(registrar, deregister
 FIXED(lease, 80); AT(lease, region_start, 24); AT(lease, region_length, 32);
 FIXED(buffer, 24); AT(buffer, length, 8); AT(buffer, access, 16);
 GROWS(rail, 32); AT(rail, registrar, 8); AT(rail, bandwidth, 16); AT(rail, max_piece, 24);
+GROWS(rail, 80); AT(rail, device, 32); AT(rail, fabric_domain, 48); AT(rail, is_zero_based, 72);
+FIXED(region, 48); AT(region, start, 24); AT(region, id, 40);
 GROWS(device, 48); AT(device, register_dmabuf, 24); AT(device, max_regions, 32);
-GROWS(piece, 48); AT(piece, offset, 8); AT(piece, length, 16); AT(piece, keys, 24);
+GROWS(piece, 56); AT(piece, offset, 8); AT(piece, length, 16); AT(piece, keys, 24); AT(piece, remote_address, 48);
 GROWS(allocation, 232); AT(allocation, size, 8); AT(allocation, access, 28); AT(allocation, keys, 40);
 GROWS(statistics, 192); AT(statistics, merges, 80); AT(statistics, regions, 120); AT(statistics, monitor, 176);
 GROWS(shared_statistics, 40); AT(shared_statistics, blocks, 8); AT(shared_statistics, page_size, 32);

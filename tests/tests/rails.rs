@@ -213,3 +213,74 @@ fn cached_fragments_come_up_again_wherever_a_message_starts() {
             .contains("working monitor")
     );
 }
+
+#[test]
+fn an_added_rail_takes_its_share_and_a_zero_based_one_gives_offsets() {
+    let (context, mut added) = (open([rail(100)], ""), rail(100));
+    added.link.is_zero_based = true;
+    assert_eq!(plan(&context, MIB), [(0, MIB)]);
+    assert_eq!(context.add_rail(added), Ok(1));
+    let message = BUFFER.wrapping_add(100);
+    let Route::Direct(whole) = context.route(message, MIB, READ).unwrap() else { panic!() };
+    let origins = [0, BUFFER.addr()];
+    for piece in whole.pieces() {
+        assert_eq!(piece.len as usize, MIB / 2);
+        assert_eq!(
+            piece.remote_address as usize,
+            message.addr() + piece.offset - origins[piece.rail]
+        );
+    }
+
+    assert_eq!(context.add_rail(Rail::keyless(100)), Ok(2));
+    assert!(context.add_rail(rail(100)).unwrap_err().to_string().contains("cannot follow"));
+    (3..8).for_each(|number| assert_eq!(context.add_rail(Rail::keyless(1)), Ok(number)));
+    assert!(context.add_rail(Rail::keyless(1)).unwrap_err().to_string().contains("1 to 8 rails"));
+    assert!(!context.evict(1).unwrap() && context.evict(2).is_err());
+    drop(whole);
+    assert!(context.evict(1).unwrap() && !context.evict(1).unwrap());
+}
+
+#[test]
+fn an_added_rail_hears_of_releases() {
+    pindown_tests::isolated(|| {
+        let context = pindown_tests::numbering(&settings(Backend::Auto, Monitor::Fastest));
+        let (buffer, number) = (pindown_tests::Buffer::new(1), context.add_rail(rail(0)).unwrap());
+        let key = || context.pin_on(number, buffer.at(0), 1, READ).unwrap().lease().unwrap().keys();
+        let old = key();
+        assert_eq!(key(), old);
+        buffer.replace();
+        assert_ne!(key(), old);
+    });
+}
+
+#[test]
+fn every_block_has_a_key_on_rails_that_are_added_while_its_pool_grows_and_shrinks() {
+    for _ in 0..20 {
+        let context = open([rail(0)], "");
+        let pool = context.pool(&Default::default()).unwrap();
+        let mut blocks = vec![pool.block(64).unwrap()];
+        std::thread::scope(|scope| {
+            let adder = scope.spawn(|| {
+                (1..8).for_each(|number| assert_eq!(context.add_rail(rail(0)), Ok(number)))
+            });
+            while !adder.is_finished() && blocks.len() < 50 {
+                blocks.push(pool.block(100 * KIB).unwrap());
+                drop(pool.block(3 * MIB).unwrap());
+                context.trim().unwrap();
+            }
+        });
+        assert!(blocks.iter().all(|block| context.find(block.address()).unwrap().keys.len() == 8));
+        drop(blocks);
+        context.trim().unwrap();
+        assert!(context.statistics().unwrap().rails.iter().all(|rail| rail.regions == 0));
+    }
+}
+
+#[test]
+fn a_rail_that_cannot_register_the_pools_is_added_with_a_fallback() {
+    let context = open([rail(0)], "");
+    let block = context.pool(&Default::default()).unwrap().block(64).unwrap();
+    assert_eq!(context.add_rail(Device::custom(Broken)), Ok(1));
+    assert!(context.statistics().unwrap().fallbacks.iter().any(|it| it.contains("rail 1")));
+    assert_eq!(context.find(block.address()).unwrap().keys.len(), 1);
+}

@@ -418,3 +418,68 @@ fn a_pe_with_no_memory_for_its_metadata_stays_out_of_step() {
         });
     });
 }
+
+#[test]
+fn a_sysv_peer_is_mapped_at_its_first_use_unless_attaching_is_required() {
+    let mapped = || std::fs::read_to_string("/proc/self/maps").unwrap().matches("/SYSV").count();
+    isolated(|| {
+        for (wish, at_first, in_the_end) in [(Switch::Auto, 1, 2), (Switch::On, 4, 4)] {
+            job(4, |rank, settings| {
+                (settings.symmetric_backend, settings.attach_peers) =
+                    (SymmetricBackend::Sysv, wish);
+                let heap = open(rank, 4, settings).unwrap();
+                assert_eq!(mapped(), at_first);
+                pass_round(&heap);
+                assert_eq!(mapped(), in_the_end);
+                drop(heap);
+                assert_eq!(mapped(), 0);
+            });
+        }
+    });
+}
+
+#[test]
+fn a_peer_that_has_gone_before_its_first_use_is_a_fallback() {
+    isolated(|| {
+        let has_gone = shared_counter();
+        job(2, |rank, settings| {
+            settings.symmetric_backend = SymmetricBackend::Sysv;
+            let heap = open(rank, 2, settings).unwrap();
+            if rank == 1 {
+                drop(heap);
+                return has_gone.store(1, SeqCst);
+            }
+            pindown_tests::until(|| has_gone.load(SeqCst) == 1);
+            assert!(heap.translate(heap.span().start() as _, 1, 1).is_err());
+            assert!(heap.fallbacks().iter().any(|it| it.contains("PE 1") && it.contains("gone")));
+        });
+    });
+}
+
+#[test]
+fn zero_based_rails_give_offsets_and_a_mixture_is_refused() {
+    let rail = |is_zero_based| {
+        let mut rail =
+            pindown::Rail::from(pindown::Device::custom(pindown_tests::Numbering::new()));
+        rail.link.is_zero_based = is_zero_based;
+        rail
+    };
+    isolated(|| {
+        job(2, |rank, settings| {
+            settings.monitor = Monitor::None;
+            let mut heap = open(rank, 2, settings).unwrap();
+            let context = pindown::Context::with_rails([rail(rank == 1)], settings).unwrap();
+            let block = (heap.span().start() + 640) as *const u8;
+            for rails in [1, 2] {
+                heap.register(&context).unwrap();
+                let found = [0, 1].map(|pe| heap.translate_remote(block, 8, pe).unwrap());
+                assert_eq!(
+                    found.map(|it| (it.address, it.rkeys.len())),
+                    [(block.addr() as u64, rails), (640, rails)]
+                );
+                context.add_rail(rail(rank == 1 && rails == 1)).unwrap();
+            }
+            assert!(heap.register(&context).unwrap_err().to_string().contains("offsets"));
+        });
+    });
+}

@@ -44,7 +44,10 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         };
         if phase == Phase::Pending && backing == Backing::Pinned {
             let len = metadata.evictable();
-            metadata.loops.note_miss(plan.pages, len);
+            if let Some(hash) = metadata.loops.note_miss(plan.pages, len) {
+                let hits = self.hits(metadata);
+                metadata.loops.judge(hash, len, hits);
+            }
         }
         let is_merged = plan != miss.plain();
         let (mut is_checked, mut round) = (false, 0);

@@ -15,9 +15,9 @@ const CONVINCED: u8 = 4;
 const MAX_STEPS: usize = 4;
 
 pub(super) struct Loops {
-    /// A ring of the sampled victims' hashes, or 0, and the count of evictions when each went.
+    /// A ring of the sampled victims' hashes, or 0, and the counts of evictions and of hits when each went.
     hashes: [u32; 2 * SAMPLES as usize],
-    times: [u32; 2 * SAMPLES as usize],
+    counts: [(u32, u32); 2 * SAMPLES as usize],
     next: usize,
     /// It wraps.
     evictions: u32,
@@ -42,7 +42,7 @@ fn sampled(pages: Span, len: usize) -> Option<u32> {
 impl Loops {
     pub(super) const NONE: Self = Self {
         hashes: [0; _],
-        times: [0; _],
+        counts: [(0, 0); _],
         next: 0,
         evictions: 0,
         last_time: 0,
@@ -58,38 +58,39 @@ impl Loops {
         self.confidence >= CONVINCED
     }
 
+    /// Counts an eviction from a cache that holds `len`, and returns the hash to `remember`, if any.
     #[inline(always)]
-    pub(super) fn note_eviction(&mut self, pages: Span, len: usize) {
+    pub(super) fn note_eviction(&mut self, pages: Span, len: usize) -> Option<u32> {
         self.evictions = self.evictions.wrapping_add(1);
-        if let Some(hash) = sampled(pages, len) {
-            self.next = (self.next + 1) % self.hashes.len();
-            (self.hashes[self.next], self.times[self.next]) = (hash, self.evictions);
-        }
+        sampled(pages, len)
     }
 
+    pub(super) fn remember(&mut self, hash: u32, hits: u64) {
+        self.next = (self.next + 1) % self.hashes.len();
+        (self.hashes[self.next], self.counts[self.next]) = (hash, (self.evictions, hits as u32));
+    }
+
+    /// The hash of a miss that `judge` has to see.
     #[inline(always)]
-    pub(super) fn note_miss(&mut self, pages: Span, len: usize) {
-        if let Some(hash) = sampled(pages, len).filter(|_| self.evictions != 0) {
-            self.note_sampled_miss(hash, len);
-        }
+    pub(super) fn note_miss(&self, pages: Span, len: usize) -> Option<u32> {
+        sampled(pages, len).filter(|_| self.evictions != 0)
     }
 
+    /// Weighs whether a sampled miss is that of a loop.
     #[inline(never)]
-    fn note_sampled_miss(&mut self, hash: u32, len: usize) {
-        let time = self.hashes.iter().position(|&it| it == hash).map(|index| {
-            self.hashes[index] = 0;
-            self.times[index]
+    pub(super) fn judge(&mut self, hash: u32, len: usize, hits: u64) {
+        let is_on_time = self.hashes.iter().position(|&it| it == hash).is_some_and(|index| {
+            let (time, hits_before) = self.counts[index];
+            let period = self.evictions.wrapping_sub(time).saturating_add(1);
+            // A loop of more than twice the cache would gain few hits.
+            let is_short = period as usize <= len;
+            let is_in_order = time.wrapping_sub(self.last_time).cast_signed() > 0;
+            let is_regular = period.abs_diff(self.period) <= self.period / 4 + u32::from(self.is_looping());
+            // At worst, the hits that came while it was away become misses. About `len` are won.
+            let is_safe = self.is_looping() || (hits as u32).wrapping_sub(hits_before) as usize <= len;
+            (self.hashes[index], self.last_time, self.period) = (0, time, period);
+            is_short && is_in_order && is_regular && is_safe
         });
-        // A loop of more than twice the cache would gain few hits, and is not told from a scan.
-        let returned = time.map(|time| (time, self.evictions.wrapping_sub(time).saturating_add(1)));
-        let is_on_time =
-            returned.filter(|&(_, period)| period as usize <= len).is_some_and(|(time, period)| {
-                let is_in_order = time.wrapping_sub(self.last_time).cast_signed() > 0;
-                let is_regular =
-                    period.abs_diff(self.period) <= self.period / 4 + u32::from(self.is_looping());
-                (self.last_time, self.period) = (time, period);
-                is_in_order && is_regular
-            });
         self.confidence = match is_on_time {
             true => (self.confidence + 1).min(2 * CONVINCED - 1),
             false => self.confidence.saturating_sub(CONVINCED / 2),

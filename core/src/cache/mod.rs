@@ -152,13 +152,16 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     pub fn statistics(&self) -> Result<Statistics, Error> {
         let metadata = self.current_metadata()?;
         let mut statistics = metadata.statistics;
-        let by_readers: u64 =
-            self.readers[..metadata.readers].iter().map(|it| it.hits() as u64).sum();
-        // Relaxed: only a count.
-        statistics.hits += by_readers + self.written.shared_hits.load(Relaxed) as u64;
+        statistics.hits = self.hits(&metadata);
         statistics.max_regions = self.config.max_regions;
         statistics.max_bytes = self.budget().limit();
         Ok(statistics)
+    }
+
+    fn hits(&self, metadata: &CacheMetadata<'_>) -> u64 {
+        let by_readers: u64 = self.readers[..metadata.readers].iter().map(|it| it.hits() as u64).sum();
+        // Relaxed: only a count.
+        metadata.statistics.hits + by_readers + self.written.shared_hits.load(Relaxed) as u64
     }
 
     /// Takes the lock, except in a forked child, where a thread that is gone may hold it.

@@ -18,7 +18,10 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
             self.turn_clock(metadata, List::Clock)
         }?;
         let len = metadata.evictable();
-        metadata.loops.note_eviction(self.region(id).pages(), len);
+        if let Some(hash) = metadata.loops.note_eviction(self.region(id).pages(), len) {
+            let hits = self.hits(metadata);
+            metadata.loops.remember(hash, hits);
+        }
         Some(id)
     }
 

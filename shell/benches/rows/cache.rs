@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use pindown::{
-    Access, Context, Device, DeviceError, Keys, Monitor, Registrar, Request, Settings, Span, Switch,
+    Access, Context, Device, DeviceError, Keys, Monitor, Registrar, Request, Settings, Span,
 };
 
 use crate::Row;
@@ -53,6 +53,7 @@ pub(crate) fn rows() -> Vec<Row> {
     }
     rows.extend([("pindown-userfaultfd", "hit_batch", 1000), ("kernel", "null_system_call", 1)]);
     rows.extend([("pindown-auto", "hit_batch", 1000), ("pindown-auto", "futex_percent", 1)]);
+    rows.push(("pindown-auto", "cycle_hit_percent", 1000));
     rows.push(("two-loads", "hit_random", 100_000));
     rows
 }
@@ -141,9 +142,9 @@ pub(crate) fn run(peer: &str, workload: &str, count: usize) -> f64 {
     let mut settings = Settings::default();
     settings.monitor =
         peer.strip_prefix("pindown-").map_or(Monitor::Manual, |name| name.parse().unwrap());
-    settings.leave_pinned = Switch::On;
-    settings.max_regions = Some(if workload == "miss_evict" { count } else { 1 << 20 });
-    settings.max_bytes = Some((1_u64 << 40) as usize);
+    settings.max_regions = matches!(workload, "miss_evict" | "cycle_hit_percent").then_some(count);
+    // The workloads of 100,000 regions are larger than most hosts would let them pin.
+    settings.max_bytes = (count > 1024).then_some((1_u64 << 40) as usize);
     let context = &Context::with_device(Device::custom(Counting), &settings).unwrap();
     pin_to(0);
 
@@ -151,6 +152,9 @@ pub(crate) fn run(peer: &str, workload: &str, count: usize) -> f64 {
         if matches!(workload, "hit_interior" | "metadata_large_bytes") { LARGE } else { SMALL };
     if workload == "futex_percent" {
         return futex_percent();
+    }
+    if workload == "cycle_hit_percent" {
+        return cycle_hit_percent(context, count);
     }
     if workload == "miss_evict" {
         return miss_evict(context, count);
@@ -275,6 +279,15 @@ fn miss_evict(context: &Context, count: usize) -> f64 {
         assert!(REGISTERED.load(Relaxed) - DEREGISTERED.load(Relaxed) <= count);
         sample
     })
+}
+
+/// Goes 50 times round a tenth more buffers than the cache holds.
+fn cycle_hit_percent(context: &Context, count: usize) -> f64 {
+    let buffers = count + count / 10;
+    map_at(ARENA, buffers * SMALL.1);
+    (0..50 * buffers)
+        .for_each(|step| use_buffer(context, ARENA + step % buffers * SMALL.1, SMALL.0));
+    100.0 - 100.0 * REGISTERED.load(Relaxed) as f64 / (50 * buffers) as f64
 }
 
 fn unmap(context: &Context, kind: &str) -> Sample {

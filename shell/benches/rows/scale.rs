@@ -130,7 +130,7 @@ fn attach(count: usize) -> f64 {
     figure
 }
 
-/// Starts `count` PEs, in which each attaches every heap, and waits for their end.
+/// Starts `count` PEs, and waits for their end.
 fn set_up(count: usize) -> f64 {
     let job = std::process::id();
     median(1, || {

@@ -149,4 +149,13 @@ pub fn check(bytes: &[u8]) {
     let found = Translation::new(own, &peers).remote(offset.wrapping_add(4096), len, 0).ok();
     let expected = (is_inside && !rkeys.is_empty()).then(|| (base + offset as u64, &rkeys[..]));
     assert_eq!(found.map(|remote| (remote.address, remote.rkeys)), expected);
+
+    // Version 2 differs only in saying that the keys take offsets.
+    let heap = heap.zero_based();
+    assert_eq!((heap.to_bytes()[4], unsealed(&heap.to_bytes())), (2, &fields[..]));
+    assert_eq!(HeapDescriptor::from_bytes(&heap.to_bytes()).as_ref(), Ok(&heap));
+    assert!(HeapDescriptor::from_bytes(&script.damaged(&heap.to_bytes())).is_err());
+    let peers = [Peer::new(&heap, None).unwrap()];
+    let found = Translation::new(own, &peers).remote(offset.wrapping_add(4096), len, 0).ok();
+    assert_eq!(found.map(|remote| remote.address), expected.map(|_| offset as u64));
 }

@@ -19,7 +19,7 @@ use std::vec::Vec;
 use loom::cell::UnsafeCell;
 use loom::thread;
 
-use crate::cache::{Cache, Config, Environment, Host, Lease, Reader};
+use crate::cache::{Cache, Config, Environment, Host, Lease, Reader, hit};
 use crate::heap::{
     Heap, Strategy,
     concurrent::{Concurrent, Keeping},
@@ -172,6 +172,34 @@ fn a_hit_against_invalidation() {
         user.join().unwrap();
         // One of the two was last, and has deregistered it.
         assert!(cache.registrar().has_ended(0) && transfer(cache, pin(cache)) != 0);
+    });
+}
+
+#[test]
+fn a_lease_by_region_against_invalidation() {
+    check_cache(|cache| {
+        let user = thread::spawn(|| {
+            let lease = pin(cache);
+            let (key, region) = (lease.key(), hit::into_region(lease).unwrap());
+            assert!(!cache.registrar().has_ended(key));
+            // SAFETY: the lease is this thread's.
+            assert!(unsafe { hit::release_region(cache, region) });
+        });
+        cache.invalidate(Span::ALL);
+        cache.collect().unwrap();
+        user.join().unwrap();
+        assert!(cache.registrar().has_ended(0));
+    });
+}
+
+#[test]
+fn a_hit_against_an_eviction_that_reuses_an_earlier_barrier() {
+    check_cache(|cache| {
+        let other = || drop(cache.pin(Reader::SHARED, 4 * PAGE, 1, Access::empty()).unwrap());
+        (0..2).for_each(|_| other());
+        let user = thread::spawn(|| transfer(cache, pin(cache)));
+        (0..2).for_each(|_| _ = cache.evict().unwrap());
+        user.join().unwrap();
     });
 }
 

@@ -1,0 +1,215 @@
+/* One transport's cache: Open MPI's calls become pindown's, and pindown's registrar is the transport. */
+#include "components.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "opal/align.h"
+#include "opal/util/output.h"
+#include "opal/util/sys_limits.h"
+#if OPAL_MAJOR_VERSION >= 5
+#include "opal/mca/accelerator/accelerator.h"
+#endif
+
+typedef mca_rcache_base_registration_t registration_t;
+
+_Static_assert(MCA_RCACHE_ACCESS_LOCAL_WRITE == PINDOWN_LOCAL_WRITE &&
+                   MCA_RCACHE_ACCESS_REMOTE_READ == PINDOWN_REMOTE_READ &&
+                   MCA_RCACHE_ACCESS_REMOTE_WRITE == PINDOWN_REMOTE_WRITE &&
+                   MCA_RCACHE_ACCESS_REMOTE_ATOMIC == PINDOWN_ATOMIC,
+               "the rights are the same bits");
+
+/* The request that this thread is serving, if it has flags, for the registration that a miss makes. */
+static _Thread_local struct request {
+    uint32_t flags;
+    uint64_t buffer_id;
+} request;
+
+static int create(rail_t *rail, void *base, size_t size, uint32_t flags, int32_t access, registration_t **out)
+{
+    registration_t *made = NULL;
+    if (posix_memalign((void **)&made, 64, rail->transport.sizeof_reg))
+        return OPAL_ERR_OUT_OF_RESOURCE;
+    memset(made, 0, rail->transport.sizeof_reg);
+    OBJ_CONSTRUCT(made, mca_rcache_base_registration_t);
+    made->rcache = &rail->super;
+    made->base = base;
+    made->bound = made->base + size - 1;
+    made->flags = flags;
+    made->access_flags = access;
+#if OPAL_MAJOR_VERSION >= 5
+    made->gpu_bufID = request.buffer_id;
+#endif
+    /* Only a persistent one keeps count. pindown does that for the others. */
+    made->ref_count = !(flags & MCA_RCACHE_FLAGS_PERSIST);
+    int code = rail->transport.register_mem(rail->transport.reg_data, base, size, made);
+    if (code != OPAL_SUCCESS) {
+        free(made);
+        return code;
+    }
+    opal_mutex_lock(&rail->super.lock);
+    opal_list_append(&rail->registrations, &made->super.super);
+    opal_mutex_unlock(&rail->super.lock);
+    *out = made;
+    return OPAL_SUCCESS;
+}
+
+static int destroy(rail_t *rail, registration_t *registration)
+{
+    if (registration && !rail->is_closed) {
+        int code = rail->transport.deregister_mem(rail->transport.reg_data, registration);
+        if (code != OPAL_SUCCESS)
+            return code;
+        opal_mutex_lock(&rail->super.lock);
+        opal_list_remove_item(&rail->registrations, &registration->super.super);
+        opal_mutex_unlock(&rail->super.lock);
+    }
+    free(registration);
+    return OPAL_SUCCESS;
+}
+
+static int register_range(void *user, void *address, size_t length, uint32_t access, pindown_keys *keys)
+{
+    rail_t *rail = user;
+    registration_t *made = NULL;
+    /* The pool still grows on the rail of a transport that is gone. */
+    int code = rail->is_closed ? OPAL_SUCCESS : create(rail, address, length, request.flags, access, &made);
+    keys->handle = made;
+    return code == OPAL_SUCCESS ? 0 : code == OPAL_ERR_OUT_OF_RESOURCE ? ENOMEM : EIO;
+}
+
+static int deregister_range(void *user, const pindown_keys *keys)
+{
+    return destroy(user, keys->handle) == OPAL_SUCCESS ? 0 : EIO;
+}
+
+const pindown_registrar rail_registrar = {NULL, register_range, deregister_range};
+
+/* Leases a region. Its id is kept in the registration, where every thread stores the same. */
+static inline int get(rail_t *rail, void *address, size_t size, int32_t access, uint32_t pinning, registration_t **out)
+{
+    pindown_region region;
+    int code = pindown_region_get(rail->context, rail->number, address, size, access & MCA_RCACHE_ACCESS_ANY, pinning, &region);
+    registration_t *found = *out = region.keys.handle;
+    if (code)
+        return code;
+    /* Relaxed: whoever releases it has got it from a thread that has seen the id. */
+    if (!__atomic_load_n(&found->rcache_context, __ATOMIC_RELAXED))
+        __atomic_store_n(&found->rcache_context, (void *)(uintptr_t)region.id, __ATOMIC_RELAXED);
+    if (found->flags & MCA_RCACHE_FLAGS_PERSIST)
+        opal_atomic_add_fetch_32(&found->ref_count, 1);
+    return 0;
+}
+
+static int release(mca_rcache_base_module_t *module, registration_t *registration)
+{
+    rail_t *rail = (rail_t *)module;
+    uintptr_t id = (uintptr_t)__atomic_load_n(&registration->rcache_context, __ATOMIC_RELAXED);
+    if (!id)
+        return destroy(rail, registration);
+    /* As in grdma, a persistent registration ends with its last user. */
+    bool ends = registration->flags & MCA_RCACHE_FLAGS_PERSIST && !opal_atomic_add_fetch_32(&registration->ref_count, -1);
+    if (ends)
+        pindown_invalidate(rail->context, registration->base, registration->bound - registration->base + 1);
+    return pindown_region_put(rail->context, id) ? OPAL_ERR_BAD_PARAM : OPAL_SUCCESS;
+}
+
+static bool evict(mca_rcache_base_module_t *module)
+{
+    rail_t *rail = (rail_t *)module;
+    return !pindown_evict(rail->context, rail->number);
+}
+
+/* Registers for one use what pindown has refused with `refusal`, since the transport has the last word. */
+static int register_directly(rail_t *rail, void *address, size_t size, uint32_t flags, int32_t access,
+                             int refusal, registration_t **out)
+{
+    static bool has_warned;
+    char reason[512];
+    snprintf(reason, sizeof reason, "%s", pindown_last_error());
+    uintptr_t page = opal_getpagesize(), start = OPAL_DOWN_ALIGN((uintptr_t)address, page, uintptr_t);
+    size_t length = OPAL_ALIGN((uintptr_t)address + size, page, uintptr_t) - start;
+    int code;
+    do
+        code = create(rail, (void *)start, length, flags, access, out);
+    while (code == OPAL_ERR_OUT_OF_RESOURCE && evict(&rail->super));
+    if (code == OPAL_SUCCESS && (refusal == ENOMEM || refusal == EAGAIN) &&
+        !__atomic_exchange_n(&has_warned, true, __ATOMIC_RELAXED))
+        show_help("past the limits", reason);
+    return code;
+}
+
+/* Does `get` for a request with flags. */
+static int get_flagged(rail_t *rail, void *address, size_t size, uint32_t flags, int32_t access, registration_t **out)
+{
+    uint32_t pinning = flags & MCA_RCACHE_FLAGS_CACHE_BYPASS ? PINDOWN_PIN_UNCACHED
+                       : flags & MCA_RCACHE_FLAGS_PERSIST    ? PINDOWN_PIN_PERSISTENT
+                                                             : PINDOWN_PIN;
+    /* Ending one that bypasses the cache must not invalidate what is in it. */
+    request.flags = pinning == PINDOWN_PIN_UNCACHED ? flags & ~MCA_RCACHE_FLAGS_PERSIST : flags;
+#if OPAL_MAJOR_VERSION >= 5
+    opal_accelerator_buffer_id_t id = 0;
+    if (flags & MCA_RCACHE_FLAGS_ACCELERATOR_MEM)
+        opal_accelerator.get_buffer_id(MCA_ACCELERATOR_NO_DEVICE_ID, address, &id);
+    request.buffer_id = id;
+#endif
+    int code = get(rail, address, size, access, pinning, out);
+#if OPAL_MAJOR_VERSION >= 5
+    /* pindown checks CUDA's memory itself. For any vendor's, a region must be of this allocation. */
+    if (!code && request.buffer_id && (*out)->gpu_bufID != request.buffer_id) {
+        pindown_invalidate(rail->context, address, size);
+        release(&rail->super, *out);
+        code = get(rail, address, size, access, pinning, out);
+    }
+#endif
+    request = (struct request){0};
+    return code;
+}
+
+static int acquire(mca_rcache_base_module_t *module, void *address, size_t size, uint32_t flags,
+                   int32_t access, registration_t **out)
+{
+    rail_t *rail = (rail_t *)module;
+    int code = flags ? get_flagged(rail, address, size, flags, access, out) : get(rail, address, size, access, PINDOWN_PIN, out);
+    return code ? register_directly(rail, address, size, flags, access, code, out) : OPAL_SUCCESS;
+}
+
+static int find(mca_rcache_base_module_t *module, void *address, size_t size, registration_t **out)
+{
+    int code = get((rail_t *)module, address, size, 0, PINDOWN_LOOKUP, out);
+    return !code || code == ENOENT ? OPAL_SUCCESS : OPAL_ERR_BAD_PARAM;
+}
+
+static int invalidate(mca_rcache_base_module_t *module, void *address, size_t size)
+{
+    return pindown_invalidate(((rail_t *)module)->context, address, size) ? OPAL_ERROR : OPAL_SUCCESS;
+}
+
+/* The rail stays in its context, so this takes from the transport whatever pindown still holds. */
+static void finalize(mca_rcache_base_module_t *module)
+{
+    rail_t *rail = (rail_t *)module;
+    pindown_statistics seen;
+    if (prints_statistics && !pindown_get_statistics(rail->context, rail->number, &seen, sizeof seen))
+        opal_output(0, "%s pindown: %s has had %llu hits, %llu misses and %llu evictions under the monitor %s",
+                    OPAL_NAME_PRINT(OPAL_PROC_MY_NAME), rail->transport.cache_name, (unsigned long long)seen.hits,
+                    (unsigned long long)seen.misses, (unsigned long long)seen.evictions, seen.monitor);
+    rail->is_closed = true;
+    for (opal_list_item_t *item; (item = opal_list_remove_first(&rail->registrations));)
+        rail->transport.deregister_mem(rail->transport.reg_data, (registration_t *)item);
+    free(rail->transport.cache_name);
+}
+
+void rail_init(rail_t *rail, const mca_rcache_base_resources_t *transport)
+{
+    rail->transport = *transport;
+    rail->transport.cache_name = strdup(transport->cache_name ? transport->cache_name : "a transport");
+    rail->super.rcache_register = acquire;
+    rail->super.rcache_deregister = release;
+    rail->super.rcache_find = find;
+    rail->super.rcache_invalidate_range = invalidate;
+    rail->super.rcache_finalize = finalize;
+    rail->super.rcache_evict = evict;
+    OBJ_CONSTRUCT(&rail->super.lock, opal_mutex_t);
+    OBJ_CONSTRUCT(&rail->registrations, opal_list_t);
+}
