@@ -9,8 +9,9 @@ use crate::Span;
 
 /// How many regions are sampled while the whole cache is evicted once.
 const SAMPLES: u64 = 32;
-/// A loop has shown after this many returns on time, and one that is not costs half as many.
-const CONVINCED: u8 = 4;
+/// A loop has shown once a whole cache's samples have come back on time, since the clock may go wrong
+/// for a part of its turn in any program. It is over when this many in a row have not.
+const MAX_LATE: u8 = 4;
 /// The most regions that one eviction checks for being out of use.
 const MAX_STEPS: usize = 4;
 
@@ -24,7 +25,9 @@ pub(super) struct Loops {
     /// When the region that came back last had gone, and for how long.
     last_time: u32,
     period: u32,
-    confidence: u8,
+    is_looping: bool,
+    /// The evidence so far that `is_looping` is wrong.
+    doubt: u8,
     /// How many of the next regions take the place of one that the loop has pushed out.
     vacancies: u8,
     /// The search for unused regions: what it has earned towards its next step, and its steps so far.
@@ -47,7 +50,8 @@ impl Loops {
         evictions: 0,
         last_time: 0,
         period: 0,
-        confidence: 0,
+        is_looping: false,
+        doubt: 0,
         vacancies: 0,
         credit: 0,
         steps: 0,
@@ -55,7 +59,7 @@ impl Loops {
 
     #[inline(always)]
     pub(super) fn is_looping(&self) -> bool {
-        self.confidence >= CONVINCED
+        self.is_looping
     }
 
     /// Counts an eviction from a cache that holds `len`, and returns the hash to `remember`, if any.
@@ -91,11 +95,9 @@ impl Loops {
             (self.hashes[index], self.last_time, self.period) = (0, time, period);
             is_short && is_in_order && is_regular && is_safe
         });
-        self.confidence = match is_on_time {
-            true => (self.confidence + 1).min(2 * CONVINCED - 1),
-            false => self.confidence.saturating_sub(CONVINCED / 2),
-        };
-        if !self.is_looping() {
+        self.doubt = if is_on_time == self.is_looping { self.doubt / 2 } else { self.doubt + 1 };
+        if self.doubt >= if self.is_looping { MAX_LATE } else { SAMPLES as u8 } {
+            (self.is_looping, self.doubt) = (!self.is_looping, 0);
             (self.vacancies, self.credit, self.steps) = (0, 0, 0);
         }
     }

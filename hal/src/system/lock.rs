@@ -1,4 +1,7 @@
 //! Locks that sleep, and never allocate.
+//!
+//! They unlock with a load and a plain store, since an atomic exchange would double their cost. A thread
+//! that asks to be woken just between those two is not, so no sleep is longer than `LONGEST_SLEEP`.
 #![allow(unsafe_code, reason = "implements a raw lock with the futex system call")]
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -15,6 +18,7 @@ use crate::system::raw::raw;
 const FREE: u32 = 0;
 const HELD: u32 = 1;
 const AWAITED: u32 = 2;
+const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 
 /// A [`Lock`] for hosts where threads outnumber processors.
 ///
@@ -34,7 +38,7 @@ impl FutexLock {
         }
         // Acquire: pairs with `unlock`.
         while self.0.swap(AWAITED, Acquire) != FREE {
-            let _ = sleep(&self.0, AWAITED, None);
+            let _ = sleep(&self.0, AWAITED, Some(&after(LONGEST_SLEEP)));
         }
     }
 }
@@ -77,6 +81,15 @@ pub(crate) fn wake_one(word: &AtomicU32) {
     let _ = unsafe { raw(libc::SYS_futex, [word.as_ptr().expose_provenance(), wake, 1]) };
 }
 
+/// Frees a lock's word, and returns what it was a moment before.
+#[inline]
+fn release(word: &AtomicU32) -> u32 {
+    // Relaxed: only a hint that someone sleeps. Release: publishes the holder's work.
+    let held = word.load(Relaxed);
+    word.store(FREE, Release);
+    held
+}
+
 // SAFETY: only the thread that moves the word away from `FREE` holds the lock.
 unsafe impl Lock for FutexLock {
     const UNLOCKED: Self = Self(AtomicU32::new(FREE));
@@ -96,8 +109,7 @@ unsafe impl Lock for FutexLock {
 
     #[inline]
     unsafe fn unlock(&self) {
-        // Release: publishes the holder's work.
-        if self.0.swap(FREE, Release) == AWAITED {
+        if release(&self.0) == AWAITED {
             wake_one(&self.0);
         }
     }
@@ -117,6 +129,7 @@ pub(crate) struct BoundedLock {
 
 impl BoundedLock {
     const SLEEPER: u32 = 1;
+    const MOST_SLEEPS: u32 = 120;
 
     /// Threads lie much further apart than 64 bytes. Two with one tag only fail to wait.
     #[inline]
@@ -126,8 +139,8 @@ impl BoundedLock {
 
     #[cold]
     fn wait(&self, tag: u32) -> bool {
-        // One limit for the whole wait, since every signal starts the sleep again.
-        let (mut claim, mut limit) = (tag, None);
+        // A limit stays until it is reached, since every signal starts the sleep again.
+        let (mut claim, mut limit, mut sleeps) = (tag, None, 0);
         for round in 0_u64.. {
             // Acquire: pairs with `unlock`.
             let Err(held) = self.word.compare_exchange(FREE, claim, Acquire, Relaxed) else {
@@ -143,12 +156,12 @@ impl BoundedLock {
             } else if self.word.compare_exchange(held, awaited, Relaxed, Relaxed).is_ok() {
                 // Having slept, it may have been woken in the place of others who still sleep.
                 claim |= Self::SLEEPER;
-                let outcome = sleep(
-                    &self.word,
-                    awaited,
-                    Some(limit.get_or_insert_with(|| after(Duration::from_millis(250)))),
-                );
+                let outcome =
+                    sleep(&self.word, awaited, Some(limit.get_or_insert_with(|| after(LONGEST_SLEEP))));
                 if outcome.is_err_and(|error| error.raw_os_error() == Some(libc::ETIMEDOUT)) {
+                    (limit, sleeps) = (None, sleeps + 1);
+                }
+                if sleeps == Self::MOST_SLEEPS {
                     self.is_stuck.store(self.word.load(Relaxed) == awaited, Relaxed);
                     // In the place of a wake-up that this thread may have used up.
                     wake_one(&self.word);
@@ -178,8 +191,7 @@ unsafe impl Lock for BoundedLock {
     #[inline]
     unsafe fn unlock(&self) {
         self.is_stuck.store(false, Relaxed);
-        // Release: publishes the holder's work.
-        if self.word.swap(FREE, Release) & Self::SLEEPER != 0 {
+        if release(&self.word) & Self::SLEEPER != 0 {
             wake_one(&self.word);
         }
     }
