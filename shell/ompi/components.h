@@ -7,6 +7,7 @@
 #include <dlfcn.h>
 #include <limits.h>
 #include <pindown.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -39,10 +40,12 @@ typedef struct rail {
     mca_rcache_base_resources_t transport;
     pindown *context;
     size_t number;
-    /* All that the transport has registered, under super.lock. */
+    /* All that the transport has registered. Open MPI's own mutex could move a user-level thread. */
     opal_list_t registrations;
-    /* Set when Open MPI ends the transport, which it does while no other thread is in a call. */
-    bool is_closed;
+    pthread_mutex_t listing;
+    /* Whether the transport may be called: from its own first call, since one that fails to start leaves its
+     * cache behind, until Open MPI ends it. Relaxed: a thread that misses the change only registers later. */
+    bool is_live;
     struct rail *previous;
 } rail_t;
 

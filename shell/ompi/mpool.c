@@ -2,6 +2,8 @@
  * It is in the rcache's file, under a second name, so that the two share a context. */
 #include "components.h"
 
+#include <stdlib.h>
+
 #include "opal/mca/mpool/mpool.h"
 
 #if OPAL_MAJOR_VERSION >= 5
@@ -25,10 +27,8 @@ static size_t size_of(void *block)
     return pindown_find(first_context, block, &found, sizeof found) ? 0 : found.size;
 }
 
-/* NULL makes Open MPI use malloc, whose memory is registered when it is first sent. */
-static void *allocate(mca_mpool_base_module_t *module, size_t size, size_t alignment, uint32_t flags)
+static void *from_pool(size_t size, size_t alignment)
 {
-    (void)module, (void)flags;
     static bool has_warned;
     char hints[512];
     pindown_pool *pool;
@@ -49,11 +49,22 @@ static void *allocate(mca_mpool_base_module_t *module, size_t size, size_t align
     return block;
 }
 
+/* Some transports take their own buffers from here and have no other source, so malloc has to step in. */
+static void *allocate(mca_mpool_base_module_t *module, size_t size, size_t alignment, uint32_t flags)
+{
+    (void)module, (void)flags;
+    void *block = from_pool(size, alignment);
+    return block || !posix_memalign(&block, alignment < 16 ? 16 : alignment, size) ? block : NULL;
+}
+
 static void release(mca_mpool_base_module_t *module, void *block)
 {
     (void)module;
-    __atomic_sub_fetch(&allocated_bytes, size_of(block), __ATOMIC_RELAXED);
-    if (pindown_free(first_context, block))
+    size_t size = size_of(block);
+    __atomic_sub_fetch(&allocated_bytes, size, __ATOMIC_RELAXED);
+    if (!size)
+        free(block);
+    else if (pindown_free(first_context, block))
         show_help("cannot free", pindown_last_error());
 }
 

@@ -2,7 +2,6 @@
 #include "components.h"
 
 #include <errno.h>
-#include <pthread.h>
 #include <stdlib.h>
 
 #include "opal/runtime/opal_params.h"
@@ -46,6 +45,8 @@ static int open_component(void)
     strcpy(mca_rcache_pindown_component.rcache_version.mca_component_name, "grdma");
     /* pindown has monitors of its own, so Open MPI need not patch libc for it. */
     mca_rcache_base_used_mem_hooks = 1;
+    /* A cache of libfabric's beneath ours would hand back the pages of a release that it has missed. */
+    setenv("FI_MR_CACHE_MAX_COUNT", "0", 0);
     return OPAL_SUCCESS;
 }
 

@@ -25,11 +25,14 @@ static _Thread_local struct request {
     uint64_t buffer_id;
 } request;
 
-static int create(rail_t *rail, void *base, size_t size, uint32_t flags, int32_t access, registration_t **out)
+/* A registration that the transport has not been given yet. */
+#define DORMANT MCA_RCACHE_FLAGS_INVALID
+
+static registration_t *describe(rail_t *rail, void *base, size_t size, uint32_t flags, int32_t access)
 {
     registration_t *made = NULL;
     if (posix_memalign((void **)&made, 64, rail->transport.sizeof_reg))
-        return OPAL_ERR_OUT_OF_RESOURCE;
+        return NULL;
     memset(made, 0, rail->transport.sizeof_reg);
     OBJ_CONSTRUCT(made, mca_rcache_base_registration_t);
     made->rcache = &rail->super;
@@ -42,27 +45,53 @@ static int create(rail_t *rail, void *base, size_t size, uint32_t flags, int32_t
 #endif
     /* Only a persistent one keeps count. pindown does that for the others. */
     made->ref_count = !(flags & MCA_RCACHE_FLAGS_PERSIST);
-    int code = rail->transport.register_mem(rail->transport.reg_data, base, size, made);
-    if (code != OPAL_SUCCESS) {
-        free(made);
-        return code;
+    return made;
+}
+
+static int hand_over(rail_t *rail, registration_t *made)
+{
+    int code = rail->transport.register_mem(rail->transport.reg_data, made->base, made->bound - made->base + 1, made);
+    if (code == OPAL_SUCCESS) {
+        pthread_mutex_lock(&rail->listing);
+        opal_list_append(&rail->registrations, &made->super.super);
+        pthread_mutex_unlock(&rail->listing);
     }
-    opal_mutex_lock(&rail->super.lock);
-    opal_list_append(&rail->registrations, &made->super.super);
-    opal_mutex_unlock(&rail->super.lock);
-    *out = made;
-    return OPAL_SUCCESS;
+    return code;
+}
+
+static int create(rail_t *rail, void *base, size_t size, uint32_t flags, int32_t access, registration_t **out)
+{
+    registration_t *made = describe(rail, base, size, flags, access);
+    int code = !made ? OPAL_ERR_OUT_OF_RESOURCE : flags & DORMANT ? OPAL_SUCCESS : hand_over(rail, made);
+    if (code == OPAL_SUCCESS)
+        *out = made;
+    else
+        free(made);
+    return code;
+}
+
+/* Returns whether the transport now has a registration that was dormant. */
+static bool wake(rail_t *rail, registration_t *registration)
+{
+    static pthread_mutex_t waking = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&waking);
+    bool is_awake = !(registration->flags & DORMANT) || hand_over(rail, registration) == OPAL_SUCCESS;
+    /* Release: pairs with `get`. */
+    if (is_awake)
+        __atomic_and_fetch(&registration->flags, ~DORMANT, __ATOMIC_RELEASE);
+    pthread_mutex_unlock(&waking);
+    return is_awake;
 }
 
 static int destroy(rail_t *rail, registration_t *registration)
 {
-    if (registration && !rail->is_closed) {
+    if (!(registration->flags & DORMANT) && __atomic_load_n(&rail->is_live, __ATOMIC_RELAXED)) {
         int code = rail->transport.deregister_mem(rail->transport.reg_data, registration);
         if (code != OPAL_SUCCESS)
             return code;
-        opal_mutex_lock(&rail->super.lock);
+        pthread_mutex_lock(&rail->listing);
         opal_list_remove_item(&rail->registrations, &registration->super.super);
-        opal_mutex_unlock(&rail->super.lock);
+        pthread_mutex_unlock(&rail->listing);
     }
     free(registration);
     return OPAL_SUCCESS;
@@ -72,8 +101,9 @@ static int register_range(void *user, void *address, size_t length, uint32_t acc
 {
     rail_t *rail = user;
     registration_t *made = NULL;
-    /* The pool still grows on the rail of a transport that is gone. */
-    int code = rail->is_closed ? OPAL_SUCCESS : create(rail, address, length, request.flags, access, &made);
+    /* The pool grows on every rail, whatever has become of its transport. */
+    uint32_t flags = __atomic_load_n(&rail->is_live, __ATOMIC_RELAXED) ? request.flags : DORMANT;
+    int code = create(rail, address, length, flags, access, &made);
     keys->handle = made;
     return code == OPAL_SUCCESS ? 0 : code == OPAL_ERR_OUT_OF_RESOURCE ? ENOMEM : EIO;
 }
@@ -96,7 +126,13 @@ static inline int get(rail_t *rail, void *address, size_t size, int32_t access, 
     /* Relaxed: whoever releases it has got it from a thread that has seen the id. */
     if (!__atomic_load_n(&found->rcache_context, __ATOMIC_RELAXED))
         __atomic_store_n(&found->rcache_context, (void *)(uintptr_t)region.id, __ATOMIC_RELAXED);
-    if (found->flags & MCA_RCACHE_FLAGS_PERSIST)
+    uint32_t flags = __atomic_load_n(&found->flags, __ATOMIC_ACQUIRE);
+    if (flags & DORMANT && !wake(rail, found)) {
+        *out = NULL;
+        pindown_region_put(rail->context, region.id);
+        return ENOENT;
+    }
+    if (flags & MCA_RCACHE_FLAGS_PERSIST)
         opal_atomic_add_fetch_32(&found->ref_count, 1);
     return 0;
 }
@@ -170,12 +206,15 @@ static int acquire(mca_rcache_base_module_t *module, void *address, size_t size,
                    int32_t access, registration_t **out)
 {
     rail_t *rail = (rail_t *)module;
+    if (!__atomic_load_n(&rail->is_live, __ATOMIC_RELAXED))
+        __atomic_store_n(&rail->is_live, true, __ATOMIC_RELAXED);
     int code = flags ? get_flagged(rail, address, size, flags, access, out) : get(rail, address, size, access, PINDOWN_PIN, out);
     return code ? register_directly(rail, address, size, flags, access, code, out) : OPAL_SUCCESS;
 }
 
 static int find(mca_rcache_base_module_t *module, void *address, size_t size, registration_t **out)
 {
+    __atomic_store_n(&((rail_t *)module)->is_live, true, __ATOMIC_RELAXED);
     int code = get((rail_t *)module, address, size, 0, PINDOWN_LOOKUP, out);
     return !code || code == ENOENT ? OPAL_SUCCESS : OPAL_ERR_BAD_PARAM;
 }
@@ -194,7 +233,7 @@ static void finalize(mca_rcache_base_module_t *module)
         opal_output(0, "%s pindown: %s has had %llu hits, %llu misses and %llu evictions under the monitor %s",
                     OPAL_NAME_PRINT(OPAL_PROC_MY_NAME), rail->transport.cache_name, (unsigned long long)seen.hits,
                     (unsigned long long)seen.misses, (unsigned long long)seen.evictions, seen.monitor);
-    rail->is_closed = true;
+    rail->is_live = false;
     for (opal_list_item_t *item; (item = opal_list_remove_first(&rail->registrations));)
         rail->transport.deregister_mem(rail->transport.reg_data, (registration_t *)item);
     free(rail->transport.cache_name);
@@ -211,5 +250,6 @@ void rail_init(rail_t *rail, const mca_rcache_base_resources_t *transport)
     rail->super.rcache_finalize = finalize;
     rail->super.rcache_evict = evict;
     OBJ_CONSTRUCT(&rail->super.lock, opal_mutex_t);
+    pthread_mutex_init(&rail->listing, NULL);
     OBJ_CONSTRUCT(&rail->registrations, opal_list_t);
 }

@@ -101,12 +101,12 @@ pub fn get_region(
             Err(failed) => retry = failed,
         }
     }
-    get_slowly(cache, request, pinning, retry)
-        .inspect_err(|error| context.caches.note_failure(error))
+    get_slowly(context, cache, request, pinning, retry)
 }
 
 #[inline(never)]
 fn get_slowly(
+    context: &Context,
     cache: &Cache,
     request: Request,
     pinning: Pinning,
@@ -116,12 +116,12 @@ fn get_slowly(
     let (reader, (address, len), access) =
         (readers::assigned(), request.buffer(), request.access());
     let lease = match pinning {
-        Pinning::Cached => Some(hit::pin_slow(cache, reader, request, retry)?),
-        Pinning::Lookup => cache.lookup(reader, address, len, access)?,
-        Pinning::Uncached => Some(cache.pin_uncached(address, len, access)?),
-        Pinning::Persistent => Some(cache.pin_persistent(address, len, access)?),
+        Pinning::Cached => hit::pin_slow(cache, reader, request, retry).map(Some),
+        Pinning::Lookup => cache.lookup(reader, address, len, access),
+        Pinning::Uncached => cache.pin_uncached(address, len, access).map(Some),
+        Pinning::Persistent => cache.pin_persistent(address, len, access).map(Some),
     };
-    lease.map(region_of).transpose()
+    lease.inspect_err(|error| context.caches.note_failure(error))?.map(region_of).transpose()
 }
 
 #[inline]

@@ -59,6 +59,9 @@ static int miss_and_unmap(void)
 
 static int pin_nothing(void)
 {
+    pindown_region region;
+    if (pindown_region_get(context, 0, buffer, 0, 0, PINDOWN_PIN, &region) != EINVAL)
+        return EIO;
     return use(buffer, 0) == EINVAL && *pindown_last_error() ? 0 : EIO;
 }
 

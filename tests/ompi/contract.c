@@ -225,8 +225,14 @@ static void pool(transport_t *one)
     CHECK(one->live == 1 && use(one, block, 0) == one->made && one->live == 1);
     for (int index = 0; index < 9; index++) {
         start(&later[index]);
-        CHECK(later[index].live == (index < 7) && use(&later[index], block, 0) == 1);
+        /* It may yet fail to start, so it is not called before it has called. */
+        CHECK(later[index].live == 0 && use(&later[index], block, 0) == 1);
+        CHECK(use(&later[index], block + 4096, 0) == 1 + (index >= 7));
     }
+    mca_mpool_base_module_t *source = mca_mpool_base_module_lookup(NULL);
+    char *past_the_pool = source->mpool_alloc(source, 256 << 20, 4096, 0);
+    CHECK(past_the_pool && !found(one, past_the_pool));
+    source->mpool_free(source, past_the_pool);
     char *plain = mca_mpool_base_alloc(LENGTH, NULL, "mpool=other");
     CHECK(!found(one, plain) && mca_mpool_base_free(plain) == OPAL_SUCCESS);
 
@@ -249,6 +255,7 @@ int main(int argc, char **argv)
     CHECK(mca_base_framework_open(&opal_mpool_base_framework, 0) == OPAL_SUCCESS);
     /* With no transport yet, the memory comes from malloc. */
     CHECK(mca_mpool_base_free(mca_mpool_base_alloc(LENGTH, NULL, NULL)) == OPAL_SUCCESS);
+    CHECK(!strcmp(getenv("FI_MR_CACHE_MAX_COUNT"), "0"));
     opal_leave_pinned = argc > 1 ? 0 : -1;
     start(&one);
     if (argc > 1) {

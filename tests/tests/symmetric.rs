@@ -400,6 +400,15 @@ fn shared_mr_huge_pages_and_a_sysv_id_of_0() {
                 pass_round(&heap);
             });
         }));
+        // Both segments have the id 0, the same size and most likely the same age.
+        job(2, |rank, settings| {
+            // SAFETY: as above.
+            assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWIPC) }, 0);
+            settings.symmetric_backend = SymmetricBackend::Sysv;
+            let heap = open(rank, 2, settings).unwrap();
+            assert!(heap.translate(heap.span().start() as _, 1, 1 - rank).is_err());
+            assert!(heap.fallbacks().iter().any(|it| it.contains("IPC namespace")));
+        });
     });
 }
 
@@ -480,6 +489,42 @@ fn zero_based_rails_give_offsets_and_a_mixture_is_refused() {
                 context.add_rail(rail(rank == 1 && rails == 1)).unwrap();
             }
             assert!(heap.register(&context).unwrap_err().to_string().contains("offsets"));
+        });
+    });
+}
+
+#[test]
+fn a_late_rail_without_atomics_gets_a_key_without_them() {
+    struct NoAtomics;
+    impl pindown::Registrar for NoAtomics {
+        type Key = pindown::Keys;
+
+        fn register(
+            &self,
+            _: Span,
+            access: pindown::Access,
+        ) -> Result<Self::Key, pindown::DeviceError> {
+            match access.contains(pindown::Access::ATOMIC) {
+                true => Err(pindown::DeviceError::Other(libc::EOPNOTSUPP)),
+                false => Ok(pindown::Keys::numbered(7)),
+            }
+        }
+
+        unsafe fn deregister(&self, _: Self::Key, _: Span) -> Result<(), pindown::DeviceError> {
+            Ok(())
+        }
+    }
+    isolated(|| {
+        job(1, |rank, settings| {
+            settings.monitor = Monitor::None;
+            let first = pindown::Device::custom(pindown_tests::Numbering::new());
+            let context = pindown::Context::with_device(first, settings).unwrap();
+            let mut heap = open(rank, 1, settings).unwrap();
+            heap.register(&context).unwrap();
+            context.add_rail(pindown::Device::custom(NoAtomics).into()).unwrap();
+            heap.register(&context).unwrap();
+            assert_eq!(heap.translate_remote(heap.span().start() as _, 8, 0).unwrap().rkeys[1], 7);
+            assert!(heap.fallbacks().iter().any(|it| it.contains("atomics")));
         });
     });
 }

@@ -3,7 +3,7 @@
 //! Evicting the oldest region then evicts the one that is needed next, and nothing ever hits. That
 //! shows as evicted regions that come back in the order in which they went, each after about the same
 //! number of evictions: the *period*. It is enough to remember a sample of them, chosen by address.
-//! `evict.rs` then keeps what it has, and lets the loop's surplus take turns in the room that is left.
+//! `victim.rs` then keeps what it has, and lets the loop's surplus take turns in the room that is left.
 
 use crate::Span;
 
@@ -89,9 +89,11 @@ impl Loops {
             // A loop of more than twice the cache would gain few hits.
             let is_short = period as usize <= len;
             let is_in_order = time.wrapping_sub(self.last_time).cast_signed() > 0;
-            let is_regular = period.abs_diff(self.period) <= self.period / 4 + u32::from(self.is_looping());
+            let is_regular =
+                period.abs_diff(self.period) <= self.period / 4 + u32::from(self.is_looping());
             // At worst, the hits that came while it was away become misses. About `len` are won.
-            let is_safe = self.is_looping() || (hits as u32).wrapping_sub(hits_before) as usize <= len;
+            let is_safe =
+                self.is_looping() || (hits as u32).wrapping_sub(hits_before) as usize <= len;
             (self.hashes[index], self.last_time, self.period) = (0, time, period);
             is_short && is_in_order && is_regular && is_safe
         });
@@ -115,7 +117,7 @@ impl Loops {
     /// How many of the `len` regions that stay one eviction checks, and whether each has been checked
     /// before. The pace leaves two rounds of the loop between two checks of a region.
     pub(super) fn pace(&mut self, len: usize) -> (usize, bool) {
-        let (cost, has_swept) = (2 * self.period.max(1) as usize, self.steps >= len);
+        let (cost, has_swept) = (2 * (self.period as usize).min(len).max(1), self.steps >= len);
         self.credit += len;
         let steps = (self.credit / cost).min(MAX_STEPS);
         (self.credit, self.steps) = (self.credit % cost, self.steps.saturating_add(steps));

@@ -159,7 +159,8 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     fn hits(&self, metadata: &CacheMetadata<'_>) -> u64 {
-        let by_readers: u64 = self.readers[..metadata.readers].iter().map(|it| it.hits() as u64).sum();
+        let by_readers: u64 =
+            self.readers[..metadata.readers].iter().map(|it| it.hits() as u64).sum();
         // Relaxed: only a count.
         metadata.statistics.hits + by_readers + self.written.shared_hits.load(Relaxed) as u64
     }

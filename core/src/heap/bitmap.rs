@@ -1,5 +1,7 @@
 //! A set of numbers that finds a member's neighbours in constant time.
 
+use core::hint::select_unpredictable;
+
 use bytemuck::Zeroable;
 
 use super::words::Words;
@@ -39,9 +41,10 @@ impl<W: Words> Bitmap<W> {
         self.word(0, bit) >> (bit % W::BITS) & 1 == 1
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn insert(&mut self, mut bit: u32) {
-        for start in self.levels {
+        for level in 0..LEVELS {
+            let start = self.levels[level];
             let old = self.words.word(start + bit / W::BITS);
             self.words.set_word(start + bit / W::BITS, old | 1 << (bit % W::BITS));
             if old != 0 {
@@ -51,9 +54,10 @@ impl<W: Words> Bitmap<W> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remove(&mut self, mut bit: u32) {
-        for start in self.levels {
+        for level in 0..LEVELS {
+            let start = self.levels[level];
             let new = self.words.word(start + bit / W::BITS) & !(1 << (bit % W::BITS));
             self.words.set_word(start + bit / W::BITS, new);
             if new != 0 {
@@ -73,6 +77,27 @@ impl<W: Words> Bitmap<W> {
     #[inline]
     pub(crate) fn before(&self, bit: u32) -> Option<u32> {
         self.search(bit, |place| !(!0 << place), u64::checked_ilog2)
+    }
+
+    /// The members on both sides of `bit`, with `bit` itself for none below.
+    #[inline(always)]
+    pub(crate) fn around(&self, bit: u32) -> Option<(u32, u32)> {
+        let (low, high) = (bit % W::BITS, bit / W::BITS % W::BITS);
+        let (own, above) = (self.word(0, bit), self.word(1, bit / W::BITS));
+        // Whether it is in the same word is a coin toss, so both cases take the same steps.
+        let near = |own: u64, above: u64, nearest: fn(u64) -> u32| {
+            let others = select_unpredictable(own == 0, above, 1 << high);
+            (others != 0).then(|| {
+                let first = (bit / W::BITS - high + nearest(others)) * W::BITS;
+                first + nearest(select_unpredictable(own == 0, self.word(0, first), own))
+            })
+        };
+        let before = near(own & !(!0 << low), above & !(!0 << high), |it| (it | 1).ilog2());
+        let after = near(own & !1 << low, above & !1 << high, u64::trailing_zeros);
+        Some((
+            before.or_else(|| self.before(bit)).unwrap_or(bit),
+            after.or_else(|| self.after(bit))?,
+        ))
     }
 
     /// Climbs until a word has a bit on the wanted side, and descends along the nearest bits.

@@ -1,31 +1,19 @@
 //! Where each block starts and which are free, recorded outside the blocks.
 //!
-//! An allocated block costs one bit. A free one has a record, which is on the list for its size
-//! and on the short chain for its place.
+//! An allocated block costs one bit. A free one has a record.
 
 use core::alloc::Layout;
 use core::ptr::NonNull;
 
-use bytemuck::Zeroable;
-
 use super::extents::{Extent, Extents};
-use super::lists::{LIST_WORDS, Lists, list_of};
-use super::segment::{CELL, Segment};
+use super::lists::list_of;
+use super::records::Records;
+use super::segment::{Segment, can_hold};
 use super::table::Table;
-use super::{Block, Error, Offset, SEGMENT_ALIGN, Statistics};
+use super::{Block, Error, MIN_ALIGN, Offset, SEGMENT_ALIGN, Statistics};
 use crate::base::error::{Violation, require};
 use crate::tree::{IntervalTree, Node};
 use crate::{Source, Span};
-
-/// A free block. Links are indices of records, and 0 is none.
-#[derive(Clone, Copy, Zeroable)]
-struct Record {
-    extent: Extent,
-    previous: u32,
-    /// On its list, or among the spare records.
-    next: u32,
-    next_in_cell: u32,
-}
 
 pub(super) struct Blocks {
     pub(super) segments: Table<Segment>,
@@ -33,13 +21,9 @@ pub(super) struct Blocks {
     first_gap: usize,
     /// A granule is 2 to the power of this many bytes.
     shift: u32,
-    records: Table<Record>,
-    /// Records past this one were never used.
-    last_record: u32,
-    spare_record: u32,
+    records: Records,
     /// Blocks of both kinds. Any may become free, so there is room for a record of each.
     count: usize,
-    lists: Lists<[u32; LIST_WORDS]>,
     by_address: IntervalTree<Table<Node>>,
 }
 
@@ -52,11 +36,8 @@ impl Blocks {
             segments: Table::EMPTY,
             first_gap: 0,
             shift: granule.ilog2(),
-            records: Table::EMPTY,
-            last_record: 0,
-            spare_record: 0,
+            records: Records::EMPTY,
             count: 0,
-            lists: Lists([0; _]),
             by_address: IntervalTree::new(Table::EMPTY),
         }
     }
@@ -64,7 +45,7 @@ impl Blocks {
     /// Rounds up. `bytes` fits a segment.
     #[inline]
     pub(super) fn granules(&self, bytes: usize) -> u32 {
-        bytes.div_ceil(1 << self.shift) as u32
+        ((bytes + (1 << self.shift) - 1) >> self.shift) as u32
     }
 
     #[inline]
@@ -76,11 +57,7 @@ impl Blocks {
     /// Call it before splitting. Then nothing that follows, and no later free, needs memory.
     #[inline]
     pub(super) fn reserve(&mut self, metadata: &dyn Source) -> Result<(), Error> {
-        Ok(self.records.reserve(
-            metadata,
-            self.count + MOST_SPLITS + 1,
-            self.last_record as usize + 1,
-        )?)
+        Ok(self.records.reserve(metadata, self.count + MOST_SPLITS)?)
     }
 
     /// Adds a segment as one allocated block, which the caller then frees in its own way.
@@ -136,7 +113,7 @@ impl Blocks {
     pub(super) fn release_everything(&mut self, source: &dyn Source, metadata: &dyn Source) {
         self.segments.iter_mut().for_each(|segment| segment.release(source, metadata));
         self.segments.release(metadata);
-        self.records.release(metadata);
+        self.records.table.release(metadata);
         self.by_address.nodes_mut().release(metadata);
     }
 
@@ -148,15 +125,7 @@ impl Blocks {
     /// The record of the free block that starts at `start`, which may be the segment's end.
     #[inline]
     fn record_at(&self, segment: u32, start: u32) -> Option<u32> {
-        let mut id = self.segment(segment).chains[(start / CELL) as usize];
-        while id != 0 {
-            let record = &self.records[id as usize];
-            if record.extent.start == start {
-                return Some(id);
-            }
-            id = record.next_in_cell;
-        }
-        None
+        Some(self.records.find(&self.segment(segment).chains, start)).filter(|&id| id != 0)
     }
 
     /// The allocated block that starts exactly at `offset`.
@@ -185,37 +154,89 @@ impl Blocks {
     /// Marks a free block allocated.
     #[inline]
     fn claim(&mut self, id: u32) -> Extent {
-        let Record { extent, previous, next, next_in_cell } = self.records[id as usize];
-        self.records[next as usize].previous = previous;
-        match previous {
-            0 => self.lists.set_head(list_of(extent.len), next),
-            _ => self.records[previous as usize].next = next,
-        }
-        self.records[id as usize].next = core::mem::replace(&mut self.spare_record, id);
-
+        let extent = self.records.unlist(id);
         let segment = &mut self.segments[extent.segment as usize];
         segment.taken += 1;
-        let mut link = &mut segment.chains[(extent.start / CELL) as usize];
-        while *link != id {
-            let earlier = *link as usize;
-            link = &mut self.records[earlier].next_in_cell;
-        }
-        *link = next_in_cell;
+        self.records.unchain(&mut segment.chains, id, extent.start);
+        self.records.add_spare(id);
         extent
     }
 
-    #[inline]
-    fn list(&self, list: usize) -> impl Iterator<Item = u32> {
-        core::iter::successors(Some(self.lists.head(list)), |&id| {
-            Some(self.records[id as usize].next).filter(|&id| id != 0)
-        })
+    /// Does `Tlsf::take` in one pass, for an alignment that every block has. It leaves odd sizes and
+    /// growing the metadata to the general way.
+    #[inline(never)]
+    pub(super) fn try_carve(&mut self, size: usize) -> Option<Block> {
+        if size == 0 || !can_hold(size) || self.count + MOST_SPLITS >= self.records.table.len() {
+            return None;
+        }
+        let len = size.div_ceil(MIN_ALIGN) as u32;
+        let (records, own) = (&mut self.records, list_of(len));
+        let is_short = records.extent(records.lists.head(own)).len < len;
+        let (id, extent) = records.pop(records.lists.first_from(own + usize::from(is_short))?);
+        let [block, rest] = extent.cut(len);
+        let segment = &mut self.segments[block.segment as usize];
+        let chains = &mut *segment.chains;
+        segment.taken += 1;
+        records.unchain(chains, id, block.start);
+        if rest.len == 0 {
+            records.add_spare(id);
+        } else {
+            records.chain(chains, id, rest.start);
+            records.enlist(id, rest);
+            segment.starts.insert(rest.start);
+            self.count += 1;
+        }
+        let offset = Offset::at(block.segment, block.start as usize * MIN_ALIGN);
+        Some(Block { offset, size: len as usize * MIN_ALIGN })
+    }
+
+    /// Does `taken_at` and `Tlsf::give_back` in one pass, and returns the block's size.
+    #[inline(never)]
+    pub(super) fn free_and_merge(&mut self, offset: Offset) -> Option<usize> {
+        let (within, records) = (offset.within(), &mut self.records);
+        let segment = self.segments.entry(offset.segment()).filter(|it| within < it.usable)?;
+        let (chains, starts) = (&mut *segment.chains, &mut segment.starts);
+        let start = (within / MIN_ALIGN) as u32;
+        if within % MIN_ALIGN != 0 || !starts.contains(start) {
+            return None;
+        }
+        let (earlier, end) = starts.around(start)?;
+        let before = records.find(chains, earlier);
+        let after = records.find(chains, end);
+        if records.find(chains, start) != 0 {
+            return None;
+        }
+
+        let mut merged = Extent { segment: offset.segment() as u32, start, len: end - start };
+        if after != 0 {
+            merged.len += records.unlist(after).len;
+            records.unchain(chains, after, end);
+            records.add_spare(after);
+            starts.remove(end);
+            self.count -= 1;
+        }
+        let id = if before == 0 {
+            let id = records.take_spare();
+            records.chain(chains, id, start);
+            id
+        } else {
+            let before_extent = records.unlist(before);
+            merged = Extent { len: before_extent.len + merged.len, ..before_extent };
+            starts.remove(start);
+            self.count -= 1;
+            before
+        };
+        records.enlist(id, merged);
+        segment.taken -= 1;
+        Some((end - start) as usize * MIN_ALIGN)
     }
 
     pub(super) fn free_extents(&self) -> impl Iterator<Item = Extent> {
-        self.lists
+        self.records
+            .lists
             .iter_from(0)
-            .flat_map(|list| self.list(list))
-            .map(|id| self.records[id as usize].extent)
+            .flat_map(|list| self.records.list(list))
+            .map(|id| self.records.extent(id))
     }
 
     pub(super) fn segment_starts(&self) -> impl Iterator<Item = Offset> {
@@ -239,8 +260,9 @@ impl Blocks {
 
     pub(super) fn statistics(&self) -> Statistics {
         let segments = || self.segments.iter().filter(|segment| segment.size != 0);
-        let tables =
-            self.records.bytes() + self.segments.bytes() + self.segments.len() * size_of::<Node>();
+        let tables = self.records.table.bytes()
+            + self.segments.bytes()
+            + self.segments.len() * size_of::<Node>();
         Statistics {
             segments: segments().count(),
             segment_bytes: segments().map(|segment| segment.size).sum(),
@@ -250,10 +272,10 @@ impl Blocks {
     }
 
     pub(super) fn audit(&self) -> Result<(), Violation> {
-        for list in self.lists.iter_from(0) {
+        for list in self.records.lists.iter_from(0) {
             let mut previous = 0;
-            for id in self.list(list) {
-                let record = self.records[id as usize];
+            for id in self.records.list(list) {
+                let record = self.records.table[id as usize];
                 require(
                     id != 0 && record.previous == core::mem::replace(&mut previous, id),
                     "lists are linked both ways",
@@ -287,7 +309,7 @@ impl Blocks {
 impl Extents for Blocks {
     #[inline]
     fn free_at(&self, segment: u32, start: u32) -> Option<Extent> {
-        self.record_at(segment, start).map(|id| self.records[id as usize].extent)
+        self.record_at(segment, start).map(|id| self.records.extent(id))
     }
 
     #[inline]
@@ -313,24 +335,11 @@ impl Extents for Blocks {
 
     #[inline]
     fn vacate(&mut self, extent: Extent) {
-        let id = match self.spare_record {
-            0 => self.last_record + 1,
-            spare => spare,
-        };
-        if id == self.spare_record {
-            self.spare_record = self.records[id as usize].next;
-        }
-        self.last_record = self.last_record.max(id);
-
-        let (list, segment) = (list_of(extent.len), &mut self.segments[extent.segment as usize]);
+        let (id, segment) =
+            (self.records.take_spare(), &mut self.segments[extent.segment as usize]);
         segment.taken -= 1;
-        let next_in_cell =
-            core::mem::replace(&mut segment.chains[(extent.start / CELL) as usize], id);
-        let next = self.lists.head(list);
-        self.records[id as usize] = Record { extent, previous: 0, next, next_in_cell };
-        // Record 0 takes the writes that are meant for none.
-        self.records[next as usize].previous = id;
-        self.lists.set_head(list, id);
+        self.records.chain(&mut segment.chains, id, extent.start);
+        self.records.enlist(id, extent);
     }
 
     #[inline]
@@ -340,9 +349,7 @@ impl Extents for Blocks {
         start: u32,
         accept: impl Fn(Extent) -> bool,
     ) -> Option<Extent> {
-        let id = self
-            .record_at(segment, start)
-            .filter(|&id| accept(self.records[id as usize].extent))?;
+        let id = self.record_at(segment, start).filter(|&id| accept(self.records.extent(id)))?;
         Some(self.claim(id))
     }
 
@@ -352,16 +359,16 @@ impl Extents for Blocks {
     #[inline]
     fn claim_fitting(&mut self, len: u32, align: usize) -> Option<(Extent, u32)> {
         let padding_in = |id: u32| {
-            let extent = self.records[id as usize].extent;
+            let extent = self.records.extent(id);
             let mask = u32::try_from((align - 1) >> self.shift).unwrap_or(u32::MAX);
             let padding = extent.padding_for(len, mask)?;
             (align <= SEGMENT_ALIGN || align <= self.segment(extent.segment).align)
                 .then_some((id, padding))
         };
         let depth = if align <= SEGMENT_ALIGN { 1 } else { usize::MAX };
-        let mut lists = self.lists.iter_from(list_of(len));
+        let mut lists = self.records.lists.iter_from(list_of(len));
         let (id, padding) =
-            lists.find_map(|list| self.list(list).take(depth).find_map(padding_in))?;
+            lists.find_map(|list| self.records.list(list).take(depth).find_map(padding_in))?;
         drop(lists);
         Some((self.claim(id), padding))
     }

@@ -228,7 +228,8 @@ impl Bucket {
 
 fn map(blocks: &mut Blocks, whole: Block, id: u32) {
     let first = whole.offset.within() / GRANULE;
-    blocks.segments[whole.offset.segment()].slabs[first..first + whole.size / GRANULE].fill(id);
+    blocks.segments[whole.offset.segment()].slabs.as_mut()[first..first + whole.size / GRANULE]
+        .fill(id);
 }
 
 impl Allocator for Bucket {

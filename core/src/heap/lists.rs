@@ -45,9 +45,19 @@ impl<W: Words> Lists<W> {
         set_bit(0, list / FINE, is_row_in_use);
     }
 
+    /// Gives the list a new head, which is not 0, and returns the old one.
+    #[inline]
+    pub(crate) fn push(&mut self, list: usize, head: u32) -> u32 {
+        let (old, row) = (self.head(list), 1 + (list / FINE) as u32);
+        self.0.set_word(HEADS + list as u32, head.into());
+        self.0.set_word(row, self.0.word(row) | 1 << (list % FINE));
+        self.0.set_word(0, self.0.word(0) | 1 << (list / FINE));
+        old
+    }
+
     /// The first list from `list` on that is not empty.
     #[inline]
-    fn first_from(&self, list: usize) -> Option<usize> {
+    pub(crate) fn first_from(&self, list: usize) -> Option<usize> {
         let mut row = list / FINE;
         let mut fine = self.row(row)? & !0 << (list % FINE);
         if fine == 0 {

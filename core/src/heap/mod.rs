@@ -20,6 +20,7 @@ pub(crate) mod extents;
 pub(crate) mod lists;
 #[cfg(feature = "unstable")]
 mod marks;
+mod records;
 pub(crate) mod relocate;
 mod segment;
 #[cfg(feature = "unstable")]
@@ -115,6 +116,9 @@ impl<S: Source, B: Source> Heap<S, B> {
     fn allocate_block(&mut self, size: usize, align: usize) -> Result<Block, Error> {
         let quick = match &mut self.allocator {
             Chosen::Bucket(bucket) => bucket.try_allocate(&mut self.blocks, size, align),
+            Chosen::Tlsf(_) if align <= MIN_ALIGN && align.is_power_of_two() => {
+                self.blocks.try_carve(size)
+            }
             _ => None,
         };
         match quick {
@@ -155,7 +159,11 @@ impl<S: Source, B: Source> Heap<S, B> {
     /// Returns the block's size, or `None` if no allocated block starts there.
     #[inline(always)]
     fn free_block(&mut self, offset: Offset) -> Option<usize> {
-        chosen!(&mut self.allocator, it => it.free(&mut self.blocks, offset))
+        match &mut self.allocator {
+            Chosen::Bucket(bucket) => bucket.free(&mut self.blocks, offset),
+            Chosen::Tlsf(_) => self.blocks.free_and_merge(offset),
+            Chosen::Buddy(buddy) => buddy.free(&mut self.blocks, offset),
+        }
     }
 
     /// Changes a block's size, in place if it can, and otherwise moves it with its contents.

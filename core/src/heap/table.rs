@@ -2,7 +2,7 @@
 #![allow(unsafe_code, reason = "owns raw memory")]
 
 use core::alloc::Layout;
-use core::ops::{Deref, DerefMut};
+use core::ops::{Deref, DerefMut, Index, IndexMut};
 use core::ptr::NonNull;
 
 use bytemuck::Zeroable;
@@ -97,6 +97,27 @@ impl<T> DerefMut for Table<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: as in `deref`.
         unsafe { self.raw().as_mut() }
+    }
+}
+
+/// As a slice's, but without the test for null that making one needs.
+impl<T> Index<usize> for Table<T> {
+    type Output = T;
+
+    #[inline(always)]
+    fn index(&self, index: usize) -> &T {
+        assert!(index < self.len);
+        // SAFETY: as in `entry`.
+        unsafe { &*self.start.add(index) }
+    }
+}
+
+impl<T> IndexMut<usize> for Table<T> {
+    #[inline(always)]
+    fn index_mut(&mut self, index: usize) -> &mut T {
+        assert!(index < self.len);
+        // SAFETY: as in `entry`.
+        unsafe { &mut *self.start.add(index) }
     }
 }
 

@@ -59,3 +59,45 @@ impl Rule for Tlsf {
         blocks.free_at(extent.segment, extent.end()).is_none()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use core::alloc::Layout;
+    use core::mem::MaybeUninit;
+
+    use super::super::MIN_ALIGN;
+    use super::super::blocks::Blocks;
+    use super::*;
+    use crate::Arena;
+
+    #[test]
+    fn the_single_passes_place_blocks_as_the_rule_does() {
+        extern crate std;
+        let mut memory = std::vec![MaybeUninit::uninit(); 64 << 20];
+        let (arena, layout) = (Arena::new(&mut memory), Layout::new::<[u8; 16 << 20]>());
+        let [mut fused, mut general] = [(); 2].map(|()| {
+            let mut blocks = Blocks::new(MIN_ALIGN);
+            let whole = blocks.add_segment(&arena, &arena, layout, false).unwrap();
+            Tlsf::adopt(&mut blocks, whole);
+            blocks
+        });
+        let (mut live, mut random) = ([None; 500], 1_u64);
+        for _ in 0..50_000 {
+            random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            let (place, size) = (
+                &mut live[(random >> 40) as usize % 500],
+                1 + (random >> 46 >> (random >> 20 & 15)) as usize,
+            );
+            if let Some(extent) = place.take() {
+                let block = general.block(extent);
+                Tlsf::give_back(&mut general, extent);
+                assert_eq!(fused.free_and_merge(block.offset), Some(block.size));
+                assert_eq!(fused.free_and_merge(block.offset), None);
+            }
+            [&mut fused, &mut general].iter_mut().for_each(|it| it.reserve(&arena).unwrap());
+            *place = Tlsf::take(&mut general, size.div_ceil(MIN_ALIGN) as u32, MIN_ALIGN);
+            assert_eq!(fused.try_carve(size), place.map(|extent| general.block(extent)));
+        }
+        fused.audit().unwrap();
+    }
+}

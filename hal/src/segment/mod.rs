@@ -258,11 +258,18 @@ impl Segment {
     }
 
     /// What lets another process [`map_by_id`](Self::map_by_id) it even once its name is removed.
-    /// Only a SysV segment has that.
+    /// Only a SysV segment has that. It ends in [`ipc_namespace`](Self::ipc_namespace).
     pub fn id(&self) -> Option<Vec<u8>> {
         let file =
             self.lock_file.file().ok().filter(|_| self.descriptor.backing() == Backing::Sysv)?;
-        Some(sysv::Record::read(file).ok()?.to_bytes().concat())
+        let record = sysv::Record::read(file).ok()?.to_bytes();
+        Some([record.as_flattened(), &Self::ipc_namespace()?].concat())
+    }
+
+    /// What the ids of this process's SysV segments count in. In another, the same id is another segment.
+    pub fn ipc_namespace() -> Option<[u8; 8]> {
+        let namespace = std::fs::metadata("/proc/self/ns/ipc").ok()?;
+        Some(std::os::unix::fs::MetadataExt::ino(&namespace).to_le_bytes())
     }
 
     /// Maps the memory of a segment that some process still has, without joining it.

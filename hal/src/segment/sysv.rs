@@ -16,7 +16,7 @@ pub(super) struct Record {
     id: i32,
     pub(super) len: usize,
     pub(super) page_size: PageSize,
-    /// Tells it from a segment with the same id in another namespace.
+    /// Mostly tells it from a segment with the same id in another namespace.
     made_at: i64,
 }
 
@@ -71,7 +71,7 @@ impl Record {
 
     /// The record that `to_bytes` gave, if its segment exists.
     pub(super) fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
-        let record = <[_; 4]>::try_from(bytes.as_chunks().0).ok().and_then(|fields| {
+        let record = bytes.as_chunks().0.first_chunk::<4>().and_then(|fields| {
             let [id, len, page, made_at] = fields.map(u64::from_le_bytes);
             let (id, len, page_size) =
                 (id.try_into().ok()?, len.try_into().ok()?, PageSize::new(page.try_into().ok()?)?);

@@ -129,7 +129,7 @@ pub(crate) struct BoundedLock {
 
 impl BoundedLock {
     const SLEEPER: u32 = 1;
-    const MOST_SLEEPS: u32 = 120;
+    const PATIENCE: Duration = Duration::from_millis(250);
 
     /// Threads lie much further apart than 64 bytes. Two with one tag only fail to wait.
     #[inline]
@@ -139,8 +139,7 @@ impl BoundedLock {
 
     #[cold]
     fn wait(&self, tag: u32) -> bool {
-        // A limit stays until it is reached, since every signal starts the sleep again.
-        let (mut claim, mut limit, mut sleeps) = (tag, None, 0);
+        let (mut claim, mut deadline) = (tag, None);
         for round in 0_u64.. {
             // Acquire: pairs with `unlock`.
             let Err(held) = self.word.compare_exchange(FREE, claim, Acquire, Relaxed) else {
@@ -156,12 +155,10 @@ impl BoundedLock {
             } else if self.word.compare_exchange(held, awaited, Relaxed, Relaxed).is_ok() {
                 // Having slept, it may have been woken in the place of others who still sleep.
                 claim |= Self::SLEEPER;
-                let outcome =
-                    sleep(&self.word, awaited, Some(limit.get_or_insert_with(|| after(LONGEST_SLEEP))));
-                if outcome.is_err_and(|error| error.raw_os_error() == Some(libc::ETIMEDOUT)) {
-                    (limit, sleeps) = (None, sleeps + 1);
-                }
-                if sleeps == Self::MOST_SLEEPS {
+                let (limit, end) =
+                    (after(LONGEST_SLEEP), deadline.get_or_insert_with(|| after(Self::PATIENCE)));
+                let _ = sleep(&self.word, awaited, Some(&limit));
+                if (limit.tv_sec, limit.tv_nsec) >= (end.tv_sec, end.tv_nsec) {
                     self.is_stuck.store(self.word.load(Relaxed) == awaited, Relaxed);
                     // In the place of a wake-up that this thread may have used up.
                     wake_one(&self.word);

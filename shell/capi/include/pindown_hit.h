@@ -1,7 +1,7 @@
 /* The hit of pindown_pin and pindown_unpin, for the compiler to inline. pindown.h includes this file,
  * unless PINDOWN_NO_INLINE is defined. Nothing in it is for programs to use.
  *
- * It reads the library's own data, in the layout of one version. With a library that has another,
+ * It reads the library's own data, in the layout of one version. With a later library that has another,
  * every call goes to the library. It repeats core/src/cache/lock_free.rs, which has the reasons for
  * each step and each ordering. */
 #ifndef PINDOWN_HIT_H
@@ -37,7 +37,7 @@ struct pindown_gate_ {
     size_t drained, reviewed;
 };
 
-/* The start of a context. Its first two fields are the same in every version. */
+/* The start of a context. Its first two fields are the same in every later version. */
 struct __attribute__((__may_alias__)) pindown_layout_ {
     uint64_t version, id;
     const size_t *directory;

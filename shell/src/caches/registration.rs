@@ -66,6 +66,13 @@ impl Registration {
         Ok(())
     }
 
+    /// Leaves `rights` out on the rails to come, and returns whether it had them.
+    pub(crate) fn give_up(&mut self, rights: Access) -> bool {
+        let had = self.access;
+        self.access -= rights;
+        had != self.access
+    }
+
     pub(crate) fn is_zero_based(&self) -> bool {
         self.caches.is_zero_based(0)
     }

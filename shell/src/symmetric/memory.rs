@@ -13,6 +13,7 @@ use crate::{
 };
 
 const RIGHTS: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
+const ATOMICS: &str = "atomics in the heap's keys";
 
 #[derive(Debug)]
 enum Mapping {
@@ -198,7 +199,13 @@ impl Memory {
         if self.current == self.registrations.len() {
             self.registrations.push(self.registration(context, fallbacks)?);
         }
-        self.registrations[self.current].add_new_rails()
+        let registration = &mut self.registrations[self.current];
+        match registration.add_new_rails() {
+            Err(error) if refuses_rights(&error) && registration.give_up(Access::ATOMIC) => {
+                registration.add_new_rails().map(|()| fallbacks.skip(ATOMICS, error))
+            }
+            outcome => outcome,
+        }
     }
 
     pub(super) fn is_zero_based(&self) -> bool {
@@ -215,13 +222,11 @@ impl Memory {
         let reason = match context.devices().any(lacks_atomics) {
             true => error!(Unavailable, "the device has none", "do them in software"),
             false => match register(RIGHTS | Access::ATOMIC) {
-                Err(error) if matches!(error.kind(), ErrorKind::System(EOPNOTSUPP | EINVAL)) => {
-                    error
-                }
+                Err(error) if refuses_rights(&error) => error,
                 outcome => return outcome,
             },
         };
-        register(RIGHTS).inspect(|_| fallbacks.skip("atomics in the heap's keys", reason))
+        register(RIGHTS).inspect(|_| fallbacks.skip(ATOMICS, reason))
     }
 
     pub(super) fn keys(&self) -> &[Keys] {
@@ -252,4 +257,8 @@ impl Drop for Memory {
     fn drop(&mut self) {
         announce_release(self.span());
     }
+}
+
+fn refuses_rights(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::System(EOPNOTSUPP | EINVAL))
 }

@@ -68,8 +68,17 @@ impl Neighbours {
         // Each starts after itself, so that they do not all queue for one segment.
         let earlier = others.partition_point(|it| it.rank < rank);
         others.rotate_left(earlier);
+        let namespace = Segment::ipc_namespace();
         for Neighbour { rank: pe, segment, id } in others {
+            let is_near = namespace.filter(|_| !id.is_empty()).map(|it| id.ends_with(&it));
             let attach = || {
+                if is_near == Some(false) {
+                    return Err(error!(
+                        Unavailable,
+                        "the heap of PE {pe} is in another IPC namespace",
+                        "share that, or use symmetric_backend=mmap"
+                    ));
+                }
                 let unshareable = || {
                     error!(Unavailable, "the heap of PE {pe} is not shareable", "change shared_mr")
                 };
@@ -79,7 +88,7 @@ impl Neighbours {
                 Ok(Mapping::Joined(segment.into()))
             };
             let mapping = match settings.attach_peers {
-                Switch::Auto if !id.is_empty() => Some(Mapping::Due(id)),
+                Switch::Auto if is_near == Some(true) => Some(Mapping::Due(id)),
                 wish => fallbacks.obtain(wish, &what(pe), attach)?,
             };
             if let Some(mapping) = mapping {

@@ -165,6 +165,7 @@ impl Model<'_, '_> {
                 self.learn(None);
                 assert!(self.known.iter().all(|known| known.is_valid || self.is_leased(known.key)));
             }
+            31 if script.below(8) == 0 => self.go_round(base, script.byte()),
             31 => self.leases.clear(),
             _ => {}
         }
@@ -183,6 +184,18 @@ impl Model<'_, '_> {
             assert!(
                 self.known.iter().all(|known| known.is_persistent || self.is_leased(known.key))
             );
+        }
+    }
+
+    /// Loops over a few more pages than fit, for long enough that eviction notices.
+    fn go_round(&mut self, base: usize, choice: u8) {
+        let page = self.config.page_size.bytes();
+        let room = self.config.max_regions.min(self.config.max_bytes / page);
+        let count = (room + 1 + usize::from(choice % 3)).min(PAGES);
+        for index in (0..count).cycle().take(2 * count + 40) {
+            // A pin with the usual rights, whose lease ends at once.
+            let mut plain = Script(&[1]);
+            self.request(Way::Pin, Span::new(base + index * page, 1).unwrap(), &mut plain);
         }
     }
 
