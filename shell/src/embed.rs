@@ -7,12 +7,10 @@
 
 use pindown_core::cache::hit;
 pub use pindown_core::cache::hit::{RawLease, Release, Retry};
-use pindown_core::unstable::HitLayout;
 use pindown_hal::Uncancellable;
 
 use crate::caches::{Cache, CoreLease};
-pub use crate::transfer::Transfer;
-use crate::{CacheError, Context, Error, Keys, Lease, Request, Span, SymmetricHeap, readers};
+use crate::{CacheError, Context, Keys, Lease, Request, Span, readers};
 
 /// Leases a cached region with no call, even in a shared library, where reading a thread-local
 /// would be one. After a failure, [`pin_slow`] has to follow.
@@ -143,21 +141,4 @@ pub unsafe fn put_region(context: &Context, id: u64) -> bool {
 /// Whether a lease, a shared pool or a symmetric heap still uses the context.
 pub fn is_in_use(context: &Context) -> bool {
     context.caches.has_registrations() || context.caches.all().iter().any(hit::has_leases)
-}
-
-/// What the hit that C programs inline reads: the first rail's cache, and the directory of threads.
-/// It is no part of the stable interface.
-#[doc(hidden)]
-pub fn hit_layout(context: &Context) -> (HitLayout, usize) {
-    (HitLayout::of(context.caches.first()), readers::directory())
-}
-
-/// Does [`SymmetricHeap::register`] in a PE that may have failed to get a context.
-///
-/// The other PEs then fail with its reason, and do not wait for it.
-pub fn register_or_refuse(
-    heap: &mut SymmetricHeap,
-    context: Result<&Context, Error>,
-) -> Result<(), Error> {
-    heap.register_or_refuse(context)
 }

@@ -33,6 +33,7 @@ mod attempts;
 
 // A module uses only those below it. docs/architecture.md has the order, and a test enforces it.
 pub mod embed;
+pub mod unstable;
 
 mod symmetric;
 

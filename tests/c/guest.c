@@ -57,6 +57,28 @@ static int miss_and_unmap(void)
     return code;
 }
 
+static int deregister_cancellably(void *user, const pindown_keys *keys)
+{
+    pthread_testcancel();
+    return counting.deregister_range(user, keys);
+}
+
+static int release_last(void)
+{
+    pindown *other;
+    pindown_lease lease;
+    pindown_region region;
+    pindown_registrar registrar = counting;
+    registrar.deregister_range = deregister_cancellably;
+    int code = pindown_open(NULL, &registrar, &other);
+    if (!code && !(code = pindown_pin_uncached(other, buffer, LENGTH, 0, &lease)))
+        pindown_unpin(other, &lease);
+    if (!code && !(code = pindown_region_get(other, 0, buffer, LENGTH, 0, PINDOWN_PIN_UNCACHED, &region)))
+        code = pindown_region_put(other, region.id);
+    CHECK(!pindown_close(other));
+    return code;
+}
+
 static int pin_nothing(void)
 {
     pindown_region region;
@@ -129,8 +151,8 @@ static int be_symmetric(void)
     return code;
 }
 
-static int (*const calls[])(void) = {open_default, miss_and_unmap, pin_nothing, pin_many, send_fragments,
-                                     allocate,     look,           share,       be_symmetric};
+static int (*const calls[])(void) = {open_default,   miss_and_unmap, release_last, pin_nothing, pin_many,
+                                     send_fragments, allocate,       look,         share,       be_symmetric};
 enum { CALLS = sizeof calls / sizeof *calls };
 static size_t chosen;
 

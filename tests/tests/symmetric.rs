@@ -521,7 +521,7 @@ fn a_late_rail_without_atomics_gets_a_key_without_them() {
             let context = pindown::Context::with_device(first, settings).unwrap();
             let mut heap = open(rank, 1, settings).unwrap();
             heap.register(&context).unwrap();
-            context.add_rail(pindown::Device::custom(NoAtomics).into()).unwrap();
+            context.add_rail(pindown::Device::custom(NoAtomics)).unwrap();
             heap.register(&context).unwrap();
             assert_eq!(heap.translate_remote(heap.span().start() as _, 8, 0).unwrap().rkeys[1], 7);
             assert!(heap.fallbacks().iter().any(|it| it.contains("atomics")));

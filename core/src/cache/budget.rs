@@ -28,15 +28,18 @@ impl Budget {
         self.used.load(Relaxed)
     }
 
+    #[inline]
     pub(super) fn available(&self) -> usize {
         self.limit - self.used()
     }
 
+    #[inline]
     pub(super) fn try_charge(&self, bytes: usize) -> bool {
         let add = |used: usize| (bytes <= self.limit - used).then(|| used + bytes);
         self.used.fetch_update(Relaxed, Relaxed, add).is_ok()
     }
 
+    #[inline]
     pub(super) fn refund(&self, bytes: usize) {
         self.used.fetch_sub(bytes, Relaxed);
     }

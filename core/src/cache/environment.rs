@@ -26,6 +26,8 @@ pub struct Environment<'s> {
     /// It is asked in place of [`Monitor::watch`].
     pub(super) inspector: Option<&'s dyn Inspector>,
     pub(super) observer: Option<&'s dyn Observer>,
+    /// It runs the rest of a release that goes on to the lock.
+    pub(super) around_release: fn(&dyn Fn()),
 }
 
 impl Environment<'_> {
@@ -39,6 +41,7 @@ impl Environment<'_> {
         device_memory: None,
         inspector: None,
         observer: None,
+        around_release: |rest| rest(),
     };
 }
 

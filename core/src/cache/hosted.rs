@@ -3,6 +3,7 @@
 use super::environment::Inspector;
 use super::observer::Observer;
 use super::{Cache, Environment, Error, Lease, Limit};
+use crate::journal::Event;
 use crate::{Access, Lock, Registrar, Span};
 
 /// Does [`Cache::pin_owned`]. With `widens_rights`, the region serves requests for fewer rights too.
@@ -63,4 +64,20 @@ pub fn evict_for<R: Registrar, L: Lock>(cache: &Cache<'_, R, L>, limit: Limit) -
 /// Has caches tell `observer` of each registration and each deregistration.
 pub fn set_observer<'s>(environment: &mut Environment<'s>, observer: &'s dyn Observer) {
     environment.observer = Some(observer);
+}
+
+/// Has `around` run the only part of a release that can call the registrar, the host or the observer.
+pub fn set_around_release(environment: &mut Environment<'_>, around: fn(&dyn Fn())) {
+    environment.around_release = around;
+}
+
+/// Applies `event` without waiting, and returns whether it could. If not, record it in the journal.
+#[inline]
+pub fn try_apply<R: Registrar, L: Lock>(cache: &Cache<'_, R, L>, event: Event) -> bool {
+    cache.try_apply(event)
+}
+
+/// Whether a region that relies on a monitor touches `span`. `None` if the cache is busy.
+pub fn try_has_regions<R: Registrar, L: Lock>(cache: &Cache<'_, R, L>, span: Span) -> Option<bool> {
+    cache.try_has_regions(span)
 }

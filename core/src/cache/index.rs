@@ -73,6 +73,7 @@ impl<'s> Index<'s> {
         self.request_entry(pages, access).load(Acquire)
     }
 
+    #[inline]
     pub(super) fn add_region(&self, id: u32, region: Span) {
         self.fill(id, region.start(), region.end(), EAGER_PAGES);
     }
@@ -86,6 +87,7 @@ impl<'s> Index<'s> {
         self.request_entry(pages, access).store(id, Release);
     }
 
+    #[inline]
     fn fill(&self, id: u32, start: usize, end: usize, most: usize) {
         let pages = PAGE.number(start)..end.div_ceil(PAGE.bytes());
         for page in pages.take(most.min(self.by_page.len())) {

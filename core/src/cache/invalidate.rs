@@ -24,7 +24,8 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
     /// Applies `event` now, which spares the journal and the hits on other regions. It never
     /// waits: on `false`, record the event in the journal.
-    pub fn try_apply(&self, event: Event) -> bool {
+    #[cfg(feature = "unstable")]
+    pub(crate) fn try_apply(&self, event: Event) -> bool {
         let Some(mut metadata) = self.written.metadata.try_lock() else { return false };
         // So that an idle cache does not overflow with what a busy one has sent to the journal.
         self.drain(&mut metadata, self.environment.journal.end());
@@ -32,8 +33,8 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         true
     }
 
-    /// Whether a region that relies on a monitor touches `span`. `None` if the cache is busy.
-    pub fn try_has_regions(&self, span: Span) -> Option<bool> {
+    #[cfg(feature = "unstable")]
+    pub(super) fn try_has_regions(&self, span: Span) -> Option<bool> {
         let metadata = self.written.metadata.try_lock()?;
         let is_monitored = |(id, _)| metadata.yields_to(id) <= Authority::Report;
         Some(metadata.tree.overlapping(span).any(is_monitored))

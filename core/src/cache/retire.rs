@@ -184,6 +184,12 @@ impl<R: Registrar, L: Lock> LeaseSource<R::Key> for Cache<'_, R, L> {
     }
 
     fn after_release(&self, region: &Region<R::Key>) {
+        (self.environment.around_release)(&|| self.end_or_unpark(region));
+    }
+}
+
+impl<R: Registrar, L: Lock> Cache<'_, R, L> {
+    fn end_or_unpark(&self, region: &Region<R::Key>) {
         let offset = core::ptr::from_ref(region).addr() - self.regions.as_ptr().addr();
         let id = (offset / size_of::<Region<R::Key>>()) as u32;
         let Ok(mut metadata) = self.metadata() else { return };

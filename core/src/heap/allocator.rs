@@ -25,19 +25,19 @@ pub enum Strategy {
     Buddy,
 }
 
-impl Strategy {
-    /// Every name that [`from_name`](Self::from_name) takes.
-    pub const NAMES: &[(&str, Self)] = &[
-        ("bucket", Self::Bucket),
-        ("tlsf", Self::Tlsf),
-        ("basic", Self::Tlsf),
-        ("ptmalloc", Self::Tlsf),
-        ("buddy", Self::Buddy),
-    ];
+/// Every name that [`Strategy::from_name`] takes.
+pub const STRATEGY_NAMES: &[(&str, Strategy)] = &[
+    ("bucket", Strategy::Bucket),
+    ("tlsf", Strategy::Tlsf),
+    ("basic", Strategy::Tlsf),
+    ("ptmalloc", Strategy::Tlsf),
+    ("buddy", Strategy::Buddy),
+];
 
+impl Strategy {
     /// The strategy called `name`, in either case.
     pub fn from_name(name: &str) -> Option<Self> {
-        Self::NAMES
+        STRATEGY_NAMES
             .iter()
             .find(|(known, _)| known.eq_ignore_ascii_case(name.trim()))
             .map(|named| named.1)

@@ -7,7 +7,7 @@
 //!                   └─ Blocks ─┘         where blocks start, and which are free
 //! ```
 
-mod allocator;
+pub(crate) mod allocator;
 pub(crate) mod bitmap;
 mod blocks;
 mod bucket;

@@ -61,6 +61,7 @@ impl Rule for Tlsf {
 }
 
 #[cfg(test)]
+#[expect(clippy::unwrap_used, reason = "a test")]
 mod tests {
     use core::alloc::Layout;
     use core::mem::MaybeUninit;

@@ -7,6 +7,8 @@
 //!           └─▶ Pipeline                                              a few fragments at a time
 //! ```
 
+#[cfg(feature = "unstable")]
+pub(crate) mod hosted;
 mod network;
 mod pipeline;
 mod plan;
@@ -174,13 +176,9 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
 
     /// The lock-free start of [`choose_rails`](Self::choose_rails) and [`route`](Self::route), for a message
     /// that every rail has cached. `None` does not mean that it is not.
+    #[cfg_attr(not(feature = "unstable"), expect(dead_code, reason = "`unstable` exports it"))]
     #[inline(always)]
-    pub fn try_plan(
-        &self,
-        reader: Reader,
-        turn: usize,
-        request: Request,
-    ) -> Option<Plan<'c, R::Key>> {
+    fn try_plan(&self, reader: Reader, turn: usize, request: Request) -> Option<Plan<'c, R::Key>> {
         let splits = &self.network.splits;
         let split = splits
             .get(turn.checked_rem(splits.len())?)

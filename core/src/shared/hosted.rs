@@ -5,6 +5,7 @@ use core::ptr::NonNull;
 use super::layout::{self, GRANULE, Layout, TAKEN_AT};
 use super::{AllHints, Attachment, Error, Heap, HintSource};
 use crate::Storage;
+use crate::cache::Reader;
 use crate::sync::Relaxed;
 
 /// The storage that [`attach_lazily`] needs.
@@ -31,4 +32,21 @@ pub unsafe fn bytes_in_use(memory: NonNull<[u8]>) -> Result<u64, Error> {
     let (words, _) = unsafe { Layout::read(layout::header(memory)?, memory.len())?.arrays(memory) };
     // Relaxed: only a figure.
     Ok(u64::from(words[TAKEN_AT as usize].load(Relaxed)) * GRANULE as u64)
+}
+
+/// The lock-free start of [`Heap::allocate`].
+#[inline(always)]
+pub fn try_allocate<A: Attachment>(
+    heap: &Heap<'_, A>,
+    reader: Reader,
+    size: usize,
+    align: usize,
+) -> Option<u64> {
+    heap.try_allocate(reader, size, align)
+}
+
+/// The lock-free start of [`Heap::free`]. Returns whether it did the job.
+#[inline(always)]
+pub fn try_free<A: Attachment>(heap: &Heap<'_, A>, reader: Reader, offset: u64) -> bool {
+    heap.try_free(reader, offset)
 }

@@ -80,6 +80,7 @@ pub unsafe trait Attachment {
     fn wait(&self, round: u32) -> bool;
 
     /// Whether [`before_store`](Self::before_store) does anything, as in a test of sudden death.
+    /// These two methods are for pindown's own tests, and are not stable.
     #[inline]
     fn observes_stores(&self) -> bool {
         false

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use pindown::{CacheError, Context, Error, Lease, Settings, Switch, embed};
+use pindown::{CacheError, Context, Error, Lease, Settings, Switch, embed, unstable};
 use pindown_core::unstable::HitLayout;
 
 use crate::boundary::{
@@ -77,7 +77,7 @@ fn opened(settings: &Settings, context: Result<Context, Error>) -> Outcome<*mut 
     /// Relaxed: it guards no memory.
     static NEXT_ID: AtomicU64 = AtomicU64::new(2);
     let context = context?;
-    let (layout, directory) = embed::hit_layout(&context);
+    let (layout, directory) = unstable::hit_layout(&context);
     Ok(Box::into_raw(Box::new(Handle {
         version: HitLayout::VERSION.into(),
         directory,

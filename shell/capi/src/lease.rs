@@ -9,7 +9,7 @@ use std::{ptr, slice};
 use pindown::embed::{self, RawLease, Release, Retry};
 use pindown::{Access, CacheError, Context, Lease, RailKey, Request};
 
-use crate::boundary::{Outcome, call, call_for, failure, given, rights};
+use crate::boundary::{Outcome, call, call_for, failure, given, quick_call, rights};
 use crate::context::Handle;
 use crate::devices::Keys;
 use crate::reserve;
@@ -48,7 +48,7 @@ impl Ticket {
     /// Turns a lease into a ticket.
     ///
     /// The private words are the owner's id and a raw lease, or that id + 1 and a kept one's number.
-    #[inline]
+    #[inline(always)]
     fn new(handle: &Handle, lease: Lease<'_>) -> Outcome<Self> {
         let (keys, region) = (lease.keys().into(), lease.region());
         let internal = match embed::into_raw(lease) {
@@ -172,9 +172,12 @@ extern "C" fn pin_slowly(
     out: Out<'_>,
     retry: Retry<'_>,
 ) -> c_int {
-    pinning(context, access, out, |context, access| {
-        let request = Request::new(address.expose_provenance(), length, access);
-        embed::pin_slow(context, request, retry).map(RailKey::Leased)
+    // It writes its result in place, since each copy of a ticket stalls on the last.
+    call(|| {
+        let out = given(out, "the place for the result")?.write(Ticket::NONE);
+        let handle = given(context, "the context")?;
+        let request = Request::new(address.expose_provenance(), length, rights(access)?);
+        Ticket::new(handle, embed::pin_slow(&handle.context, request, retry)?).map(|it| *out = it)
     })
 }
 
@@ -200,7 +203,7 @@ extern "C" fn pindown_unpin(context: Option<&Handle>, lease: Option<&mut Ticket>
 #[inline(never)]
 extern "C" fn finish_unpin(handle: &Handle, lease: &mut Ticket) {
     lease.internal[0] = 0;
-    call(|| {
+    quick_call(|| {
         // SAFETY: the callers have left it unfinished, and it has just lost its owner.
         unsafe { embed::release_slow(&handle.context, lease.raw()) };
         Ok(())

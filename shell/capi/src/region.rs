@@ -8,7 +8,7 @@ use std::ptr;
 use pindown::Request;
 use pindown::embed::{self, Pinning};
 
-use crate::boundary::{call, failure, quick_call_for, rights};
+use crate::boundary::{failure, quick_call, quick_call_for, rights};
 use crate::context::{Handle, context_of};
 use crate::devices::Keys;
 
@@ -65,7 +65,7 @@ extern "C" fn pindown_region_get(
 #[unsafe(no_mangle)]
 extern "C" fn pindown_region_put(context: Option<&Handle>, id: u64) -> c_int {
     // SAFETY: the contract.
-    call(|| match unsafe { embed::put_region(context_of(context)?, id) } {
+    quick_call(|| match unsafe { embed::put_region(context_of(context)?, id) } {
         true => Ok(()),
         false => {
             Err(failure(libc::EINVAL, "the context has no lease of that region; put each once"))

@@ -5,7 +5,9 @@ use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use pindown::{Error, ErrorKind, Exchange, NodeExchange, Settings, SymmetricHeap, Target, embed};
+use pindown::{
+    Error, ErrorKind, Exchange, NodeExchange, Settings, SymmetricHeap, Target, unstable,
+};
 
 use crate::boundary::{
     self, Outcome, call, call_for, call_for_sized, call_to_open, given, quick_call,
@@ -227,7 +229,7 @@ extern "C" fn pindown_symmetric_register(
     let is_null =
         || Error::new(ErrorKind::InvalidInput, "the context is null").with_remedy("pass one");
     let context = context.map(|handle| &handle.context).ok_or_else(is_null);
-    call(|| Ok(embed::register_or_refuse(&mut given(heap, "the symmetric heap")?.0, context)?))
+    call(|| Ok(unstable::register_or_refuse(&mut given(heap, "the symmetric heap")?.0, context)?))
 }
 
 /// A block of at least `size` bytes. An `alignment` of 0 means 64. Collective.

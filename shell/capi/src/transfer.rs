@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use pindown::{Choice, Error, Route, embed};
+use pindown::{Choice, Error, Route, unstable};
 
 use crate::boundary::{Outcome, call, call_for, call_for_sized, failure, given, rights};
 use crate::context::Handle;
@@ -15,7 +15,7 @@ use crate::reserve;
 /// One message on its way. Take pieces until there is none, post them, complete each in any order,
 /// and take more. One thread at a time uses it.
 pub(crate) struct Transfer {
-    inner: embed::Transfer<'static>,
+    inner: unstable::Transfer<'static>,
     /// It is not closed while it counts this transfer.
     handle: &'static Handle,
 }
@@ -42,7 +42,7 @@ fn started(
 ) -> Outcome<*mut Transfer> {
     let handle = given(handle, "the context")?;
     reserve::require_a_little()?;
-    let inner = embed::Transfer::new(route(&handle.context)?);
+    let inner = unstable::Transfer::new(route(&handle.context)?);
     // Relaxed: the program orders this before a close.
     handle.transfers.fetch_add(1, Relaxed);
     Ok(Box::into_raw(Box::new(Transfer { inner, handle })))

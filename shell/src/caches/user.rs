@@ -7,8 +7,10 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use pindown_core::cache::{Budget, Config, Environment};
 use pindown_core::rails::{Link, MAX_RAILS};
-use pindown_core::unstable::{set_inspector, set_observer};
-use pindown_hal::{BeforeFork, InChild, Process, ZeroedPages, error, locked, may_cache};
+use pindown_core::unstable::{set_around_release, set_inspector, set_observer};
+use pindown_hal::{
+    BeforeFork, InChild, Process, Uncancellable, ZeroedPages, error, locked, may_cache,
+};
 
 use super::{AppendOnly, Cache, Caches, LeasedRanges, Open, OwnedMemory, fork, limits};
 use crate::device_memory::Vendors;
@@ -81,6 +83,10 @@ impl User {
         (environment.host, environment.budget) = (lent, Some(&lent.budget));
         environment.device_memory = Some(&lent.vendors);
         set_inspector(&mut environment, &lent.monitors);
+        set_around_release(&mut environment, |rest| {
+            let _uncancellable = Uncancellable::new();
+            rest();
+        });
         lent.observers
             .get(self.all().len())
             .inspect(|&observer| set_observer(&mut environment, observer));

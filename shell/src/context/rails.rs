@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 use pindown_core::cache::Reader;
 use pindown_core::rails::{self, Link, Network, Policy, Rails};
+use pindown_core::unstable::try_plan;
 use pindown_hal::{FutexLock, MemoryLimits, error, locked, with_ample_stack};
 
 use super::{Context, backend, request};
@@ -135,7 +136,7 @@ impl Context {
     fn try_plan(&self, turn: usize, request: Request) -> Option<Plan<'_>> {
         self.caches.leased.is_none().then_some(())?;
         Some(Plan {
-            inner: self.rails().try_plan(readers::current(), turn, request)?,
+            inner: try_plan(&self.rails(), readers::current(), turn, request)?,
             _tracked: Tracked::NONE,
         })
     }

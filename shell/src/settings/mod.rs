@@ -218,7 +218,8 @@ impl Settings {
     /// What `allocator` names, or else the default.
     pub(crate) fn strategy(&self, fallbacks: &Fallbacks) -> Strategy {
         Strategy::from_name(&self.allocator).unwrap_or_else(|| {
-            let names: Vec<_> = Strategy::NAMES.iter().map(|named| named.0).collect();
+            let names: Vec<_> =
+                pindown_core::unstable::STRATEGY_NAMES.iter().map(|named| named.0).collect();
             fallbacks.report(error!(
                 Unavailable,
                 ("no allocator is named {:?}, so using bucket", self.allocator),

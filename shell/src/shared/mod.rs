@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use pindown_core::shared::{self, PoolSize, SizePolicy};
-use pindown_core::unstable::{attach_lazily, lazy_storage_bytes};
+use pindown_core::unstable::{attach_lazily, lazy_storage_bytes, try_allocate, try_free};
 use pindown_hal::{
     Anonymous, InChild, Location, Segment, Uncancellable, WithStorage, error, host, launcher,
     locked, with_ample_stack,
@@ -169,7 +169,7 @@ impl SharedPool {
     /// That is a power of two: up to 2 MiB, or a 64th of a pool below 128 MiB.
     #[inline(always)]
     pub fn allocate_aligned(&self, size: usize, align: usize) -> Result<u64, Error> {
-        match self.0.heap.try_allocate(readers::current(), size, align) {
+        match try_allocate(&self.0.heap, readers::current(), size, align) {
             Some(offset) => Ok(offset),
             None => self.allocate_slowly(size, align),
         }
@@ -188,7 +188,7 @@ impl SharedPool {
     /// that no process has freed it.
     #[inline(always)]
     pub fn free(&self, offset: u64) -> Result<(), Error> {
-        if self.0.heap.try_free(readers::current(), offset) {
+        if try_free(&self.0.heap, readers::current(), offset) {
             Ok(())
         } else {
             self.free_slowly(offset)
