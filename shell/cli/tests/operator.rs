@@ -308,3 +308,14 @@ fn report_names_the_file_that_it_cannot_read() {
         assert!(said.contains(&file) && said.contains(cause), "{said}");
     }
 }
+
+#[test]
+fn a_report_of_1_1_is_read_whole() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/models/released/1.1/report.json");
+    let then: Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+    let now: Value = serde_json::from_str(&pindown(&["report", "--json", path])).unwrap();
+    for (name, value) in then.as_object().unwrap() {
+        let names_the_process = ["host", "pid", "rank", "command"].contains(&&**name);
+        assert!(names_the_process || now[name] == *value, "{name}: {}", now[name]);
+    }
+}

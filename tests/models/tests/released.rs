@@ -1,6 +1,8 @@
 //! What users stored with a release opens whole. The files under `released/` never change.
 
 use pindown_core::heap::Strategy;
+use pindown_core::shared::{Backing, SegmentDescriptor};
+use pindown_core::symmetric::HeapDescriptor;
 use pindown_models::rig::reader;
 use pindown_models::shared::Node;
 
@@ -19,11 +21,14 @@ fn segment(text: &str) -> Node {
 /// Each has two blocks, and a process that died in the middle of allocating a third.
 #[test]
 #[cfg(target_endian = "little")]
-fn the_shared_pools_of_1_0() {
+fn the_shared_pools() {
     for (strategy, text) in [
         (Strategy::Bucket, include_str!("../released/1.0/bucket.pool")),
         (Strategy::Tlsf, include_str!("../released/1.0/tlsf.pool")),
         (Strategy::Buddy, include_str!("../released/1.0/buddy.pool")),
+        (Strategy::Bucket, include_str!("../released/1.1/bucket.pool")),
+        (Strategy::Tlsf, include_str!("../released/1.1/tlsf.pool")),
+        (Strategy::Buddy, include_str!("../released/1.1/buddy.pool")),
     ] {
         let opened = segment(text).join(|heap| {
             assert_eq!((heap.strategy(), heap.statistics().unwrap().blocks), (strategy, 2));
@@ -41,12 +46,24 @@ fn the_shared_pools_of_1_0() {
 
 #[test]
 #[cfg(target_pointer_width = "64")]
-fn a_file_with_every_setting_of_1_0() {
-    let (path, mut settings) = ("released/1.0/settings.toml", pindown::Settings::default());
-    settings.read_file(path.as_ref()).unwrap();
-    let now = settings.describe();
-    for line in std::fs::read_to_string(path).unwrap().lines() {
-        let is_it = |it: &pindown::Setting| line == format!("{} = {:?}", it.name, it.value);
-        assert!(now.iter().any(is_it), "{line}");
+fn the_files_with_every_setting() {
+    for path in ["released/1.0/settings.toml", "released/1.1/settings.toml"] {
+        let mut settings = pindown::Settings::default();
+        settings.read_file(path.as_ref()).unwrap();
+        let now = settings.describe();
+        for line in std::fs::read_to_string(path).unwrap().lines() {
+            let is_it = |it: &pindown::Setting| line == format!("{} = {:?}", it.name, it.value);
+            assert!(now.iter().any(is_it), "{line}");
+        }
     }
+}
+
+#[test]
+fn the_descriptor_of_a_heap_whose_keys_take_offsets() {
+    let digits = include_str!("../released/1.1/heap.descriptor").trim();
+    let byte = |at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap();
+    let bytes: Vec<_> = (0..digits.len()).step_by(2).map(byte).collect();
+    let segment = SegmentDescriptor::new(Backing::Sysv, 1 << 20, [3, 4], b"/dev/shm/heap");
+    let heap = HeapDescriptor::new(0x2000_0000_0000, 1 << 20, [9; 16], &[0x11, 0x22], segment);
+    assert_eq!(HeapDescriptor::from_bytes(&bytes), Ok(heap.unwrap().zero_based()));
 }
