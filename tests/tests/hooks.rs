@@ -199,6 +199,8 @@ fn a_signal_handler_may_map_and_unmap_in_the_middle_of_a_hook() {
                 }
             }
             assert!(interrupted > 0, "no signal arrived during a hooked call");
+            // If the last signal met the record locked, its mapping is of unknown origin.
+            replace_victim(0);
             assert!(is_cached(&context, VICTIM.load(Relaxed)));
         });
     });
