@@ -38,7 +38,7 @@ static int on_deregister(void *user, const pindown_keys *keys)
 static const pindown_registrar counting = {NULL, on_register, on_deregister};
 
 /* Fresh pages, in the place of those at `address` unless that is null. */
-static char *fresh(void *address)
+static inline char *fresh(void *address)
 {
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | (address ? MAP_FIXED : 0);
     void *pages = mmap(address, LENGTH, PROT_READ | PROT_WRITE, flags, -1, 0);

@@ -417,10 +417,13 @@ fn more_files_than_watches_and_a_closed_queue_leave_no_stale_key() {
         let (context, first) = (fastest(), Named::new(MEMORY));
         let address = first.map(WRITABLE, MAP_SHARED);
         let old = cached_key(&context, address);
-        for _ in 0..1100 {
-            let other = Named::new(MEMORY);
-            key(&context, other.map(WRITABLE, MAP_SHARED));
-        }
+        let others = [(); 1100].map(|()| {
+            let other = Named::new(MEMORY).map(WRITABLE, MAP_SHARED);
+            (key(&context, other), other).1
+        });
+        // Linux 5.10 could check the first only in a list of mappings that is too long by now.
+        // SAFETY: nothing uses them.
+        others.into_iter().for_each(|other| unsafe { Way::Libc.unmap(other, PAGES) });
         first.truncate_elsewhere();
         let newer = cached_key(&context, address);
 

@@ -136,7 +136,7 @@ fn unlink<'l>(place: &AtomicPtr<Leaf>, leaf: &'l Leaf) -> &'l Leaf {
     leaf
 }
 
-#[cfg(test)]
+#[cfg(all(test, target_pointer_width = "64", not(loom)))]
 #[expect(clippy::unwrap_used, reason = "a test")]
 mod tests {
     extern crate std;
@@ -144,7 +144,6 @@ mod tests {
     use super::*;
 
     #[test]
-    #[cfg(all(target_pointer_width = "64", not(loom)))]
     fn units_that_share_a_chain_keep_their_own_marks_and_leaves_are_reused() {
         let uninit = |len| std::vec![core::mem::MaybeUninit::uninit(); len];
         let (mut table, mut memory) = (uninit(Marks::STORAGE_BYTES), uninit(3 * 33_000));
