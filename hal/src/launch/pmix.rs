@@ -20,6 +20,7 @@ const GLOBAL: u8 = 3;
 const BOOL: u16 = 1;
 const UINT32: u16 = 14;
 const BYTE_OBJECT: u16 = 27;
+const NOT_FOUND: c_int = -46;
 const OPERATION_SUCCEEDED: c_int = -157;
 
 #[derive(Clone, Copy, Debug)]
@@ -57,6 +58,14 @@ struct Info {
     key: [u8; 512],
     flags: u32,
     value: Value,
+}
+
+impl Info {
+    fn flag(name: &str, flag: bool) -> Self {
+        let mut key = [0; _];
+        key.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte);
+        Self { key, flags: 0, value: Value { kind: BOOL, data: Data { flag } } }
+    }
 }
 
 type Done = extern "C" fn(c_int, *mut c_void);
@@ -99,6 +108,8 @@ pub struct Pmix {
     me: Proc,
     size: usize,
     timeout: Duration,
+    /// The launcher lets the job go on without a PE that dies, and a fence then stops waiting for it.
+    outlives_a_pe: bool,
     process: &'static Process,
 }
 
@@ -121,14 +132,15 @@ impl Pmix {
         let (mut me, process) = (Proc { namespace: [0; _], rank: 0 }, Process::current()?);
         // SAFETY: the library is loaded, and writes only `me`.
         checked("PMIx_Init", unsafe { PMIx_Init(&mut me, ptr::null(), 0) })?;
-        let mut pmix = Self { me, size: 0, timeout, process };
+        let outlives_a_pe = std::env::var_os("OMPI_MCA_orte_enable_recovery").is_some();
+        let mut pmix = Self { me, size: 0, timeout, outlives_a_pe, process };
         // SAFETY: that is the field for this kind.
         let number = |data: Data| Some(unsafe { data.number } as usize);
         pmix.size = pmix.get(RANK_WILDCARD, c"pmix.job.size", UINT32, number)?;
         Ok(pmix)
     }
 
-    /// Fetches PE `rank`'s value for `key`.
+    /// Fetches PE `rank`'s value for `key`, which the launcher or a fence has brought to this node.
     ///
     /// `kind` is a number or a byte object, and `read` is shown only data of that kind.
     fn get<T>(
@@ -138,13 +150,21 @@ impl Pmix {
         kind: u16,
         read: impl FnOnce(Data) -> Option<T>,
     ) -> Result<T, Error> {
+        // Otherwise it would wait for ever for what a dead PE never put.
+        let immediate = Info::flag("pmix.immediate", true);
         let mut found = ptr::null_mut();
         // SAFETY: on success, the library hands over a value from `malloc`, and its bytes likewise.
         let result = unsafe {
-            checked(
-                "PMIx_Get",
-                PMIx_Get(&Proc { rank, ..self.me }, key.as_ptr(), ptr::null(), 0, &mut found),
-            )?;
+            match PMIx_Get(&Proc { rank, ..self.me }, key.as_ptr(), &immediate, 1, &mut found) {
+                NOT_FOUND if rank != RANK_WILDCARD => {
+                    return Err(error!(
+                        Unavailable,
+                        "PE {rank} has ended, or made another call",
+                        "see its output, and make the same calls in every PE"
+                    ));
+                }
+                status => checked("PMIx_Get", status)?,
+            }
             let value = found.as_ref().filter(|value| value.kind == kind);
             let result = value.and_then(|value| read(value.data));
             value
@@ -163,17 +183,10 @@ impl Pmix {
             // SAFETY: it is the box from below, and the library calls this once.
             let _ = unsafe { Box::from_raw(fence.cast::<Fence>()) }.done.send(status);
         }
-        const COLLECT: &[u8] = b"pmix.collect";
-        let mut collect = Info {
-            key: [0; _],
-            flags: 0,
-            value: Value { kind: BOOL, data: Data { flag: collects } },
-        };
-        collect.key[..COLLECT.len()].copy_from_slice(COLLECT);
         let (sender, receiver) = mpsc::channel();
         let fence = Box::into_raw(Box::new(Fence {
             everyone: Proc { rank: RANK_WILDCARD, ..self.me },
-            collect,
+            collect: Info::flag("pmix.collect", collects),
             done: sender,
         }));
         // SAFETY: the box lives until `done`, which the library calls only if it returns 0.
@@ -253,6 +266,9 @@ impl Exchange for Pmix {
     }
 
     fn barrier(&mut self) -> Result<(), Error> {
+        if self.outlives_a_pe {
+            return self.all_gather(&[0], &mut vec![0; self.size]);
+        }
         self.require_own().and_then(|()| self.fence(false))
     }
 }
