@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{Seek, SeekFrom};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Barrier, Mutex};
 
 use pindown::{
     Access, Backend, CacheError, Context, Device, DeviceError, DeviceMemory, DmaBuf, ErrorKind,
@@ -156,6 +156,35 @@ fn other_vendors_plug_in_and_monitor_none_still_registers_each_use() {
         assert_eq!([key(0) == first, key(4) == second], [is_cached, false]);
         assert!(context.statistics().unwrap().fallbacks.concat().contains("by its address"));
     }
+}
+
+/// It has no memory, and holds the first thread that asks between two meetings.
+struct SlowVendor(Barrier, AtomicU64);
+
+impl DeviceMemory for SlowVendor {
+    fn locate(&self, _: usize) -> Location {
+        if self.1.fetch_add(1, SeqCst) == 0 {
+            self.0.wait();
+            self.0.wait();
+        }
+        Location::Host
+    }
+}
+
+#[test]
+fn a_miss_shares_the_region_that_came_while_it_asked_the_vendors() {
+    let (buffer, mut settings) = (Buffer::new(1), under(Monitor::Manual));
+    let vendor = Arc::new(SlowVendor(Barrier::new(2), 0.into()));
+    settings.add_device_memory(vendor.clone());
+    let (context, address) = (numbering(&settings), buffer.at(0).addr());
+    let key = || context.pin(address as _, 1, Access::empty()).unwrap().keys().lkey;
+    std::thread::scope(|scope| {
+        let slow = scope.spawn(key);
+        vendor.0.wait();
+        let first = key();
+        vendor.0.wait();
+        assert_eq!(slow.join().unwrap(), first);
+    });
 }
 
 #[test]

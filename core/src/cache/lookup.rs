@@ -187,15 +187,21 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         caught_up: &mut CaughtUp,
         stays: bool,
     ) -> Result<Lease<'_, R::Key>, Error> {
-        match self.search(reader, request, caught_up, true)? {
-            Search::Hit(lease) => Ok(lease),
-            Search::Miss(metadata, _) if self.device_memory().is_some() => {
+        let (mut metadata, miss) = match self.search(reader, request, caught_up, true)? {
+            Search::Hit(lease) => return Ok(lease),
+            Search::Miss(metadata, miss) => (metadata, miss),
+        };
+        if self.device_memory().is_some() {
+            let reserved = metadata.reserved;
+            drop(metadata);
+            let target = self.locate(request)?;
+            metadata = self.current_metadata()?;
+            // The search stands for the host's memory, unless a region has come since.
+            if target.is_some() || metadata.reserved != reserved {
                 drop(metadata);
-                self.serve_located(reader, request, caught_up, stays)
-            }
-            Search::Miss(metadata, miss) => {
-                self.register(metadata, Miss { stays: miss.stays | stays, ..miss })
+                return self.serve_located(reader, request, target, caught_up, stays);
             }
         }
+        self.register(metadata, Miss { stays: miss.stays | stays, ..miss })
     }
 }

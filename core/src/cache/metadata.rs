@@ -172,6 +172,8 @@ pub(super) struct CacheMetadata<'s> {
     pub(super) merge_credit: usize,
     /// Deregistrations that some thread is in the middle of.
     pub(super) leaving: usize,
+    /// Counts the regions that have been given an id, and wraps.
+    pub(super) reserved: usize,
     /// Counts the regions that have given up their charge, and wraps.
     pub(super) freed: usize,
     /// Counts barriers, and is never 0.
@@ -202,6 +204,7 @@ impl<'s> CacheMetadata<'s> {
             lasting: 0,
             merge_credit: 0,
             leaving: 0,
+            reserved: 0,
             freed: 0,
             epoch: 1,
             readers: 0,
@@ -249,7 +252,7 @@ impl<'s> CacheMetadata<'s> {
         if phase.is_in_tree() {
             self.tree.insert(id, pages).ok()?;
         }
-        self.unused = self.unused.max(id + 1);
+        (self.unused, self.reserved) = (self.unused.max(id + 1), self.reserved.wrapping_add(1));
         self.set_phase(id, phase);
         Some(id)
     }

@@ -89,10 +89,10 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         &self,
         reader: Reader,
         request: Request,
+        target: Option<Target>,
         caught_up: &mut CaughtUp,
         stays: bool,
     ) -> Result<Lease<'_, R::Key>, Error> {
-        let target = self.locate(request)?;
         if let Some(target) = target.filter(|it| it.id.is_some()) {
             // Most of these are hits whose hint was taken, which need no review.
             match self.search_located(reader, request, Some(target), caught_up, true)? {
