@@ -54,6 +54,7 @@ PINDOWN_HIT_INLINE_ int pindown_pin(pindown *context_, const void *address_, siz
                                     uint32_t access_, pindown_lease *out_)
 {
     const struct pindown_layout_ *cache_ = (const struct pindown_layout_ *)(void *)context_;
+    const struct pindown_gate_ *gate_;
     const struct pindown_region_ *region_;
     struct pindown_reader_ *reader_;
     struct pindown_slot_ *slot_;
@@ -73,10 +74,11 @@ PINDOWN_HIT_INLINE_ int pindown_pin(pindown *context_, const void *address_, siz
     __asm__ __volatile__("mrs %0, tpidr_el0" : "=r"(thread_));
 #endif
     number_ = PINDOWN_HIT_LOAD_(cache_->directory[(uint32_t)thread_ * 0x9E3779B9u >> 20], RELAXED) - thread_ * 128;
+    gate_ = cache_->gate;
     if (PINDOWN_HIT_UNLIKELY_(
             number_ >= cache_->reader_count ||
-            PINDOWN_HIT_LOAD_(cache_->gate->reviewed, ACQUIRE) != PINDOWN_HIT_LOAD_(*cache_->canary, RELAXED) ||
-            PINDOWN_HIT_LOAD_(cache_->gate->drained, ACQUIRE) != PINDOWN_HIT_LOAD_(*cache_->journal_head, RELAXED)))
+            PINDOWN_HIT_LOAD_(gate_->reviewed, ACQUIRE) != PINDOWN_HIT_LOAD_(*cache_->canary, RELAXED) ||
+            PINDOWN_HIT_LOAD_(gate_->drained, ACQUIRE) != PINDOWN_HIT_LOAD_(*cache_->journal_head, RELAXED)))
         return pindown_finish_pin(context_, address_, length_, access_, out_, NULL);
     reader_ = &cache_->readers[number_];
     hits_ = PINDOWN_HIT_LOAD_(reader_->hits, RELAXED);
