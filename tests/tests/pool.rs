@@ -207,28 +207,31 @@ fn eight_rails_are_registered_together_or_not_at_all() {
 
 #[test]
 fn a_chunk_stays_mapped_while_its_key_works_and_then_no_context_has_one() {
-    let (context, ledgers) = with_ledgers(1);
-    let other = numbering(&settings(Backend::Auto, Monitor::Manual));
-    let keys_at =
-        |block| [&context, &other].map(|it| it.pin(block, 1, Access::empty()).unwrap().keys());
-    let block = context.allocate(1, &Hints::default()).unwrap().as_ptr();
-    let (old, lease) = (keys_at(block), context.pin(block, 1, Access::empty()).unwrap());
-    let chunk = lease.region();
-    context.flush().unwrap();
-    context.invalidate(block, 1);
-    assert_eq!((context.revoke(block, 1), keys_at(block)), (Err(CacheError::Owned), old));
+    // Another test could map something where the chunk was.
+    isolated(|| {
+        let (context, ledgers) = with_ledgers(1);
+        let other = numbering(&settings(Backend::Auto, Monitor::Manual));
+        let keys_at =
+            |block| [&context, &other].map(|it| it.pin(block, 1, Access::empty()).unwrap().keys());
+        let block = context.allocate(1, &Hints::default()).unwrap().as_ptr();
+        let (old, lease) = (keys_at(block), context.pin(block, 1, Access::empty()).unwrap());
+        let chunk = lease.region();
+        context.flush().unwrap();
+        context.invalidate(block, 1);
+        assert_eq!((context.revoke(block, 1), keys_at(block)), (Err(CacheError::Owned), old));
 
-    free(&context, block).unwrap();
-    assert_eq!(context.trim(), Ok(0));
-    ledgers[0].refuse(true);
-    drop(lease);
-    assert!(context.trim().is_err() && is_accessible(chunk));
-    ledgers[0].refuse(false);
-    assert_eq!((context.trim(), is_accessible(chunk)), (Ok(chunk.len()), false));
+        free(&context, block).unwrap();
+        assert_eq!(context.trim(), Ok(0));
+        ledgers[0].refuse(true);
+        drop(lease);
+        assert!(context.trim().is_err() && is_accessible(chunk));
+        ledgers[0].refuse(false);
+        assert_eq!((context.trim(), is_accessible(chunk)), (Ok(chunk.len()), false));
 
-    for it in [&context, &other] {
-        assert!(it.lookup(block, 1, Access::empty()).unwrap().is_none());
-    }
+        for it in [&context, &other] {
+            assert!(it.lookup(block, 1, Access::empty()).unwrap().is_none());
+        }
+    });
 }
 
 #[test]
