@@ -56,16 +56,14 @@ impl<'b> Fields<'b> {
     ) -> Result<Self, DescriptorError> {
         let (body, sum) = bytes.split_last_chunk().ok_or(DescriptorError::Malformed)?;
         let mut fields = Self(body);
-        if fields.take()? != kind {
-            return Err(DescriptorError::Malformed);
-        }
-        let found = u16::from_le_bytes(fields.take()?);
-        if found != version {
-            return Err(DescriptorError::Version(found));
-        }
+        let (found_kind, found) = (fields.take()?, u16::from_le_bytes(fields.take()?));
         let is_whole = usize::from(u16::from_le_bytes(fields.take()?)) == bytes.len()
             && checksum(body.iter().copied()) == u32::from_le_bytes(*sum);
-        is_whole.then_some(fields).ok_or(DescriptorError::Malformed)
+        // Every version has this envelope, so damage is never blamed on another release.
+        if found_kind != kind || !is_whole {
+            return Err(DescriptorError::Malformed);
+        }
+        if found == version { Ok(fields) } else { Err(DescriptorError::Version(found)) }
     }
 
     pub(crate) fn take<const N: usize>(&mut self) -> Result<[u8; N], DescriptorError> {

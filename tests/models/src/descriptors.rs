@@ -55,8 +55,12 @@ pub fn checksum(bytes: &[u8]) -> u32 {
 
 /// Any `fields` in a sound envelope, which a fuzzer would never find by itself.
 fn sealed(kind: &[u8; 4], fields: &[u8]) -> Vec<u8> {
+    sealed_as(kind, 1, fields)
+}
+
+fn sealed_as(kind: &[u8; 4], version: u16, fields: &[u8]) -> Vec<u8> {
     let len = (fields.len() + 12) as u16;
-    let body = [kind, &1_u16.to_le_bytes()[..], &len.to_le_bytes(), fields].concat();
+    let body = [kind, &version.to_le_bytes()[..], &len.to_le_bytes(), fields].concat();
     [&body[..], &checksum(&body).to_le_bytes()].concat()
 }
 
@@ -74,21 +78,23 @@ fn is_segment(fields: &[u8]) -> bool {
     (26..=500).contains(&fields.len()) && (1..=3).contains(&fields[0]) && !fields[25..].contains(&0)
 }
 
-/// Whether it allows them for a symmetric heap.
-fn is_heap(fields: &[u8]) -> bool {
+/// What it says of these fields for a symmetric heap.
+fn verdict_on_heap(fields: &[u8]) -> Result<(), DescriptorError> {
     let rails = fields.get(32).map(|&count| usize::from(count)).filter(|&count| count <= 8);
-    let Some(segment) = rails.and_then(|count| fields.get(33 + 8 * count..)) else {
-        return false;
-    };
+    let segment = rails.and_then(|count| fields.get(33 + 8 * count..));
+    let segment = segment.filter(|it| it.is_empty() || it.len() >= 12);
+    let segment = segment.ok_or(DescriptorError::Malformed)?;
     let (base, size) = (number_at(fields, 0), number_at(fields, 8));
-    let holds_the_heap = || {
-        let fields = unsealed(segment);
-        segment == sealed(SEGMENT, fields) && is_segment(fields) && number_at(fields, 1) >= size
-    };
-    base != 0
-        && size != 0
-        && base.checked_add(size).is_some()
-        && (segment.is_empty() || segment.len() >= 12 && holds_the_heap())
+    let mut is_sound = base != 0 && size != 0 && base.checked_add(size).is_some();
+    if !segment.is_empty() {
+        let (version, fields) = (u16::from_le_bytes([segment[4], segment[5]]), unsealed(segment));
+        let is_whole = segment == sealed_as(SEGMENT, version, fields);
+        if is_whole && version != 1 {
+            return Err(DescriptorError::Version(version));
+        }
+        is_sound &= is_whole && is_segment(fields) && number_at(fields, 1) >= size;
+    }
+    is_sound.then_some(()).ok_or(DescriptorError::Malformed)
 }
 
 /// Checks that sealed `fields` are accepted only where the format allows, and then lose nothing.
@@ -106,7 +112,7 @@ fn check_segment(fields: &[u8]) {
 fn check_heap(fields: &[u8]) {
     let bytes = sealed(HEAP, fields);
     let found = HeapDescriptor::from_bytes(&bytes).map(|it| it.to_bytes().to_vec());
-    assert_eq!(found, is_heap(fields).then_some(bytes).ok_or(DescriptorError::Malformed));
+    assert_eq!(found, verdict_on_heap(fields).map(|()| bytes));
 }
 
 /// Replays `bytes`.
@@ -141,7 +147,10 @@ pub fn check(bytes: &[u8]) {
     assert!(SegmentDescriptor::from_bytes(&heap.to_bytes()).is_err());
     let fields = unsealed(&heap.to_bytes()).to_vec();
     check_heap(&script.forged(&fields));
-    check_heap(&[&fields[..33 + 8 * rkeys.len()], &sealed(SEGMENT, &forged_segment)].concat());
+    let inner = sealed_as(SEGMENT, script.one_of(&[1, 1, 2]), &forged_segment);
+    for inner in [&inner, &script.damaged(&inner)] {
+        check_heap(&[&fields[..33 + 8 * rkeys.len()], inner].concat());
+    }
 
     let (own, peers) = (Span::new(4096, 1 << 20).unwrap(), [Peer::new(&heap, None).unwrap()]);
     let (offset, len) = (script.number() as usize, script.number() as usize);

@@ -97,10 +97,17 @@ fn version_1_of_a_descriptor_has_these_bytes() {
     let text = "5044534701002700020000100000000000010000000000000002000000000000002f61f66fdb0b";
     let descriptor = SegmentDescriptor::new(Backing::Posix, 1 << 20, [1, 2], b"/a").unwrap();
     assert_eq!((descriptor.to_string(), text.parse()), (text.into(), Ok(descriptor)));
-    assert_eq!(
-        text.replacen("0100", "0700", 1).parse::<SegmentDescriptor>(),
-        Err(DescriptorError::Version(7))
-    );
+}
+
+#[test]
+fn a_changed_version_is_damage_unless_the_checksum_agrees() {
+    let segment = SegmentDescriptor::new(Backing::Posix, 1 << 20, [1, 2], b"/a").unwrap();
+    let mut bytes = segment.to_bytes().to_vec();
+    bytes[4] = 7;
+    assert_eq!(SegmentDescriptor::from_bytes(&bytes), Err(DescriptorError::Malformed));
+    let (body, sum) = bytes.split_last_chunk_mut().unwrap();
+    *sum = checksum(body).to_le_bytes();
+    assert_eq!(SegmentDescriptor::from_bytes(&bytes), Err(DescriptorError::Version(7)));
 }
 
 /// Fuzzing found it.

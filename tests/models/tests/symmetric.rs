@@ -3,10 +3,10 @@
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU32;
 
-use pindown_core::Span;
 use pindown_core::shared::Attachment;
 use pindown_core::symmetric::{Error, HeapDescriptor, Peer, Target, Translation};
 use pindown_core::unstable::{ExchangeError, SegmentExchange, candidates};
+use pindown_core::{DescriptorError, Span};
 use pindown_models::descriptors::checksum;
 
 const OWN: usize = 0x1000_0000;
@@ -102,6 +102,16 @@ fn candidates_do_not_overlap_and_version_1_of_a_descriptor_has_these_bytes() {
     let bytes = descriptor(OWN, &[0x102]).to_bytes();
     let expected = expected.concat();
     assert_eq!(*bytes, [&expected[..], &checksum(&expected).to_le_bytes()].concat());
+}
+
+/// The fuzzer's finding: sound fields of a heap, and then a segment with nothing right but its kind.
+#[test]
+fn a_damaged_segment_inside_a_heaps_descriptor_is_not_taken_for_another_version() {
+    let fields = [&[1; 32][..], &[0], b"PDSG", &[0xFF; 8]].concat();
+    let body = [&b"PDSH\x01\0\x39\0"[..], &fields].concat();
+    let bytes = [&body[..], &checksum(&body).to_le_bytes()].concat();
+    assert_eq!(HeapDescriptor::from_bytes(&bytes), Err(DescriptorError::Malformed));
+    pindown_models::descriptors::check(&fields);
 }
 
 struct Seats(Vec<AtomicU32>);
