@@ -1,5 +1,5 @@
 //! Attempts to reach undefined behaviour from safe code, none of which may compile. Only
-//! `tests/attempts` checks the error codes too.
+//! `tests/run attempts` checks the error codes too.
 //!
 //! A lease that outlives its context:
 //! ```compile_fail,E0505

@@ -229,8 +229,8 @@ fn a_failed_attach_says_why_and_removes_nothing() {
         assert_eq!(refusal("not ready"), ErrorKind::TimedOut);
         write(b"something else");
         assert_eq!(refusal("not a shared pool"), ErrorKind::Corrupt);
-        write(b"pindpool\x02\0\0\0");
-        assert_eq!(refusal("version 2"), ErrorKind::Version);
+        write(b"pindpool\x03\0\0\0");
+        assert_eq!(refusal("version 3"), ErrorKind::Version);
         for len in [65_536, 1, 0] {
             file.set_len(len).unwrap();
             assert_eq!(refusal("truncated"), ErrorKind::Corrupt);
@@ -362,7 +362,7 @@ fn the_launcher_gives_the_process_count() {
 }
 
 #[test]
-#[ignore = "needs root, its own mounts and 32 huge pages: run it under tests/softroce-run"]
+#[ignore = "needs root, its own mounts and 32 huge pages: tests/run devices"]
 fn a_small_file_system_a_strangers_file_and_huge_pages() {
     let directory = PathBuf::from("/tmp/small");
     fs::create_dir_all(&directory).unwrap();

@@ -269,6 +269,37 @@ impl Exchange for Doomed {
     }
 }
 
+/// PE 0 of two. PE 1 opens with the header that releases 1.0 and 1.1 send.
+struct BesideAnEarlierRelease;
+
+impl Exchange for BesideAnEarlierRelease {
+    type Error = pindown::Error;
+
+    fn rank(&self) -> usize {
+        0
+    }
+
+    fn size(&self) -> usize {
+        2
+    }
+
+    fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<(), Self::Error> {
+        all.copy_from_slice(&[mine, &[60, 0]].concat());
+        Ok(())
+    }
+
+    fn barrier(&mut self) -> Result<(), Self::Error> {
+        unreachable!("the first header ends the set-up")
+    }
+}
+
+#[test]
+fn a_pe_of_an_earlier_release_is_named_and_refused() {
+    let error = SymmetricHeap::open(BesideAnEarlierRelease, &own_job(0)).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Version);
+    assert!(error.to_string().contains("PE 1 runs an incompatible release"), "{error}");
+}
+
 #[test]
 fn a_death_at_any_step_of_set_up_or_an_absence_fails_the_others_in_time() {
     isolated(|| {
@@ -340,7 +371,7 @@ fn the_checking_mode_names_the_pes_whose_calls_differ() {
 
 #[test]
 #[cfg(feature = "verbs")]
-#[ignore = "needs an RDMA device and 32 huge pages: run it under tests/softroce-run"]
+#[ignore = "needs an RDMA device and 32 huge pages: tests/run devices"]
 fn shared_mr_huge_pages_and_a_sysv_id_of_0() {
     isolated(|| {
         for (change, is_attached) in

@@ -41,8 +41,6 @@ pub struct Keeping {
     pub readers: usize,
     /// The most that one keeps of each size class.
     pub class_bytes: usize,
-    /// Whether a reader takes no more blocks ahead of need than it has used.
-    pub starts_slowly: bool,
 }
 
 /// What a free that took the lock has left.
@@ -74,7 +72,6 @@ pub struct Concurrent<'s, S: Source, B: Source, L: Lock> {
     marks: Marks<'s>,
     stacks: PerReader<'s, Stacks>,
     depths: [u8; CLASSES],
-    first_refill: usize,
     locked: Mutex<L, Locked<S, B>>,
 }
 
@@ -92,7 +89,6 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
             depths: core::array::from_fn(|class| {
                 (keeping.class_bytes / size_of_class(class)).min(DEPTH) as u8
             }),
-            first_refill: if keeping.starts_slowly { 0 } else { DEPTH },
             locked: Mutex::new(Locked { heap, readers: 0, taken: 0, is_shrinking: false }),
         })
     }
@@ -164,7 +160,7 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
         let address = self.take(locked, size, LINE, class as u8 + 1)?;
         if let Some(stack) = self.open(locked, reader, class) {
             let most = (depth / 2).min(REFILL_BYTES / size);
-            for _ in 0..stack.next_refill(self.first_refill).min(most) {
+            for _ in 0..stack.next_refill().min(most) {
                 let Ok(spare) = self.take(locked, size, LINE, STACKED) else { break };
                 // SAFETY: as in `try_free`.
                 let push = |mark| unsafe { stack.push(spare.get(), mark, depth) };

@@ -53,12 +53,12 @@ impl Stack {
         len < depth
     }
 
-    /// How many blocks to take ahead of need. It starts at `first` and doubles, so that a thread
+    /// How many blocks to take ahead of need. It starts at 0 and doubles, so that a thread
     /// takes no more than it has used.
-    pub(super) fn next_refill(&self, first: usize) -> usize {
+    pub(super) fn next_refill(&self) -> usize {
         let refilled = self.refilled.load(Relaxed);
         self.refilled.store((2 * refilled + 1).min(DEPTH), Relaxed);
-        first.max(refilled)
+        refilled
     }
 
     /// Takes every block, and starts the refills afresh.

@@ -27,6 +27,8 @@ pub enum Error {
     Alignment(usize),
     /// A value is out of range.
     Limit(&'static str),
+    /// Processes of an earlier release of pindown are using it.
+    EarlierRelease,
 }
 
 explain!(Error {
@@ -35,6 +37,8 @@ explain!(Error {
         ("the shared pool is not ready"), "check that the process that makes it is running";
     Self::Version(version) =>
         ("the shared pool has format version {version}"), "use the same pindown in every process";
+    Self::EarlierRelease => ("processes of an earlier release of pindown are using the shared pool"),
+        "use the same pindown in every process";
     Self::NotAPool => ("that segment is not a shared pool"), "check the name or the descriptor";
     Self::Corrupt => ("the shared pool was overwritten or truncated"),
         "find the stray write, and make a new one";

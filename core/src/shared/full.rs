@@ -3,13 +3,10 @@
 //! Before a refusal, a sweep has to free the spare blocks, and it visits every block. So after one,
 //! no process makes a spare for a number of calls in proportion to the blocks. Until then the free
 //! lists tell the whole truth, and no refusal needs another sweep.
-//!
-//! Release 1.0 makes spares regardless. So this holds only while every attachment has signed its
-//! slot, and none has come or gone since the sweep.
 
 use super::layout::TAKEN_AT;
 use super::metadata::HeapMetadata;
-use super::{Attachment, Error, Heap, lock};
+use super::{Attachment, Error, Heap};
 use crate::sync::{Acquire, Relaxed, SeqCst, fence};
 
 /// The calls without spares that follow a sweep: this many, and four for each block.
@@ -33,20 +30,6 @@ impl<A: Attachment> Heap<'_, A> {
         }
     }
 
-    /// A hash of who has been attached. `None` if one of release 1.0 is.
-    fn members(&self) -> Option<u32> {
-        self.header.slots.iter().try_fold(0, |hash: u32, state| {
-            // Relaxed: a call of an attachment comes after its entry, and before what it causes.
-            let state = state.load(Relaxed);
-            (!lock::is_unsigned(state)).then(|| hash.wrapping_mul(33).wrapping_add(state))
-        })
-    }
-
-    fn has_no_spares(&self) -> bool {
-        // Relaxed: it is stored before the count, which has been acquired.
-        self.forbids_spares() && self.members() == Some(self.header.members.load(Relaxed))
-    }
-
     /// Whether `len` granules certainly cannot be had. It takes no lock, so that processes which
     /// retry do not hold up those which free.
     #[inline]
@@ -56,22 +39,16 @@ impl<A: Attachment> Heap<'_, A> {
         self.forbids_spares()
             && self.header.lock.load(Acquire) == 0
             && self.layout.granules.saturating_sub(taken()) < len
-            && self.has_no_spares()
             && self.count_call()
     }
 
     /// Frees every spare block, unless there is known to be none.
     #[cold]
     pub(super) fn sweep_for_room(&self, metadata: &HeapMetadata<'_>) -> Result<(), Error> {
-        if self.has_no_spares() {
+        if self.forbids_spares() {
             return Ok(());
         }
-        let Some(members) = self.members() else {
-            metadata.store(&self.header.without_spares, 0);
-            return self.sweep(metadata).map(drop);
-        };
         // The first count is only to last until the blocks have been counted.
-        metadata.store(&self.header.members, members);
         metadata.store(&self.header.without_spares, 1 << 16);
         // A free stores its mark and then reads the count, so the sweep sees the one or the free
         // the other. The free has no fence, and a spare that both miss is found when the count ends.

@@ -16,7 +16,9 @@ use crate::sync::{Acquire, AtomicU8, AtomicU32, Relaxed};
 pub(super) const GRANULE: usize = 64;
 const MAX_GRANULES: u32 = 1 << 31;
 pub(super) const MAGIC: [u32; 2] = [u32::from_le_bytes(*b"pind"), u32::from_le_bytes(*b"pool")];
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
+/// It has the same layout. See `upgrade.rs`.
+pub(super) const FIRST_VERSION: u32 = 1;
 const STRATEGIES: [Strategy; 3] = [Strategy::Bucket, Strategy::Tlsf, Strategy::Buddy];
 
 /// More stores than one step makes: a buddy's 31 splits take under 20 each.
@@ -39,16 +41,13 @@ pub(super) struct Header {
     pub(super) version: AtomicU32,
     /// The strategy, the granules, the logarithm of the alignment, and their checksum.
     pub(super) geometry: [AtomicU32; 4],
-    /// For how many more calls no spare block may be made; see `full.rs`. Release 1.0 ignores these two.
+    /// For how many more calls no spare block may be made; see `full.rs`.
     pub(super) without_spares: AtomicU32,
-    /// The hash of `slots` when that began.
-    pub(super) members: AtomicU32,
-    _reserved: [AtomicU32; 23],
+    _reserved: [AtomicU32; 24],
     /// 0, or the holder's token.
     pub(super) lock: AtomicU32,
     _alone_in_its_line: [AtomicU32; 31],
     /// Twice the number of attachments that each slot has had, and 1 more while one has not left.
-    /// The top ten bits may hold a signature.
     pub(super) slots: [AtomicU32; SLOTS as usize],
     pub(super) depots: [Depot; CLASSES],
     pub(super) log_len: AtomicU32,
@@ -56,7 +55,7 @@ pub(super) struct Header {
     pub(super) log: [[AtomicU32; 2]; LOG_ENTRIES],
 }
 
-// The format's version 1.
+// The format fixes these.
 const _: () =
     assert!(core::mem::offset_of!(Header, depots) == 4352 && size_of::<Header>() == 94_468);
 
@@ -140,7 +139,7 @@ impl Layout {
         match version {
             0 if is_unfinished => return Err(Error::NotReady),
             _ if magic != MAGIC => return Err(Error::NotAPool),
-            VERSION => {}
+            FIRST_VERSION | VERSION => {}
             other => return Err(Error::Version(other)),
         }
         let geometry = header.geometry.each_ref().map(|word| word.load(Relaxed));

@@ -10,8 +10,6 @@ use crate::sync::{AcqRel, Acquire, AtomicU32, Relaxed, Release};
 /// next process is not taken for its last.
 const SLOT_BITS: u32 = SLOTS.ilog2() + 1;
 const ATTACHED: u32 = 1;
-/// The bits of a slot's state that a token depends on.
-const COUNT_BITS: u32 = u32::MAX >> (SLOT_BITS - 1);
 const SPINS: u32 = 200;
 /// Asking whether the holder is alive is slow, so a waiter does it once in this many rounds.
 const ROUNDS_PER_QUESTION: u32 = 16;
@@ -20,29 +18,24 @@ fn token(slot: u32, state: u32) -> u32 {
     state >> 1 << SLOT_BITS | (slot + 1)
 }
 
-/// Puts a signature above the count, which shows that the attachment keeps the rules of `full.rs`.
-/// Release 1.0 raises the count and leaves the signature, which then no longer matches.
-fn signed(state: u32) -> u32 {
-    state & COUNT_BITS | 1 << 31 | state >> 1 << COUNT_BITS.count_ones()
-}
-
-/// Whether a slot has an attachment of release 1.0, or has had one that died.
-pub(super) fn is_unsigned(state: u32) -> bool {
-    state & ATTACHED != 0 && signed(state) != state
+/// Whether the last attachment in a slot has not left. It may have died.
+pub(super) fn is_attached(state: &AtomicU32) -> bool {
+    // Relaxed: the system, which is asked next, knows whether it lives.
+    state.load(Relaxed) & ATTACHED != 0
 }
 
 /// Starts a new attachment in `slot`. Returns its token, and whether the last one died.
 pub(super) fn enter(slot: u32, state: &AtomicU32) -> (u32, bool) {
     // Relaxed: only the slot's holder writes it, and the system orders one holder after another.
     let old = state.load(Relaxed);
-    let new = signed(old.wrapping_add(2) | ATTACHED);
+    let new = old.wrapping_add(2) | ATTACHED;
     state.store(new, Relaxed);
     (token(slot, new), old & ATTACHED != 0)
 }
 
 pub(super) fn leave(state: &AtomicU32) {
     // Relaxed: as in `enter`.
-    state.fetch_and(COUNT_BITS & !ATTACHED, Relaxed);
+    state.fetch_and(!ATTACHED, Relaxed);
 }
 
 impl<A: Attachment> Heap<'_, A> {

@@ -23,6 +23,7 @@ mod lock;
 mod metadata;
 mod policy;
 mod roots;
+mod upgrade;
 
 pub use descriptor::{Backing, SegmentDescriptor};
 pub use error::Error;
@@ -202,6 +203,7 @@ impl<'s, A: Attachment> Heap<'s, A> {
             .slots
             .get(attachment.slot() as usize)
             .ok_or(Error::Limit("there is no such slot"))?;
+        upgrade::upgrade(header, &attachment)?;
         attachment.before_store();
         let (token, follows_a_death) = lock::enter(attachment.slot(), state);
         let heap = Self {

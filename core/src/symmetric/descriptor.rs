@@ -8,9 +8,8 @@ use crate::rails::MAX_RAILS;
 use crate::shared::SegmentDescriptor;
 
 const KIND: [u8; 4] = *b"PDSH";
-/// Version 2 has the same fields, and says that the keys are zero-based. Only such a heap uses it,
-/// so that release 1.0 can read all others.
 const VERSION: u16 = 1;
+/// This version has the same fields, and says that the keys are zero-based.
 const ZERO_BASED: u16 = 2;
 const MAX_BYTES: usize = ENVELOPE + 33 + 8 * MAX_RAILS + SegmentDescriptor::MAX_BYTES;
 

@@ -6,7 +6,8 @@
 
 use crate::DescriptorError;
 
-const VERSION: u16 = 1;
+/// It rises with any change to the steps of setting a heap up, or to where blocks are placed.
+const VERSION: u16 = 2;
 const VERSION_SHIFT: u32 = 13;
 const HAS_FAILED: u16 = 1 << 15;
 
@@ -30,7 +31,7 @@ impl FrameHeader {
         (len | (VERSION - 1) << VERSION_SHIFT | failure).to_le_bytes()
     }
 
-    /// Reads what [`to_bytes`](Self::to_bytes) gave, in this release or an earlier one.
+    /// Reads what [`to_bytes`](Self::to_bytes) gave. It refuses another version's.
     pub fn from_bytes(bytes: [u8; 2]) -> Result<Self, DescriptorError> {
         let bits = u16::from_le_bytes(bytes);
         let len = usize::from(bits % (1 << VERSION_SHIFT)).min(Self::MAX_LEN);
@@ -46,11 +47,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_1_has_these_bytes_and_a_later_version_is_refused() {
-        for (len, has_failed, bytes) in [(5, false, [5, 0]), (4096, true, [0, 0x90])] {
+    fn version_2_has_these_bytes_and_other_versions_are_refused() {
+        for (len, has_failed, bytes) in [(5, false, [5, 0x20]), (4096, true, [0, 0xB0])] {
             assert_eq!(FrameHeader { len, has_failed }.to_bytes(), bytes);
             assert_eq!(FrameHeader::from_bytes(bytes), Ok(FrameHeader { len, has_failed }));
         }
-        assert_eq!(FrameHeader::from_bytes([5, 0x20]), Err(DescriptorError::Version(2)));
+        assert_eq!(FrameHeader::from_bytes([5, 0]), Err(DescriptorError::Version(1)));
+        assert_eq!(FrameHeader::from_bytes([5, 0x40]), Err(DescriptorError::Version(3)));
     }
 }

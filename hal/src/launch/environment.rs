@@ -33,7 +33,7 @@ const RANKS: [&str; 6] = [
     "FLUX_TASK_LOCAL_ID",
 ];
 
-/// Whichever of these are set start the job's name, as they did in release 1.0.
+/// Whichever of these are set start the job's name.
 const JOB: [&str; 5] =
     ["SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "TORCHELASTIC_RUN_ID", "MASTER_PORT"];
 

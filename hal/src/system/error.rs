@@ -200,7 +200,7 @@ impl From<shared::Error> for Error {
         let kind = match error {
             Heap(error) => return error.into(),
             NotReady | TimedOut { .. } => ErrorKind::TimedOut,
-            Version(_) => ErrorKind::Version,
+            Version(_) | EarlierRelease => ErrorKind::Version,
             NotAPool | Corrupt => ErrorKind::Corrupt,
             _ => ErrorKind::InvalidInput,
         };

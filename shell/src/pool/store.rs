@@ -78,7 +78,7 @@ impl Store {
         let bytes = BlockHeap::storage_bytes(MAX_READERS);
         let heap = Heap::new(strategy, Handover::default(), Anonymous, 0);
         let class_bytes = (max_bytes / 128).min(4 << 20);
-        let keeping = Keeping { readers: MAX_READERS, class_bytes, starts_slowly: true };
+        let keeping = Keeping { readers: MAX_READERS, class_bytes };
         let make =
             |storage| Ok(BlockHeap::new(heap, keeping, storage).ok_or(OutOfMemory { bytes })?);
         // A child finds every stack closed, and so comes to the check for being inherited.

@@ -83,8 +83,7 @@ impl LocalHeap {
         let mut heap = Heap::new(strategy, Whole(memory), Private(Arc::clone(&was_refused)), 0);
         heap.grow(memory.len(), align)?;
         let bytes = BlockHeap::storage_bytes(1);
-        // As in release 1.0, so that its PEs and newer ones get the same offsets.
-        let keeping = Keeping { readers: 1, class_bytes: memory.len() / 256, starts_slowly: false };
+        let keeping = Keeping { readers: 1, class_bytes: memory.len() / 256 };
         let make = |storage| {
             let heap = BlockHeap::new(heap, keeping, storage);
             Ok(heap.ok_or(OutOfMemory { bytes })?)

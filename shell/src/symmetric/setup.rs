@@ -131,12 +131,11 @@ pub(super) fn describe(
         })?;
         Ok(if memory.is_zero_based() { descriptor.zero_based() } else { descriptor })
     });
-    let (mine, all) = team.share(mine, |descriptor| descriptor.to_bytes().to_vec())?;
-    let read = read_all(all, team.rank, &mine);
-    // Release 1.0 sends nothing in this step, and ignores what it gets.
-    let (mut described, mut ids) = team.share(read, |_| id.unwrap_or_default())?;
-    described.neighbours.iter_mut().for_each(|it| it.id = std::mem::take(&mut ids[it.rank]));
-    Ok(described)
+    let id = id.unwrap_or_default();
+    let say = |mine: &HeapDescriptor| [&[id.len() as u8][..], &id, &mine.to_bytes()].concat();
+    let (mine, all) = team.share(mine, say)?;
+    // Every PE reads the same bytes, and so all fail alike.
+    read_all(all, team.rank, &mine)
 }
 
 fn read_all(all: Vec<Vec<u8>>, own_rank: usize, own: &HeapDescriptor) -> Result<Described, Error> {
@@ -145,8 +144,10 @@ fn read_all(all: Vec<Vec<u8>>, own_rank: usize, own: &HeapDescriptor) -> Result<
         neighbours: Vec::new(),
         base_bits: (0, u64::MAX),
     };
-    for (rank, bytes) in all.into_iter().enumerate() {
-        let theirs = HeapDescriptor::from_bytes(&bytes)
+    for (rank, message) in all.into_iter().enumerate() {
+        let parts = message.split_first().and_then(|(&len, it)| it.split_at_checked(len.into()));
+        let (id, bytes) = parts.unwrap_or_default();
+        let theirs = HeapDescriptor::from_bytes(bytes)
             .map_err(|error| Error::from(error).with_context(format_args!("from PE {rank}")))?;
         let peer = Peer::new(&theirs, None).filter(|_| theirs.size() == own.size());
         described.peers.push(peer.ok_or_else(|| {
@@ -156,7 +157,7 @@ fn read_all(all: Vec<Vec<u8>>, own_rank: usize, own: &HeapDescriptor) -> Result<
         described.base_bits = (any | theirs.base(), all & theirs.base());
         if rank != own_rank && theirs.node() == own.node() {
             let segment = theirs.segment().cloned().map(Box::new);
-            described.neighbours.push(Neighbour { rank, segment, id: Vec::new() });
+            described.neighbours.push(Neighbour { rank, segment, id: id.to_vec() });
         }
     }
     Ok(described)

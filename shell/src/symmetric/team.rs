@@ -78,9 +78,18 @@ impl Team {
         has_failed: bool,
     ) -> Result<Vec<Vec<u8>>, Error> {
         let headers = self.gather(&FrameHeader { len: mine.len(), has_failed }.to_bytes())?;
-        let headers = headers.as_chunks().0.iter().copied().map(FrameHeader::from_bytes);
+        let read = |(rank, &bytes): (usize, &[u8; 2])| {
+            FrameHeader::from_bytes(bytes).map_err(|_| {
+                error!(
+                    Version,
+                    "PE {rank} runs an incompatible release of pindown",
+                    "use the same pindown in every process"
+                )
+            })
+        };
+        let headers = headers.as_chunks().0.iter().enumerate().map(read);
         // After a header that cannot be read, nobody knows how much the others will gather.
-        let headers = headers.collect::<Result<Vec<_>, _>>().map_err(|it| self.leave(it.into()))?;
+        let headers = headers.collect::<Result<Vec<_>, _>>().map_err(|it| self.leave(it))?;
         mine.resize(headers.iter().map(|header| header.len).max().unwrap_or(0), 0);
         let all = self.gather(&mine)?;
         let message = |(rank, header): (usize, &FrameHeader)| {

@@ -1,7 +1,7 @@
 //! What users stored with a release opens whole. The files under `released/` never change.
 
 use pindown_core::heap::Strategy;
-use pindown_core::shared::{Backing, SegmentDescriptor};
+use pindown_core::shared::{Backing, Error, SegmentDescriptor};
 use pindown_core::symmetric::HeapDescriptor;
 use pindown_models::rig::reader;
 use pindown_models::shared::Node;
@@ -41,6 +41,28 @@ fn the_shared_pools() {
             heap.allocate(reader(0), 128 << 10, 1).map(drop)
         });
         assert_eq!(opened, Ok(Ok(())));
+    }
+}
+
+#[test]
+#[cfg(target_endian = "little")]
+fn a_pool_is_refused_while_its_release_uses_it_and_that_release_is_refused_afterwards() {
+    let version = |node: &Node| node.metadata()[8];
+    for text in
+        [include_str!("../released/1.0/tlsf.pool"), include_str!("../released/1.1/tlsf.pool")]
+    {
+        let node = segment(text);
+        // It holds the slot of the process that wrote the fixture, as if that still lived.
+        let (writer, before) = (node.process(), node.metadata());
+        assert_eq!(node.join(|_| ()), Err(Error::EarlierRelease));
+        assert!(node.metadata() == before && version(&node) == 1);
+        drop(writer);
+        // A death at any store of the upgrade leaves a pool that opens whole.
+        for metadata in node.film(|| node.join(|_| ()).unwrap()) {
+            let blocks = Node::new(&metadata).join(|heap| heap.statistics().unwrap().blocks);
+            assert_eq!(blocks, Ok(2));
+        }
+        assert_eq!(version(&node), 2);
     }
 }
 

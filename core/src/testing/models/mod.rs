@@ -234,7 +234,7 @@ fn a_free_from_another_thread_against_taking_its_stack() {
         let mut heap = Heap::new(Strategy::Tlsf, data, metadata, 0);
         heap.grow(PAGE, 1).unwrap();
         let storage = Storage::new(bytes(Carver::storage_bytes(1)));
-        let keeping = Keeping { readers: 1, class_bytes: PAGE, starts_slowly: true };
+        let keeping = Keeping { readers: 1, class_bytes: PAGE };
         let heap = &*leaked(Carver::new(heap, keeping, storage).unwrap());
 
         // The first free opens the stacks, so that the second takes no lock.

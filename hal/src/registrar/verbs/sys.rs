@@ -1,6 +1,6 @@
 //! The bindings of `ibverbs-sys`, with the functions that pindown calls loaded at run time.
 //!
-//! A function that is not listed here would link libibverbs, which `tests/c/run` refuses. Whatever
+//! A function that is not listed here would link libibverbs, which `tests/run c` refuses. Whatever
 //! makes or adopts an object of the library calls `load` first.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
