@@ -273,7 +273,7 @@ macro_rules! on_real_devices {
         #[cfg(feature = "verbs")]
         mod verbs {
             $(#[test]
-            #[ignore = "needs an RDMA device: run it under tests/softroce-run"]
+            #[ignore = "needs an RDMA device: tests/run devices"]
             fn $test() {
                 $crate::isolated(|| super::$test(pindown::Backend::Verbs));
             })*

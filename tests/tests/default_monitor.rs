@@ -288,7 +288,7 @@ mod linux_5_10 {
     use super::*;
 
     #[test]
-    #[ignore = "needs Linux 5.10: run it under tests/kernels"]
+    #[ignore = "needs Linux 5.10: tests/run kernels"]
     fn only_memory_of_known_origin_is_cached_and_mprotect_ends_its_region() {
         isolated(|| {
             assert_gets(&parsed("monitor=userfaultfd"), Monitor::None, false);
@@ -304,7 +304,7 @@ mod linux_5_10 {
 
     #[test]
     #[cfg(feature = "verbs")]
-    #[ignore = "needs Linux 5.10: run it under tests/kernels"]
+    #[ignore = "needs Linux 5.10: tests/run kernels"]
     fn a_pools_key_still_reaches_its_pages_after_mprotect() {
         use pindown_hal::{Endpoint, Loopback};
         isolated(|| {

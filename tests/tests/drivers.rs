@@ -14,7 +14,7 @@ const MIB: usize = 1 << 20;
 
 /// Runs the calling test's `body` under each of `drivers`.
 fn imitating(drivers: &[&str], body: impl Fn() + Copy) {
-    let library = env::var("TEST_IMITATION").expect("tests/on-softroce builds it");
+    let library = env::var("TEST_IMITATION").expect("tests/run devices builds it");
     for driver in drivers {
         isolated_with(&[("LD_PRELOAD", &library), ("TEST_DRIVER", driver)], body);
     }
@@ -32,7 +32,7 @@ fn pindown(arguments: &str) -> (bool, String) {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: run it under tests/on-softroce"]
+#[ignore = "needs an RDMA device: tests/run devices"]
 fn without_atomics_the_symmetric_heap_still_gets_keys() {
     imitating(&["efa", "mana"], || {
         let mut settings = own_job(0);
@@ -44,7 +44,7 @@ fn without_atomics_the_symmetric_heap_still_gets_keys() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: run it under tests/on-softroce"]
+#[ignore = "needs an RDMA device: tests/run devices"]
 fn efas_mtu_does_not_cut_a_message_up() {
     imitating(&["efa"], || {
         let (context, buffer) = (open(), Buffer::new(4 * MIB / page()));
@@ -54,7 +54,7 @@ fn efas_mtu_does_not_cut_a_message_up() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: run it under tests/on-softroce"]
+#[ignore = "needs an RDMA device: tests/run devices"]
 fn a_self_test_that_cannot_run_says_so() {
     imitating(&["efa", "iwarp"], || {
         for command in ["transfer --sizes 4k --backend verbs", "verify --backend verbs"] {
@@ -68,7 +68,7 @@ fn a_self_test_that_cannot_run_says_so() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: run it under tests/on-softroce"]
+#[ignore = "needs an RDMA device: tests/run devices"]
 fn efault_at_the_memlock_limit_leads_to_eviction_and_a_bad_address_does_not() {
     imitating(&["bnxt_re"], || {
         limit_memlock(2 * MIB);
@@ -89,14 +89,14 @@ fn efault_at_the_memlock_limit_leads_to_eviction_and_a_bad_address_does_not() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: run it under tests/on-softroce"]
+#[ignore = "needs an RDMA device: tests/run devices"]
 fn four_lanes_of_xdr_carry_800_gbit() {
     imitating(&["xdr"], || assert_eq!(open().device().link().bandwidth, 800_000));
 }
 
 /// Soft-RoCE itself refuses a path without one.
 #[test]
-#[ignore = "needs an RDMA device: run it under tests/on-softroce"]
+#[ignore = "needs an RDMA device: tests/run devices"]
 fn an_infiniband_port_that_requires_a_global_route_gets_one() {
     imitating(&["grh"], || {
         let (context, buffer) = (open(), Buffer::new(1));
@@ -105,7 +105,7 @@ fn an_infiniband_port_that_requires_a_global_route_gets_one() {
 }
 
 #[test]
-#[ignore = "needs a device with on-demand paging: run it under tests/new-kernel"]
+#[ignore = "needs a device with on-demand paging: tests/run new-kernel"]
 fn new_kernel_local_pins_share_the_implicit_region_and_are_prefetched() {
     imitating(&["mlx5"], || {
         let mut settings = settings(Backend::Verbs, Monitor::Auto);

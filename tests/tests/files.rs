@@ -457,7 +457,7 @@ fn no_thread_gets_a_key_from_before_a_truncation_that_has_returned() {
 }
 
 #[test]
-#[ignore = "needs a network file system: run it under tests/on-softroce"]
+#[ignore = "needs a network file system: tests/run devices"]
 fn a_file_that_another_host_could_change_is_not_cached() {
     isolated(|| {
         let file = Named::new(&std::env::var("TEST_NETWORK_DIRECTORY").unwrap());

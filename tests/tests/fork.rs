@@ -156,7 +156,7 @@ fn under_a_kernel_that_does_not_copy_a_fork_invalidates_everything() {
 
 #[test]
 #[cfg(feature = "verbs")]
-#[ignore = "needs an RDMA device: run it under tests/softroce-run"]
+#[ignore = "needs an RDMA device: tests/run devices"]
 fn libibverbs_protection_extends_to_a_new_mapping_at_an_old_address() {
     pindown_tests::isolated_with(&[("RDMAV_FORK_SAFE", "1")], || {
         let (context, buffer) =

@@ -1,4 +1,4 @@
-//! The libc hooks alone. `tests/glibcs` runs this on each C library, and `tests/cross` on aarch64.
+//! The libc hooks alone. `tests/run glibcs` runs this on each C library, and `tests/run cross` on aarch64.
 
 use std::ffi::CStr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};

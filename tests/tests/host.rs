@@ -223,7 +223,7 @@ fn in_cgroup(file: &str, value: usize, body: impl FnOnce()) {
 }
 
 #[test]
-#[ignore = "changes the host's cgroups: run it under tests/softroce-run"]
+#[ignore = "changes the host's cgroups: tests/run devices"]
 fn a_cgroups_limit_on_memory_is_an_error_and_kills_nobody() {
     isolated(|| {
         in_cgroup("memory.max", 96 * MIB, || {
@@ -240,7 +240,7 @@ fn a_cgroups_limit_on_memory_is_an_error_and_kills_nobody() {
 }
 
 #[test]
-#[ignore = "changes the host's cgroups: run it under tests/softroce-run"]
+#[ignore = "changes the host's cgroups: tests/run devices"]
 fn a_cgroup_without_huge_pages_gets_ordinary_ones() {
     isolated(|| {
         in_cgroup("hugetlb.2MB.max", 0, || {
@@ -266,7 +266,7 @@ fn a_cgroup_without_huge_pages_gets_ordinary_ones() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: run it under tests/softroce-run"]
+#[ignore = "needs an RDMA device: tests/run devices"]
 fn under_fork_protection_a_child_can_exec_after_its_stack_and_heap_were_sent() {
     pindown_tests::isolated_with(&[("RDMAV_FORK_SAFE", "1")], || {
         let context = Context::open(&settings(Backend::Verbs, Monitor::Auto)).unwrap();

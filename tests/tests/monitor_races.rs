@@ -1,4 +1,4 @@
-//! Threads that release memory while others pin. `tests/sanitizers` runs this too.
+//! Threads that release memory while others pin. `tests/run sanitizers` runs this too.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::thread;

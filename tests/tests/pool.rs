@@ -444,7 +444,7 @@ on_real_devices!(
 
 #[test]
 #[cfg(feature = "verbs")]
-#[ignore = "needs an RDMA device and 32 huge pages: run it under tests/softroce-run"]
+#[ignore = "needs an RDMA device and 32 huge pages: tests/run devices"]
 fn data_arrives_in_huge_pages_and_a_shortage_is_an_error() {
     isolated(|| {
         let context = Context::open(&settings(Backend::Verbs, Monitor::None)).unwrap();

@@ -111,7 +111,7 @@ fn a_release_writes_nothing_even_to_the_fullest_log() {
 }
 
 #[test]
-#[ignore = "needs root, to become other users: run it under tests/softroce-run"]
+#[ignore = "needs root, to become other users: tests/run devices"]
 fn another_user_sees_nothing() {
     isolated(|| {
         let (_context, pid) = (numbering(&everything_on("/dev/null")), process::id());

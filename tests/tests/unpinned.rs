@@ -111,7 +111,7 @@ fn a_dmabuf_is_pinned_by_descriptor_and_offset() {
 }
 
 #[test]
-#[ignore = "needs udmabuf and an RDMA device: run it under tests/new-kernel"]
+#[ignore = "needs udmabuf and an RDMA device: tests/run new-kernel"]
 fn new_kernel_a_real_dmabuf_reaches_a_registrar_and_soft_roce_refuses_it() {
     const UDMABUF_CREATE: libc::Ioctl = 0x4018_7542;
     let (pages, driver) = (numbered_pages(), File::open("/dev/udmabuf").unwrap());
@@ -226,7 +226,7 @@ fn without_on_demand_paging_on_fails_and_auto_says_so() {
 }
 
 #[test]
-#[ignore = "needs a device with on-demand paging: run it under tests/new-kernel"]
+#[ignore = "needs a device with on-demand paging: tests/run new-kernel"]
 fn new_kernel_one_key_survives_a_remap_and_nothing_is_pinned() {
     isolated(|| {
         pindown_tests::limit_memlock(64 << 10);

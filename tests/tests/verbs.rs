@@ -30,7 +30,7 @@ fn without_the_sysfs_directory_there_is_no_device() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: run it under tests/softroce-run"]
+#[ignore = "needs an RDMA device: tests/run devices"]
 fn devices_are_found_by_name_and_port() {
     let open = |name| Verbs::open(name, Switch::On);
     let first = open(None).unwrap();
@@ -55,7 +55,7 @@ fn devices_are_found_by_name_and_port() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: run it under tests/softroce-run"]
+#[ignore = "needs an RDMA device: tests/run devices"]
 fn an_adopted_domain_gives_keys_and_stays_the_programs() {
     // SAFETY: each object is used while it lives, and the domain outlives the context.
     unsafe {
@@ -78,7 +78,7 @@ fn an_adopted_domain_gives_keys_and_stays_the_programs() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: run it under tests/softroce-run"]
+#[ignore = "needs an RDMA device: tests/run devices"]
 fn a_key_carries_only_the_rights_that_were_asked_for() {
     let (context, buffer) = (open(), Buffer::new(1));
     let keys = |access| context.pin(buffer.at(0), 1, access).map(|lease| lease.keys());
@@ -97,7 +97,7 @@ fn a_key_carries_only_the_rights_that_were_asked_for() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: run it under tests/softroce-run"]
+#[ignore = "needs an RDMA device: tests/run devices"]
 fn the_last_byte_of_4_gib_and_one_is_reached() {
     const PIECE: usize = 16 << 20;
     const LEN: usize = (4 << 30) + 1;
@@ -122,7 +122,7 @@ fn the_last_byte_of_4_gib_and_one_is_reached() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: run it under tests/softroce-run"]
+#[ignore = "needs an RDMA device: tests/run devices"]
 fn an_old_kernel_gets_fork_protection_once() {
     isolated(|| {
         pretend_the_kernel_is_old();
@@ -134,7 +134,7 @@ fn an_old_kernel_gets_fork_protection_once() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device: run it under tests/softroce-run"]
+#[ignore = "needs an RDMA device: tests/run devices"]
 fn fork_protection_that_comes_too_late_is_an_error_only_under_on() {
     isolated(|| {
         pretend_the_kernel_is_old();

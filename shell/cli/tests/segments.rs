@@ -6,7 +6,7 @@ use pindown::{Settings, SharedPool};
 use serde_json::Value;
 
 #[test]
-#[ignore = "cleans all of this user's dead segments: run it under tests/softroce-run"]
+#[ignore = "cleans all of this user's dead segments: tests/run devices"]
 fn segments_are_listed_and_only_dead_ones_are_cleaned() {
     let directory =
         std::env::temp_dir().join(format!("pindown \"segments\" {}", std::process::id()));

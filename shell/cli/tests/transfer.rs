@@ -46,7 +46,7 @@ fn data_moves_on_mlock() {
 
 #[test]
 #[cfg(feature = "verbs")]
-#[ignore = "needs an RDMA device: run it under tests/softroce-run"]
+#[ignore = "needs an RDMA device: tests/run devices"]
 fn data_moves_on_verbs() {
     caching_registers_once("verbs", "auto");
 }
@@ -101,7 +101,7 @@ fn the_pipeline_works_under_8_mib_on_mlock() {
 
 #[test]
 #[cfg(feature = "verbs")]
-#[ignore = "needs two RDMA devices: run it under tests/softroce-run"]
+#[ignore = "needs two RDMA devices: tests/run devices"]
 fn the_pipeline_works_under_8_mib_on_verbs_and_io_uring() {
     the_pipeline_works_under_8_mib("verbs", 64);
     // Here no other process of this user takes from io_uring's limit.

@@ -174,7 +174,7 @@ fn every_case_holds_on_io_uring() {
 
 #[test]
 #[cfg(feature = "verbs")]
-#[ignore = "needs an RDMA device: run it under tests/softroce-run"]
+#[ignore = "needs an RDMA device: tests/run devices"]
 fn every_case_holds_on_verbs() {
     no_monitor_is_stale_outside_its_blind_spots("verbs");
 }
