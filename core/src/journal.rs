@@ -157,7 +157,7 @@ impl Journal {
         self.head.load(Relaxed)
     }
 
-    #[cfg(all(feature = "unstable", not(loom)))]
+    #[cfg(not(loom))]
     pub(crate) fn head_word(&self) -> &AtomicUsize {
         &self.head
     }

@@ -69,22 +69,12 @@ pub mod unstable {
     pub use crate::base::gaps::gaps;
     pub use crate::base::size::{parse_shmem_size, parse_size};
     pub use crate::base::text::{Printable, Roughly};
-    pub use crate::cache::environment::{Inspector, Terms};
-    pub use crate::cache::hosted::{
-        batch_error, collect_invalidated, evict_for, pin_owned, set_around_release, set_inspector,
-        set_observer, try_apply, try_has_regions,
-    };
-    #[cfg(not(loom))]
-    pub use crate::cache::layout::HitLayout;
-    pub use crate::cache::observer::{End, Observer};
+    pub use crate::cache::environment::{Classifier, End, Observer, Terms};
     pub use crate::heap::allocator::STRATEGY_NAMES;
-    pub use crate::heap::concurrent::{Concurrent, Freed, Keeping, Resized};
+    pub use crate::heap::concurrent::{Concurrent, Freed, Resized};
     pub use crate::heap::relocate::relocate;
     pub use crate::heap::sizing::Sizing;
-    pub use crate::rails::hosted::try_plan;
-    pub use crate::shared::hosted::{
-        attach_lazily, bytes_in_use, lazy_storage_bytes, try_allocate, try_free,
-    };
+    pub use crate::shared::layout::bytes_in_use;
     pub use crate::symmetric::frame::FrameHeader;
     pub use crate::symmetric::placement::candidates;
     pub use crate::symmetric::segment_exchange::{ExchangeError, SegmentExchange};

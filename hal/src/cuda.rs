@@ -18,6 +18,7 @@ use std::{mem, ptr};
 use pindown_core::cache::{DeviceMemory, Location};
 use pindown_core::{DeviceError, DmaBuf, Span};
 
+use crate::monitor::mappings::List;
 use crate::system::loader;
 use crate::system::streams::above_standard_streams;
 use crate::with_ample_stack;
@@ -92,6 +93,7 @@ macro_rules! call {
     };
 }
 
+const NAME: &[u8] = b"libcuda.so";
 static FOUND: OnceLock<Cuda> = OnceLock::new();
 /// The counts of mappings and of loaded objects when the library was last looked for. They are
 /// stored with Release and loaded with Acquire, so that whoever sees them sees what was found.
@@ -108,17 +110,29 @@ impl Cuda {
     /// The library, if the program has loaded it.
     pub fn loaded() -> Option<&'static Self> {
         if FOUND.get().is_none() {
-            let (mappings, loads) = (loader::mappings_made(), loader::loads()?);
-            if LOADS_SEEN.load(Acquire) != loads {
+            let (mappings, loads) = (loader::mappings_made(), loader::loads());
+            if Some(LOADS_SEEN.load(Acquire)) != loads {
                 // `dlopen` waits for other threads' constructors, and erases the program's `dlerror`.
-                if loader::has_loaded(b"libcuda.so")? {
+                if loader::has_loaded(NAME).or_else(|| with_ample_stack(Self::is_mapped_at_all))? {
                     with_ample_stack(Self::look);
                 }
-                LOADS_SEEN.store(loads, Release);
+                LOADS_SEEN.store(loads.unwrap_or(0), Release);
             }
             MAPPINGS_SEEN.store(mappings, Release);
         }
         FOUND.get()
+    }
+
+    /// Asks the kernel, for when the loader cannot be asked.
+    #[cold]
+    fn is_mapped_at_all() -> Option<bool> {
+        let mut list = List::open().ok()?;
+        while let Some((_, name)) = list.next().ok()? {
+            if name.windows(NAME.len()).any(|it| it == NAME) {
+                return Some(true);
+            }
+        }
+        Some(false)
     }
 
     fn look() {

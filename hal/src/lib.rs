@@ -29,7 +29,7 @@ pub use launch::environment as launcher;
 pub use launch::pmix::Pmix;
 pub use monitor::files::{FileChanges, FileVersion, MappedFile};
 pub use monitor::hooks::{Health, Hooks, keep_freed_memory};
-pub use monitor::mappings::{FileView, Mapping, Mappings};
+pub use monitor::mappings::{Census, FileView, Mapping, Mappings};
 pub use monitor::tracker::{Subscription, Tracker};
 pub use monitor::userfaultfd::Userfaultfd;
 pub use probe::Endpoint;

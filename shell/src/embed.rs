@@ -5,11 +5,11 @@
 //! [`get_region`] and [`put_region`] are for an interface that releases by region.
 #![allow(unsafe_code, reason = "ends a lease that has no owner in Rust")]
 
-use pindown_core::cache::hit;
 pub use pindown_core::cache::hit::{RawLease, Release, Retry};
+use pindown_core::cache::{Pin, hit};
 use pindown_hal::Uncancellable;
 
-use crate::caches::{Cache, CoreLease};
+use crate::caches::CoreLease;
 use crate::{CacheError, Context, Keys, Lease, Request, Span, readers};
 
 /// Leases a cached region with no call, even in a shared library, where reading a thread-local
@@ -29,7 +29,7 @@ pub fn pin_slow<'c>(
     context.caches.pin_slow(request, retry)
 }
 
-/// Turns a lease into numbers, or gives it back if the binding has to keep it whole.
+/// Turns a lease into numbers, or gives it back if the context has no room for another.
 ///
 /// A lease from [`pin_fast`] is never given back.
 #[inline]
@@ -53,6 +53,7 @@ pub unsafe fn release_fast(lease: RawLease) -> Release {
 /// # Safety
 /// It is called once for such a lease.
 pub unsafe fn release_slow(context: &Context, lease: RawLease) {
+    context.caches.leased().inspect(|leased| leased.remove_kept(lease));
     // SAFETY: the caller's promise, and only one cache has its region.
     context.caches.all().iter().for_each(|cache| unsafe { hit::release_slow(cache, lease) });
 }
@@ -92,34 +93,22 @@ pub fn get_region(
     request: Request,
     pinning: Pinning,
 ) -> Result<Option<Region>, CacheError> {
-    let (cache, mut retry) = (context.cache_of(rail)?, Retry::NONE);
+    let (cache, mut retry) = (context.caches.cache_of(rail)?, Retry::NONE);
     if pinning == Pinning::Cached {
         match hit::pin_fast(cache, readers::current_in_library(), request) {
             Ok(lease) => return region_of(lease).map(Some),
             Err(failed) => retry = failed,
         }
     }
-    get_slowly(context, cache, request, pinning, retry)
-}
-
-#[inline(never)]
-fn get_slowly(
-    context: &Context,
-    cache: &Cache,
-    request: Request,
-    pinning: Pinning,
-    retry: Retry<'_>,
-) -> Result<Option<Region>, CacheError> {
-    let _uncancellable = Uncancellable::new();
-    let (reader, (address, len), access) =
-        (readers::assigned(), request.buffer(), request.access());
+    let (_uncancellable, reader) = (Uncancellable::new(), readers::assigned());
+    let acquire = |pin| cache.acquire(reader, request, &pin, &mut None);
     let lease = match pinning {
-        Pinning::Cached => hit::pin_slow(cache, reader, request, retry).map(Some),
-        Pinning::Lookup => cache.lookup(reader, address, len, access),
-        Pinning::Uncached => cache.pin_uncached(address, len, access).map(Some),
-        Pinning::Persistent => cache.pin_persistent(address, len, access).map(Some),
+        Pinning::Cached => hit::pin_slow(cache, reader, request, retry),
+        Pinning::Lookup => acquire(Pin::Lookup),
+        Pinning::Uncached => acquire(Pin::Uncached),
+        Pinning::Persistent => acquire(Pin::Persistent),
     };
-    lease.inspect_err(|error| context.caches.note_failure(error))?.map(region_of).transpose()
+    CacheError::if_cached(context.caches.noted(lease.and_then(region_of)))
 }
 
 #[inline]

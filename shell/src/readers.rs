@@ -2,8 +2,8 @@
 #![allow(unsafe_code, reason = "vouches that a number has one thread")]
 
 use std::cell::Cell;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
 
 use pindown_core::cache::Reader;
@@ -15,15 +15,22 @@ pub(crate) const MAX_READERS: usize = 1024;
 const UNASSIGNED: usize = usize::MAX;
 const GOES_WITHOUT: usize = usize::MAX - 1;
 
-/// For each number, the identity of the thread that has it, or 0.
-static OWNERS: [AtomicUsize; MAX_READERS] = [const { AtomicUsize::new(0) }; _];
+static IS_TAKEN: [AtomicBool; MAX_READERS] = [const { AtomicBool::new(false) }; _];
 /// For each number, who keeps blocks for it. Only its thread locks the list, and it never waits.
 static KEEPERS: [Mutex<Vec<Weak<dyn KeepsBlocks>>>; MAX_READERS] =
     [const { Mutex::new(Vec::new()) }; _];
 static AT_EXIT: AtThreadExit = AtThreadExit::new(return_number);
-/// By a hash of a thread's identity, its `base` plus its number, unless another's entry is there.
-/// Relaxed: a thread can use only an entry that it stored itself.
-static DIRECTORY: [AtomicUsize; 1 << 12] = [const { AtomicUsize::new(0) }; _];
+
+/// The identity of each thread that has a number, and that number, for code in which reading a
+/// thread-local is a call. A thread's entry is the first from its hash on that was free, so there is one
+/// for each, and the last stays `UNUSED`. `pindown_hit.h` repeats `own_entry`.
+pub(crate) static DIRECTORY: [[AtomicUsize; 2]; (1 << HASH_BITS) + MAX_READERS] =
+    [const { [const { AtomicUsize::new(UNUSED) }; 2] }; _];
+const HASH_BITS: u32 = 12;
+/// What an entry may hold in place of an identity. A search goes on past all but the first.
+const UNUSED: usize = 0;
+const VACATED: usize = 1;
+const CLAIMED: usize = 2;
 
 thread_local! {
     /// It has no destructor, so that reading it is one instruction.
@@ -37,55 +44,47 @@ pub(crate) trait KeepsBlocks: Send + Sync {
 }
 
 fn return_number() {
-    let Some((owner, keepers)) = OWNERS.get(number()).zip(KEEPERS.get(number())) else { return };
+    let number = NUMBER.get();
+    let Some((is_taken, keepers)) = IS_TAKEN.get(number).zip(KEEPERS.get(number)) else { return };
     let keepers = keepers.try_lock().map(|mut it| std::mem::take(&mut *it)).unwrap_or_default();
     keepers.iter().filter_map(Weak::upgrade).for_each(|keeper| keeper.take_back());
-    let (entry, base) = own_entry();
-    let _ = entry.compare_exchange(base + NUMBER.replace(GOES_WITHOUT), 0, Relaxed, Relaxed);
-    // Release: this thread's use of the slots comes before the next owner's.
-    owner.store(0, Release);
-}
-
-/// The calling thread's number, which is past the end of any cache's slots if it has none.
-#[inline]
-fn number() -> usize {
-    NUMBER.get()
+    NUMBER.set(GOES_WITHOUT);
+    // Release, twice: this thread's use of the entry and of the slots comes before the next owner's.
+    own_entry().inspect(|[thread, _]| thread.store(VACATED, Release));
+    is_taken.store(false, Release);
 }
 
 /// The calling thread's reader.
 #[inline]
 pub(crate) fn current() -> Reader {
     // SAFETY: a number that names slots is this thread's alone until it exits.
-    unsafe { Reader::new(number()) }
+    unsafe { Reader::new(NUMBER.get()) }
 }
 
-/// The calling thread's place in the directory, and its base. Identities are multiples of 8, so the
-/// bases of two living threads are at least `MAX_READERS` apart.
-#[inline]
-fn own_entry() -> (&'static AtomicUsize, usize) {
-    let identity = host::thread_identity();
-    let hash = (identity as u32).wrapping_mul(0x9E37_79B9) >> 20;
-    (&DIRECTORY[hash as usize], identity.wrapping_mul(MAX_READERS / 8))
+#[inline(always)]
+fn entries_from_hash(identity: usize) -> impl Iterator<Item = &'static [AtomicUsize; 2]> {
+    DIRECTORY[identity.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (usize::BITS - HASH_BITS)..].iter()
 }
 
-/// The directory's address. `pindown_hit.h` repeats `current_in_library`, so see `HitLayout::VERSION`.
-pub(crate) fn directory() -> usize {
-    DIRECTORY.as_ptr().expose_provenance()
+#[inline(always)]
+fn own_entry() -> Option<&'static [AtomicUsize; 2]> {
+    let me = host::thread_identity();
+    // Relaxed: a thread finds only what it stored, or what one with the same identity did, which libc orders before it.
+    let entries = entries_from_hash(me).map(|entry| (entry, entry[0].load(Relaxed)));
+    entries.take_while(|&(_, it)| it == me || it != UNUSED).find(|&(_, it)| it == me).map(|it| it.0)
 }
 
-/// The calling thread's reader or none, for a shared library, where reading a thread-local is a
-/// call.
-#[inline]
+/// The calling thread's reader or none, for a shared library.
+#[inline(always)]
 pub(crate) fn current_in_library() -> Reader {
-    let (entry, base) = own_entry();
-    // SAFETY: as in `current`. Any other thread's entry gives a number that names no slots.
-    unsafe { Reader::new(entry.load(Relaxed).wrapping_sub(base)) }
+    // SAFETY: as in `current`. Relaxed: as in `own_entry`.
+    own_entry().map_or(Reader::SHARED, |[_, number]| unsafe { Reader::new(number.load(Relaxed)) })
 }
 
 /// The calling thread's reader, after giving the thread a number if it is due one.
 #[inline]
 pub(crate) fn assigned() -> Reader {
-    if number() == UNASSIGNED {
+    if NUMBER.get() == UNASSIGNED {
         assign();
     }
     current()
@@ -94,7 +93,7 @@ pub(crate) fn assigned() -> Reader {
 /// Assigns the calling thread its reader, and has `keeper` told when the thread exits.
 pub(crate) fn assigned_for<K: KeepsBlocks + 'static>(keeper: &Arc<K>) -> Reader {
     let reader = assigned();
-    if let Some(mut keepers) = KEEPERS.get(number()).and_then(|it| it.try_lock().ok())
+    if let Some(mut keepers) = KEEPERS.get(NUMBER.get()).and_then(|it| it.try_lock().ok())
         && !keepers.iter().any(|known| std::ptr::addr_eq(known.as_ptr(), Arc::as_ptr(keeper)))
     {
         keepers.retain(|known| known.strong_count() != 0);
@@ -114,16 +113,22 @@ fn assign() {
         return NUMBER.set(UNASSIGNED);
     }
     // A thread whose first call is in libc's last round of destructors never returns its number. The
-    // next with its identity takes it over. Relaxed: libc orders the threads that share an identity.
-    let me = host::thread_identity();
-    let inherited = OWNERS.iter().position(|owner| owner.load(Relaxed) == me);
-    // Acquire: pairs with `return_number`. The relaxed load only saves a write.
-    let claim = |owner: &AtomicUsize| {
-        owner.load(Relaxed) == 0 && owner.compare_exchange(0, me, Acquire, Relaxed).is_ok()
+    // next with its identity takes it over. Relaxed: as in `own_entry`.
+    if let Some([_, number]) = own_entry() {
+        return NUMBER.set(number.load(Relaxed));
+    }
+    // Acquire, twice: pairs with `return_number`. The relaxed load only saves a write.
+    let take = |it: &AtomicBool| !it.load(Relaxed) && !it.swap(true, Acquire);
+    let claim = |[thread, _]: &&[AtomicUsize; 2]| {
+        thread.fetch_update(Acquire, Relaxed, |it| (it <= VACATED).then_some(CLAIMED)).is_ok()
     };
-    if let Some(number) = inherited.or_else(|| OWNERS.iter().position(claim)) {
-        NUMBER.set(number);
-        let (entry, base) = own_entry();
-        entry.store(base + number, Relaxed);
+    let (Some(number), me) = (IS_TAKEN.iter().position(take), host::thread_identity()) else {
+        return;
+    };
+    NUMBER.set(number);
+    if let Some([thread, place]) = entries_from_hash(me).take(MAX_READERS).find(claim) {
+        place.store(number, Relaxed);
+        // Release: a child that is forked meanwhile never finds the identity beside an older number.
+        thread.store(me, Release);
     }
 }

@@ -86,6 +86,8 @@ impl Plan<'_> {
 pub struct Pipeline<'c> {
     /// Boxed, so that a route is small.
     pub(crate) inner: Box<rails::Pipeline<'c, 'static, Device, FutexLock>>,
+    /// Who counts a failure, until there has been one.
+    pub(crate) caches: Option<&'c Caches>,
     pub(crate) _tracked: Tracked<'c>,
 }
 
@@ -93,7 +95,9 @@ impl Pipeline<'_> {
     /// Registers the next fragment. `None` means that there is none left, or that one has to
     /// complete first. A failure releases every fragment.
     pub fn next_fragment(&mut self) -> Result<Option<Piece>, Stopped> {
-        self.inner.next_fragment(readers::assigned())
+        let note =
+            |stopped: &Stopped| _ = self.caches.take().map(|it| it.note_failure(&stopped.cause));
+        self.inner.next_fragment(readers::assigned()).inspect_err(note)
     }
 
     /// Releases the fragment that starts `offset` bytes into the message. Any order will do.

@@ -1,13 +1,14 @@
 //! The parts that only pindown's C library uses. They may change in any release.
 
-use pindown_core::unstable::HitLayout;
-
 pub use crate::transfer::Transfer;
 use crate::{Context, Error, SymmetricHeap, readers};
 
-/// What the hit that C programs inline reads: the first rail's cache, and the directory of threads.
-pub fn hit_layout(context: &Context) -> (HitLayout, usize) {
-    (HitLayout::of(context.caches.first()), readers::directory())
+/// What the hit that C programs inline reads: the directory of threads, and the first rail's cache.
+/// There is no such hit under `check_leases`.
+pub fn hit_layout(context: &Context) -> Option<(usize, [usize; 8])> {
+    let layout =
+        (readers::DIRECTORY.as_ptr().expose_provenance(), context.caches.first().hit_layout());
+    context.caches.leased.is_none().then_some(layout)
 }
 
 /// Does [`SymmetricHeap::register`] in a PE that may have failed to get a context.

@@ -115,8 +115,78 @@ static void another_version_goes_to_the_library(void)
     uint64_t cached = warm(buffer, 0), *version = (uint64_t *)(void *)context;
     calls = 0;
     ++*version;
-    CHECK(key(buffer, LENGTH, 0) == cached && calls == 2 && !pindown_flush(context));
+    CHECK(key(buffer, LENGTH, 0) == cached && calls == 1 && !pindown_flush(context));
     --*version;
+}
+
+enum { IN_FLIGHT = 5000 };
+static pindown_lease in_flight[IN_FLIGHT];
+
+static void *release_all(void *unused)
+{
+    calls = 0;
+    for (int index = 0; index < IN_FLIGHT; index++)
+        pindown_unpin(context, &in_flight[index * 7 % IN_FLIGHT]);
+    CHECK(calls == 0);
+    return unused;
+}
+
+static void it_serves_any_number_of_leases_that_another_thread_releases(void)
+{
+    char *buffer = fresh(NULL);
+    uint64_t cached = warm(buffer, 0);
+    for (int round = 0; round < 4; round++) {
+        pthread_t thread;
+        calls = 0;
+        for (int index = 0; index < IN_FLIGHT; index++)
+            CHECK(!pindown_pin(context, buffer, 1, 0, &in_flight[index]) && in_flight[index].keys.rkey == cached);
+        /* At first there is one call each time that the slots double. */
+        CHECK(calls <= (round < 2 ? 10 : 0) && pindown_evict(context, 0) == ENOENT);
+        CHECK(!pthread_create(&thread, NULL, release_all, NULL) && !pthread_join(thread, NULL));
+        warm(buffer, 0);
+    }
+    CHECK(!pindown_flush(context));
+}
+
+static void it_serves_one_buffer_in_both_directions(void)
+{
+    char *buffer = fresh(NULL);
+    uint64_t read = warm(buffer, PINDOWN_REMOTE_READ), write = warm(buffer, PINDOWN_REMOTE_WRITE);
+    calls = 0;
+    for (int round = 0; round < 4; round++)
+        CHECK(key(buffer, LENGTH, PINDOWN_REMOTE_READ) == read && key(buffer, LENGTH, PINDOWN_REMOTE_WRITE) == write);
+    CHECK(read != write && calls == 0 && !pindown_flush(context));
+}
+
+enum { THREADS = 400 };
+static pthread_barrier_t all_threads;
+
+static void *hit_beside_the_others(void *buffer)
+{
+    uint64_t cached = warm(buffer, 0);
+    pthread_barrier_wait(&all_threads);
+    calls = 0;
+    CHECK(key(buffer, LENGTH, 0) == cached && calls == 0);
+    return NULL;
+}
+
+/* With so many, some share a hash. Those that end first leave gaps in the others' searches. */
+static void it_serves_every_thread_wherever_its_stack_lies(void)
+{
+    static pthread_t threads[THREADS];
+    char *buffer = fresh(NULL);
+    warm(buffer, 0);
+    for (int is_regular = 0; is_regular < 2; is_regular++) {
+        pthread_attr_t attributes;
+        CHECK(!pthread_attr_init(&attributes) && !pthread_barrier_init(&all_threads, NULL, THREADS));
+        for (int index = 0; index < THREADS; index++) {
+            CHECK(!pthread_attr_setstacksize(&attributes, is_regular ? 16 << 20 : (size_t)(64 + rand() % 999) << 12));
+            CHECK(!pthread_create(&threads[index], &attributes, hit_beside_the_others, buffer));
+        }
+        for (int index = 0; index < THREADS; index++)
+            CHECK(!pthread_join(threads[index], NULL));
+    }
+    CHECK(!pindown_flush(context));
 }
 
 /* Each region's handle points to whether it is still registered. */
@@ -172,6 +242,9 @@ int main(void)
     it_serves_exactly_what_the_library_does();
     releases_end_it();
     another_version_goes_to_the_library();
+    it_serves_any_number_of_leases_that_another_thread_releases();
+    it_serves_one_buffer_in_both_directions();
+    it_serves_every_thread_wherever_its_stack_lies();
     CHECK(!pindown_close(context) && registered == deregistered);
     no_key_ends_under_a_lease();
     return 0;

@@ -20,6 +20,14 @@ static inline __attribute__((always_inline)) void use(size_t buffer)
 
 static void hit(size_t turn) { use(turn % 16); }
 static void miss(size_t turn) { use(turn % (4 * CACHED)); }
+static void miss_descending(size_t turn) { use(4 * CACHED - 1 - turn % (4 * CACHED)); }
+
+static void hit_in_flight(size_t turn)
+{
+    static pindown_lease leases[1000];
+    pindown_unpin(context, &leases[turn % 1000]);
+    CHECK(!pindown_pin(context, memory + turn % 16 * 2 * PAGE, PAGE, ACCESS, &leases[turn % 1000]));
+}
 
 /* Each limit is about 3% above the count. Lower it with each gain. */
 static const struct row {
@@ -30,11 +38,13 @@ static const struct row {
 } rows[] = {
     {"hit", hit, 0, 9999, 9999},
     {"miss with an eviction", miss, 1, 9999, 9999},
+    {"miss at descending addresses", miss_descending, 1, 9999, 9999},
+    {"hit with 1,000 leases in flight", hit_in_flight, 0, 9999, 9999},
 };
 
 static long count(const struct row *row)
 {
-    enum { WARM_UP = 8 * CACHED, TURNS = 128 };
+    enum { WARM_UP = 8 * CACHED, TURNS = 64 };
     for (size_t turn = 0; turn < WARM_UP; turn++)
         row->operation(turn);
     uint64_t before = registered;

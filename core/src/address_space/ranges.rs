@@ -47,6 +47,16 @@ impl<'s> Ranges<'s> {
         self.tree.overlapping(span).map(|(_, run)| run).reduce(Span::hull)?.intersection(span)
     }
 
+    /// The gap between runs that holds all of `span`.
+    pub(super) fn gap_around(&self, span: Span) -> Option<Span> {
+        let above = self.first_run(Span::between(span.start(), usize::MAX)?);
+        let gap = Span::between(
+            self.tree.reach_below(span.start()),
+            above.map_or(usize::MAX, Span::start),
+        );
+        gap.filter(|gap| gap.covers(span))
+    }
+
     /// The first part of `span` that is not in the set.
     pub(super) fn first_gap(&self, span: Span) -> Option<Span> {
         let mut start = span.start();

@@ -97,6 +97,16 @@ impl<'s, S: System> Record<'s, S> {
         })
     }
 
+    /// The longest range round `pages` that is all ordinary and of known origin, and if asked, watched.
+    pub fn ordinary_run(&self, pages: Span, is_watched: bool) -> Option<Span> {
+        let mut run = self.known.run_around(pages)?;
+        if is_watched {
+            run = run.intersection(self.watched.run_around(pages)?)?;
+        }
+        run.intersection(self.other.gap_around(pages)?)?
+            .intersection(self.inaccessible.gap_around(pages)?)
+    }
+
     /// Notes that `pages` are being registered.
     pub fn note_miss(&mut self, pages: Span) {
         self.last_miss = pages.start();

@@ -1,7 +1,6 @@
 //! The choices that shape one cache.
 
 use super::Error;
-use super::index::Index;
 use super::metadata::CacheMetadata;
 use super::region::Region;
 use super::slots::Slots;
@@ -24,11 +23,14 @@ pub struct Config {
     /// Whether [`Event::Forked`](crate::journal::Event) invalidates, as it must where a fork can
     /// take pinned pages from the parent. Default: false.
     pub fork_invalidates: bool,
-    /// How many numbered [`Reader`](super::Reader)s get slots, at 256 bytes each. Default: 4.
+    /// How many numbered [`Reader`](super::Reader)s get 16 slots, at 384 bytes each. Default: 4.
     pub max_readers: usize,
     /// Pages of 4 KiB that the index tells apart, at 4 bytes each: a power of two. Pages that
     /// collide hit more slowly. Default: 16 for each region.
     pub index_pages: usize,
+    /// Further slots, at 16 bytes each, for the readers that keep more than 8 leases in flight.
+    /// Those take up to four for each lease. At most 2^30. Default: 0.
+    pub spare_slots: usize,
 }
 
 impl Config {
@@ -47,14 +49,15 @@ impl Config {
             fork_invalidates: false,
             max_readers: 4,
             index_pages: (indexed * 16).next_power_of_two(),
+            spare_slots: 0,
         }
     }
 
     /// The size of the [`Storage`] for a cache whose registrar's key is `K`.
     pub const fn storage_bytes<K>(&self) -> usize {
-        Storage::bytes_for::<Slots>(self.max_readers)
+        Slots::storage_bytes(self)
             .saturating_add(Storage::bytes_for::<Region<K>>(self.entries()))
-            .saturating_add(Index::storage_bytes(self))
+            .saturating_add(Storage::bytes_for::<u32>(self.index_pages))
             .saturating_add(CacheMetadata::storage_bytes(self.entries()))
     }
 
@@ -71,6 +74,9 @@ impl Config {
         }
         if !self.index_pages.is_power_of_two() {
             return Err(Error::Config("index_pages must be a power of two"));
+        }
+        if self.spare_slots > 1 << 30 || self.max_readers > 1 << 24 {
+            return Err(Error::Config("spare_slots must be at most 2^30, and max_readers 2^24"));
         }
         Ok(())
     }

@@ -26,7 +26,7 @@ use crate::{DeviceError, DmaBuf, Span};
 pub trait DeviceMemory: Sync {
     /// Whether there may be any such memory. While it is false, misses are spared [`locate`](Self::locate).
     ///
-    /// Unlike the other methods it is called under the cache's lock, so it only reads a flag.
+    /// Every miss calls it, so it should only read a flag.
     fn is_active(&self) -> bool {
         true
     }

@@ -4,8 +4,7 @@
 use core::fmt;
 use core::sync::atomic::AtomicUsize;
 
-use super::observer::Observer;
-use super::{Budget, DeviceMemory, Host};
+use super::{Budget, DeviceMemory, Host, Limit, Misses};
 use crate::Span;
 use crate::journal::{Entry, Journal};
 
@@ -24,10 +23,13 @@ pub struct Environment<'s> {
     /// Recognises the memory of GPUs and other accelerators.
     pub device_memory: Option<&'s dyn DeviceMemory>,
     /// It is asked in place of [`Monitor::watch`].
-    pub(super) inspector: Option<&'s dyn Inspector>,
-    pub(super) observer: Option<&'s dyn Observer>,
-    /// It runs the rest of a release that goes on to the lock.
-    pub(super) around_release: fn(&dyn Fn()),
+    #[doc(hidden)]
+    pub classifier: Option<&'s dyn Classifier>,
+    #[doc(hidden)]
+    pub observer: Option<&'s dyn Observer>,
+    /// It runs the only part of a release that can call the registrar, the host or the observer.
+    #[doc(hidden)]
+    pub around_release: fn(&dyn Fn()),
 }
 
 impl Environment<'_> {
@@ -39,7 +41,7 @@ impl Environment<'_> {
         host: &Bare,
         budget: None,
         device_memory: None,
-        inspector: None,
+        classifier: None,
         observer: None,
         around_release: |rest| rest(),
     };
@@ -115,8 +117,8 @@ pub enum Unwatched {
     Refused,
 }
 
-/// A monitor that can also vouch for pages by looking at them before each hit.
-pub trait Inspector: Sync {
+/// A monitor that can also vouch for a whole range at once, or by looking at pages before each hit.
+pub trait Classifier: Sync {
     /// Does [`Monitor::watch`]. With `is_persistent`, only unmaps need be noticed.
     fn watch(&self, pages: Span, is_persistent: bool) -> Result<Terms, Unwatched>;
 
@@ -124,12 +126,37 @@ pub trait Inspector: Sync {
     fn is_current(&self, pages: Span, tag: u64) -> bool;
 }
 
-/// How an [`Inspector`] vouches for pages.
+/// How a [`Classifier`] vouches for pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Terms {
     /// By reporting their release.
     Notice(Notice),
-    /// By [`Inspector::is_current`], with this tag, in addition to any reports.
-    #[cfg_attr(not(feature = "unstable"), expect(dead_code, reason = "only hosts inspect"))]
+    /// By prompt reports, as for all of this range. That holds until an event touches the range, or
+    /// the cache is asked whether it has regions there.
+    Within(Span),
+    /// By [`Classifier::is_current`], with this tag, in addition to any reports.
     Checked(u64),
+}
+
+/// It is told of each registration and each deregistration, with no lock held, and never of a hit.
+pub trait Observer: Sync {
+    /// The time, in any unit.
+    fn now(&self) -> u64;
+
+    /// A pin of `asked` has registered `region`, which took from `since` on. `reason` counts only that pin.
+    fn registered(&self, asked: Span, region: Span, reason: Misses, since: u64);
+
+    /// `region` has been deregistered, which took from `since` on.
+    fn deregistered(&self, region: Span, end: End, since: u64);
+}
+
+/// Why a region has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    /// It was idle, and this was in another's way.
+    Evicted(Limit),
+    /// It was invalidated or merged.
+    Invalidated,
+    /// It was not to outlast its leases.
+    Unleased,
 }

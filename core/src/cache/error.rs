@@ -96,6 +96,9 @@ pub enum Error {
         /// What to do instead.
         remedy: &'static str,
     },
+    /// No region covers the buffer. The documented lookups return `None` instead.
+    #[doc(hidden)]
+    NotCached,
 }
 
 explain!(Error {
@@ -136,6 +139,7 @@ explain!(Error {
     Self::Inherited => ("this cache was inherited through fork"), "open a new one in the child";
     Self::Storage { needed, given } =>
         ("the cache needs {needed} bytes of storage but was given {given}"), "";
+    Self::NotCached => ("no region covers that buffer"), "pin it";
     Self::Config(rule) => ("{rule}"), "";
 });
 
@@ -143,5 +147,14 @@ impl Error {
     /// Whether the same call can succeed once leases have been released.
     pub fn is_retryable(&self) -> bool {
         matches!(self, Self::Exhausted { .. } | Self::Leased { .. } | Self::TooManyLeases)
+    }
+
+    /// Turns the failure of a lookup into `None`.
+    #[doc(hidden)]
+    #[inline]
+    pub fn if_cached<T>(outcome: Result<T, Self>) -> Result<Option<T>, Self> {
+        outcome
+            .map(Some)
+            .or_else(|it| if matches!(it, Self::NotCached) { Ok(None) } else { Err(it) })
     }
 }

@@ -1,12 +1,11 @@
-//! Making room within the limits. `victim.rs` picks what to evict.
+//! Making room within the limits, at the cost of the region that has gone unused for longest.
 
 use scopeguard::{ScopeGuard, guard};
 
-use super::merge::Plan;
+use super::environment::End;
 use super::metadata::{Backing, CacheMetadata, List, Phase};
-use super::miss::{Keep, Miss, refused};
-use super::observer::End;
-use super::region::rights_flags;
+use super::region::{CLOSED, ONE_LEASE, PARKED, UNTOUCHED, rights_flags};
+use super::register::{Miss, Plan};
 use super::retire::MAX_PAUSES;
 use super::{Cache, Error, Guard, Limit};
 use crate::{DeviceError, Lock, Registrar, Span};
@@ -19,7 +18,8 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     /// Does [`evict`](Self::evict) with a region whose end helps against `limit`.
-    pub(super) fn evict_for(&self, limit: Limit) -> Result<bool, Error> {
+    #[doc(hidden)]
+    pub fn evict_for(&self, limit: Limit) -> Result<bool, Error> {
         Ok(self.evict_one(&mut self.current_metadata()?, limit, Backing::Pinned))
     }
 
@@ -32,26 +32,20 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     pub(super) fn reserve(
         &self,
         metadata: &mut Guard<'_, 's, L>,
-        miss: Miss,
+        miss: &Miss,
         plan: Plan,
-        backing: Backing,
     ) -> Result<u32, Error> {
-        let phase = match miss.keep {
-            Keep::Never => Phase::SingleUse,
-            Keep::IfWatched { .. } => Phase::Pending,
-            Keep::Forever => Phase::PendingVouched,
-            Keep::ForOwner { .. } => Phase::PendingOwned,
-        };
-        if phase == Phase::Pending && backing == Backing::Pinned {
+        let backing = miss.backing;
+        if miss.pin.is_cached() && backing == Backing::Pinned {
             let len = metadata.evictable();
             if let Some(hash) = metadata.loops.note_miss(plan.pages, len) {
                 let hits = self.hits(metadata);
                 metadata.loops.judge(hash, len, hits);
             }
         }
-        let is_merged = plan != miss.plain();
-        let (mut is_checked, mut round) = (false, 0);
-        let mut absorbed_from = plan.pages.start();
+        // Nothing is evicted for a buffer that has a hole.
+        let mut is_checked = backing == Backing::Device || metadata.vouches_for(miss.pages);
+        let (mut round, mut absorbed_from) = (0, plan.pages.start());
         // After a failure, or if the registrar panics, the id is free again.
         let mut reserved = guard((metadata, None), |(metadata, id)| {
             id.inspect(|&id| metadata.set_phase(id, Phase::Free));
@@ -59,7 +53,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         Err(loop {
             let (metadata, id) = &mut *reserved;
             if id.is_none() {
-                *id = metadata.reserve(plan.pages, phase, backing);
+                *id = metadata.reserve(plan.pages, &miss.pin, backing);
                 let rights = rights_flags(plan.access, self.config.widen_rights);
                 id.inspect(|&id| self.region(id).reserve(plan.pages, rights));
             }
@@ -73,19 +67,18 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                     Limit::Bytes(self.budget().limit())
                 }
                 // Only a pending region keeps a merge valid while the lock is let go.
-                None if is_merged => break self.exhausted(metadata, plan, backing, Limit::Device),
+                None if plan != miss.plain() => break Error::NotCached,
                 _ => Limit::Regions(self.config.max_regions),
             };
 
-            if backing != Backing::Device && !core::mem::replace(&mut is_checked, true) {
+            if !core::mem::replace(&mut is_checked, true) {
                 match Guard::unlocked(metadata, || self.registrar.check(miss.pages)) {
                     Ok(()) => continue,
-                    Err(cause) => break refused(miss.pages, cause),
+                    Err(cause) => break Error::Register { pages: miss.pages, cause },
                 }
             }
-            if miss.keep == (Keep::IfWatched { has_neighbours: true })
-                && self.evict_absorbed(metadata, plan, &mut absorbed_from)
-            {
+            // First goes what `plan` would replace anyway.
+            if miss.has_neighbours && self.absorb_next(metadata, plan, &mut absorbed_from, true) {
                 continue;
             }
             if !self.make_room(metadata, limit, backing, &mut round) {
@@ -94,26 +87,34 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         })
     }
 
-    /// Calls `register` for `plan`, and evicts for as long as that is out of resources.
+    /// Registers `plan`. If that is just what was asked for, it evicts for as long as the registrar is
+    /// out of resources.
     ///
     /// The limits are an estimate, and the registrar has the last word. `freed` is what the metadata
     /// said last.
     #[inline(always)]
-    pub(super) fn retry(
+    pub(super) fn register_evicting(
         &self,
+        miss: &Miss,
         plan: Plan,
-        backing: Backing,
         mut freed: usize,
-        register: impl Fn() -> Result<R::Key, DeviceError>,
     ) -> Result<R::Key, Error> {
-        let (mut batch, mut round, mut was_alone) = (1_usize, 0, false);
+        let (backing, mut batch, mut round, mut was_alone) = (miss.backing, 1_usize, 0, false);
+        let refused = |cause| match miss.target {
+            Some(target) if cause == DeviceError::BadAddress => Error::DeviceMemory {
+                address: target.inside,
+                reason: "the card takes it neither as a dma-buf nor by its address",
+                remedy: "use drivers that support dma-buf, or load the GPU's peer memory module",
+            },
+            _ => Error::Register { pages: plan.pages, cause },
+        };
         loop {
-            match register() {
-                Err(DeviceError::OutOfResources) => {}
-                result => return result.map_err(|cause| refused(plan.pages, cause)),
+            match self.call_registrar(miss, plan) {
+                Err(DeviceError::OutOfResources) if plan == miss.plain() => {}
+                result => return result.map_err(refused),
             }
             if backing != Backing::Device {
-                self.registrar.check(plan.pages).map_err(|cause| refused(plan.pages, cause))?;
+                self.registrar.check(plan.pages).map_err(refused)?;
             }
             let mut metadata = self.current_metadata()?;
             // Another thread may have made room since the registrar was asked.
@@ -210,20 +211,76 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         true
     }
 
-    /// Gives up a region that `plan` would replace anyway.
-    fn evict_absorbed(
-        &self,
-        metadata: &mut Guard<'_, 's, L>,
-        plan: Plan,
-        from: &mut usize,
-    ) -> bool {
-        let is_idle = |id| !self.is_leased(metadata, id);
-        let Some((id, span)) = self.next_absorbed(metadata, plan, *from, is_idle) else {
-            return false;
-        };
-        *from = span.start();
-        metadata.statistics.merges += 1;
-        self.retire(metadata, id);
-        true
+    /// Closes and returns an idle region that pins memory.
+    #[inline(always)]
+    fn pinned_victim(&self, metadata: &mut CacheMetadata<'_>) -> Option<u32> {
+        let id = if metadata.loops.is_looping() {
+            self.victim_in_loop(metadata)
+        } else {
+            while let Some(id) = metadata.first(List::Surplus) {
+                metadata.settle(id);
+            }
+            self.turn_clock(metadata, List::Clock)
+        }?;
+        let len = metadata.evictable();
+        if let Some(hash) = metadata.loops.note_eviction(self.region(id).pages(), len) {
+            let hits = self.hits(metadata);
+            metadata.loops.remember(hash, hits);
+        }
+        Some(id)
+    }
+
+    /// A region that the loop no longer uses, or else one of those that take turns.
+    #[inline(never)]
+    fn victim_in_loop(&self, metadata: &mut CacheMetadata<'_>) -> Option<u32> {
+        let len = metadata.len(List::Clock);
+        let (steps, has_swept) = metadata.loops.pace(len);
+        for _ in 0..steps.min(len) {
+            let id = metadata.first(List::Clock)?;
+            let is_unused = has_swept && self.region(id).state() & UNTOUCHED != 0;
+            if is_unused && self.close_if_idle(metadata, id) {
+                return Some(id);
+            }
+            self.raise(metadata, id, UNTOUCHED);
+            metadata.set_phase(id, Phase::Cached);
+        }
+        let id = self.turn_clock(metadata, List::Surplus);
+        id.or_else(|| self.turn_clock(metadata, List::Clock))
+            .inspect(|_| metadata.loops.add_vacancy())
+    }
+
+    /// Closes and returns the region on `clock` that has gone unused for longest, or nearly so.
+    fn turn_clock(&self, metadata: &mut CacheMetadata<'_>, clock: List) -> Option<u32> {
+        let len = metadata.len(clock);
+        // On the second turn a hit no longer saves a region, or busy ones would never yield.
+        for step in 0..2 * len {
+            let id = metadata.first(clock)?;
+            let region = self.region(id);
+            let state = region.state();
+            if state >= ONE_LEASE {
+                if region.raise(PARKED) >= ONE_LEASE {
+                    metadata.set_phase(id, Phase::Parked);
+                    continue;
+                }
+                region.lower(PARKED);
+            }
+            if state & UNTOUCHED == 0 && step < len {
+                self.raise(metadata, id, UNTOUCHED);
+            } else if self.close_if_idle(metadata, id) {
+                return Some(id);
+            }
+            metadata.set_phase(id, Phase::Cached);
+        }
+        None
+    }
+
+    #[inline(always)]
+    fn close_if_idle(&self, metadata: &mut CacheMetadata<'_>, id: u32) -> bool {
+        self.raise(metadata, id, UNTOUCHED | CLOSED);
+        let is_idle = self.is_idle(metadata, id);
+        if !is_idle {
+            self.region(id).lower(CLOSED);
+        }
+        is_idle
     }
 }

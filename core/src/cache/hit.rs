@@ -1,4 +1,4 @@
-//! The two halves of a pin and of a release, for an embedder that has work to do between them.
+//! The hit, as the two halves of a pin and of a release, for an embedder that has work between them.
 //!
 //! [`Cache::pin`] is [`pin_fast`] and then, if that fails, [`pin_slow`]. The fast half is a few
 //! dozen instructions that are inlined and make no call. pindown's Rust and C interfaces are both
@@ -36,15 +36,22 @@
 //! assert!(!hit::has_leases(&cache));
 //! # Ok::<(), pindown_core::cache::Error>(())
 //! ```
-#![allow(unsafe_code, reason = "ends a lease that has no owner in Rust")]
+#![allow(unsafe_code, reason = "confirms leases, and ends those that have no owner in Rust")]
+
+// A hit marks the region in a slot and then reads the region's state. Whoever removes a region
+// closes it and then reads the slots. With a fence between the two steps on both sides, one of
+// them sees the other. The host's barrier supplies the hit's fence from the removing side.
+//
+// `pindown_hit.h` repeats `pin_fast` and `release_fast`, with the layouts and the flags that they
+// use. A change to any of those needs a new version there, after which older programs call the library.
 
 use core::ptr;
 
 use super::lease::{Hold, after_uncount, free_slot, release_fenced};
-use super::metadata::NONE;
-use super::region::{LAGGING, ONE_LEASE, Region};
+use super::region::{ASKS, CLOSED, FENCED, ONE_LEASE, Region, UNTOUCHED, conflicts_with};
 use super::slots::Slot;
-use super::{Cache, Error, Lease, Reader, Request};
+use super::{Cache, CaughtUp, Error, Lease, Pin, Reader, Request};
+use crate::sync::{Relaxed, SeqCst, compiler_fence, fence};
 use crate::{Lock, Registrar};
 
 /// What a failed [`pin_fast`] has left to undo. It is one word, which C can pass in a register.
@@ -54,7 +61,7 @@ use crate::{Lock, Registrar};
 #[must_use]
 #[derive(Debug)]
 #[repr(transparent)]
-pub struct Retry<'c>(pub(super) Option<&'c Slot>);
+pub struct Retry<'c>(Option<&'c Slot>);
 
 impl Retry<'_> {
     /// The one to pass if the fast half was not tried.
@@ -66,9 +73,18 @@ impl Retry<'_> {
 pub fn pin_fast<'c, R: Registrar, L: Lock>(
     cache: &'c Cache<'_, R, L>,
     reader: Reader,
-    request: Request,
+    Request { address, len, access }: Request,
 ) -> Result<Lease<'c, R::Key>, Retry<'c>> {
-    cache.hit_or_retry(reader, request, LAGGING)
+    let ring = cache.slots.ring(reader).filter(|_| cache.is_gate_open()).ok_or(Retry::NONE)?;
+    let slot = cache.slots.next_if_free(ring).ok_or(Retry::NONE)?;
+    let region = cache.mark(slot, cache.index.get(address, access, 0));
+    if !region.serves(address, len, conflicts_with(access) | CLOSED | UNTOUCHED | FENCED | ASKS) {
+        return Err(Retry(Some(slot)));
+    }
+    ring.pass(slot);
+    ring.count_hit();
+    // SAFETY: the state was read after the mark, and was open.
+    Ok(unsafe { cache.hold(region, Some(slot)).confirm() })
 }
 
 /// Finishes a pin whose fast half has failed, registering a region if need be.
@@ -82,9 +98,90 @@ pub fn pin_slow<'c, R: Registrar, L: Lock>(
     retry: Retry<'_>,
 ) -> Result<Lease<'c, R::Key>, Error> {
     cache.clear(retry);
-    match cache.longer_hit(reader, request) {
-        Some(lease) => Ok(lease),
-        None => cache.serve(reader, request, &mut None),
+    cache.acquire(reader, request, &Pin::Cached, &mut None)
+}
+
+impl<R: Registrar, L: Lock> Cache<'_, R, L> {
+    #[inline(always)]
+    fn mark(&self, slot: &Slot, id: u32) -> &Region<R::Key> {
+        slot.mark(id);
+        // Keeps the mark before the load of the state; see the top of this file.
+        compiler_fence(SeqCst);
+        // SAFETY: ids come from the index, which holds only 0 and ids that the metadata gave out.
+        unsafe { self.regions.get_unchecked(id as usize) }
+    }
+
+    /// Takes back the mark that a failed hit may have left.
+    #[inline]
+    pub(crate) fn clear(&self, Retry(slot): Retry<'_>) {
+        drop(slot.and_then(|it| Some(self.hold(self.regions.get(it.id() as usize)?, slot))));
+    }
+
+    /// The hit with the steps that [`pin_fast`] leaves out, on one `way` of the index. It finds a slot
+    /// or counts the lease, fences, sets the clock bit, and asks whatever the region requires.
+    #[inline(always)]
+    pub(super) fn hit(
+        &self,
+        reader: Reader,
+        Request { address, len, access }: Request,
+        way: usize,
+        caught_up: &mut CaughtUp,
+    ) -> Option<Lease<'_, R::Key>> {
+        let (id, conflicts) =
+            (self.index.get(address, access, way), conflicts_with(access) | CLOSED);
+        let (region, ring) = (self.region(id), self.slots.ring(reader));
+        (region.serves(address, len, conflicts) && self.is_gate_open()).then_some(())?;
+        let slot = ring.and_then(|ring| self.slots.take(ring, false));
+        let hold = match slot {
+            Some(slot) => self.hold(self.mark(slot, id), Some(slot)),
+            None => region.touch(conflicts, ONE_LEASE).then(|| self.hold(region, None))?,
+        };
+        if !self.has_barrier {
+            // The hit's own fence; see the top of this file.
+            fence(SeqCst);
+        }
+        let is_open = region.state() & (conflicts | UNTOUCHED) == 0 || region.touch(conflicts, 0);
+        (is_open && region.serves(address, len, conflicts)).then_some(())?;
+        // SAFETY: the region was open after it was held.
+        let lease = unsafe { hold.confirm() };
+        // Asking may apply reports, so a second look follows.
+        let is_right = region.state() & ASKS == 0
+            || self.ask(&lease, address, caught_up)
+                && self.is_gate_open()
+                && region.state() & CLOSED == 0;
+        match ring.filter(|_| slot.is_some()) {
+            _ if !is_right => return None,
+            Some(ring) => ring.count_hit(),
+            // Relaxed: only a count.
+            None => _ = self.written.counted_hits.fetch_add(1, Relaxed),
+        }
+        Some(lease)
+    }
+
+    /// The addresses that `pindown_hit.h` reads, which hold for as long as the cache does not move.
+    #[doc(hidden)]
+    #[cfg(not(loom))]
+    pub fn hit_layout(&self) -> [usize; 8] {
+        const {
+            assert!(size_of::<Region<R::Key>>() == 64 && size_of::<Slot>() == 16);
+            assert!(CLOSED | UNTOUCHED | FENCED | ASKS == 0x9E00);
+        }
+        [
+            self.slots.rings.as_ptr().expose_provenance(),
+            self.slots.all.as_ptr().expose_provenance(),
+            ptr::from_ref(&self.gate).expose_provenance(),
+            ptr::from_ref(self.environment.journal.head_word()).expose_provenance(),
+            ptr::from_ref(self.canary).expose_provenance(),
+            self.index.entries.as_ptr().expose_provenance(),
+            self.index.entries.len() - 1,
+            self.regions.as_ptr().expose_provenance(),
+        ]
+    }
+
+    /// The id of the region that lies at `address`, which is past the end if none does.
+    #[inline]
+    pub(super) fn id_at(&self, address: usize) -> usize {
+        address.wrapping_sub(self.regions.as_ptr().addr()) / size_of::<Region<R::Key>>()
     }
 }
 
@@ -95,19 +192,20 @@ pub struct RawLease(pub [u64; 3]);
 /// Set beside the generation of a raw lease that is counted in its region.
 const COUNTED: u64 = 1 << u32::BITS;
 
-/// Turns a lease into numbers, or gives it back if the calling thread's `reader` has too many.
+/// Turns a lease into numbers, or gives it back if the cache has no slot left for the calling
+/// thread's `reader`.
 ///
 /// A lease from [`pin_fast`] is never given back.
 #[inline(always)]
 pub fn into_raw<K: Copy>(reader: Reader, lease: Lease<'_, K>) -> Result<RawLease, Lease<'_, K>> {
     let Hold { region, slot, cache } = lease.hold;
-    let ticket = || Some((cache.free_ticket(reader).inspect(|it| it.mark(NONE))?, COUNTED));
+    let ticket = || Some((cache.ticket(reader)?, COUNTED));
     let Some((slot, kind)) = slot.map(|slot| (slot, 0)).or_else(ticket) else { return Err(lease) };
     core::mem::forget(lease);
     Ok(RawLease([
         ptr::from_ref(slot).expose_provenance() as u64,
         ptr::from_ref(region).expose_provenance() as u64,
-        u64::from(slot.generation()) | kind,
+        u64::from(slot.generation.load(Relaxed)) | kind,
     ]))
 }
 
@@ -137,21 +235,15 @@ pub unsafe fn release_fast<K: Copy>(RawLease([slot, region, generation]): RawLea
             &*ptr::with_exposed_provenance(region as usize),
         )
     };
-    match slot.end_generation(generation as u32) {
-        true if free_slot(slot, region) || generation & COUNTED != 0 => Release::Unfinished,
-        true => Release::Done,
-        false => Release::NotHeld,
+    if slot.generation.load(Relaxed) != generation as u32 {
+        return Release::NotHeld;
     }
-}
-
-/// The region of `cache` that lies at `address`, if there is one.
-#[inline]
-fn region_at<'c, R: Registrar, L: Lock>(
-    cache: &'c Cache<'_, R, L>,
-    address: u64,
-) -> Option<&'c Region<R::Key>> {
-    let offset = (address as usize).wrapping_sub(cache.regions.as_ptr().addr());
-    cache.regions.get(offset / size_of::<Region<R::Key>>())
+    slot.generation.store((generation as u32).wrapping_add(1), Relaxed);
+    if free_slot(slot, region) || generation & COUNTED != 0 {
+        Release::Unfinished
+    } else {
+        Release::Done
+    }
 }
 
 /// Finishes a release, which may deregister the region. It ignores another cache's lease.
@@ -163,8 +255,8 @@ pub unsafe fn release_slow<R: Registrar, L: Lock>(
     cache: &Cache<'_, R, L>,
     RawLease([_, region, generation]): RawLease,
 ) {
-    match region_at(cache, region) {
-        Some(region) if generation & COUNTED != 0 => drop(cache.hold(region, None)),
+    match cache.regions.get(cache.id_at(region as usize)) {
+        Some(region) if generation & COUNTED != 0 => after_uncount(region, region.uncount(), cache),
         Some(region) => release_fenced(region, cache),
         None => {}
     }
@@ -176,10 +268,7 @@ pub unsafe fn release_slow<R: Registrar, L: Lock>(
 #[inline]
 pub fn into_region<K: Copy>(lease: Lease<'_, K>) -> Result<u64, Error> {
     let region = lease.hold.region;
-    match lease.hold.slot {
-        Some(_) => region.count().then_some(()).ok_or(Error::TooManyLeases)?,
-        None => core::mem::forget(lease),
-    }
+    core::mem::forget(if lease.hold.slot.is_some() { lease.try_clone()? } else { lease });
     Ok(ptr::from_ref(region).addr() as u64)
 }
 
@@ -190,14 +279,14 @@ pub fn into_region<K: Copy>(lease: Lease<'_, K>) -> Result<u64, Error> {
 /// If the region is this cache's and has leases, one of them is the caller's to release.
 #[inline]
 pub unsafe fn release_region<R: Registrar, L: Lock>(cache: &Cache<'_, R, L>, region: u64) -> bool {
-    let released = region_at(cache, region).and_then(|it| Some((it, it.try_uncount()?)));
-    released.map(|(region, state)| after_uncount(region, state, cache)).is_some()
+    let region = cache.regions.get(cache.id_at(region as usize));
+    region.and_then(|it| Some(after_uncount(it, it.try_uncount()?, cache))).is_some()
 }
 
 /// Whether any lease is held, raw or not. Ask before dropping the cache.
 pub fn has_leases<R: Registrar, L: Lock>(cache: &Cache<'_, R, L>) -> bool {
     cache.metadata().is_ok_and(|metadata| {
-        cache.readers[..metadata.readers].iter().any(|slots| slots.held().any(|id| id != NONE))
+        cache.slots.held().next().is_some()
             || cache.regions[..metadata.unused as usize].iter().any(|it| it.state() >= ONE_LEASE)
     })
 }

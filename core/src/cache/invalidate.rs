@@ -1,16 +1,91 @@
 //! Taking regions out of use, on the caller's word or a monitor's.
+//!
+//! Every key passes one gate, which is open while nothing that a monitor knows is left unapplied. A
+//! hit that finds it closed goes to the lock, and taking the lock opens it again.
 
 use super::metadata::{Authority, CacheMetadata, List, Phase};
 use super::region::ONE_LEASE;
 use super::retire::MAX_PAUSES;
 use super::{Cache, Error, Guard};
-use crate::journal::Event;
+use crate::journal::{Cursor, Event, Next};
+use crate::sync::{Acquire, AtomicUsize, Relaxed, Release};
 use crate::{Lock, Registrar, Span};
 
 /// How many pauses to give a mark to prove itself the passing one of a failed hit.
 const FAILED_HIT_PAUSES: u32 = 32;
 
+/// What the cache has caught up with.
+#[repr(C)]
+pub(super) struct Gate {
+    /// The journal's head when it was last drained.
+    pub(super) drained: AtomicUsize,
+    /// What the canary read as when the monitor was last reviewed.
+    pub(super) reviewed: AtomicUsize,
+}
+
 impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
+    /// Whether the monitor is unchanged, and every event in the journal has been applied.
+    #[inline(always)]
+    pub(super) fn is_gate_open(&self) -> bool {
+        // Acquire: the regions that the drain closed are seen closed.
+        self.is_reviewed() && self.gate.drained.load(Acquire) == self.environment.journal.head()
+    }
+
+    #[inline(always)]
+    fn is_reviewed(&self) -> bool {
+        // Acquire: the events of the review are seen. Relaxed: the canary guards no memory.
+        self.gate.reviewed.load(Acquire) == self.canary.load(Relaxed)
+    }
+
+    /// Takes the lock, with every event that was recorded before the call applied.
+    #[inline(always)]
+    pub(super) fn current_metadata(&self) -> Result<Guard<'_, 's, L>, Error> {
+        if self.is_gate_open() { self.metadata() } else { self.open_gate() }
+    }
+
+    #[inline(never)]
+    fn open_gate(&self) -> Result<Guard<'_, 's, L>, Error> {
+        let (journal, host) = (self.environment.journal, self.environment.host);
+        if host.is_inherited() {
+            return Err(Error::Inherited);
+        }
+        if !self.is_reviewed() {
+            // Relaxed: a change after this load leaves the gate closed.
+            let seen = self.canary.load(Relaxed);
+            self.environment.monitor.review();
+            // Release: pairs with `is_reviewed`.
+            self.gate.reviewed.store(seen, Release);
+        }
+        let head = journal.settled_head(|round| host.pause(round));
+        let (goal, mut metadata, mut round) = (journal.end(), self.metadata()?, 0_u32);
+        while !self.drain(&mut metadata, goal) {
+            Guard::unlocked(&mut metadata, || host.pause(round));
+            round = round.saturating_add(1);
+        }
+        // Release: pairs with `is_gate_open`.
+        self.gate.drained.store(head, Release);
+        Ok(metadata)
+    }
+
+    /// Applies the journal up to `goal`. On `false`, it has stopped at an unfinished event.
+    #[inline]
+    fn drain(&self, metadata: &mut CacheMetadata<'_>, goal: Cursor) -> bool {
+        let journal = self.environment.journal;
+        while journal.is_short_of(metadata.cursor, goal) {
+            match journal.next(&mut metadata.cursor) {
+                Next::Event(Some(event)) => self.apply(metadata, event),
+                Next::Event(None) => {}
+                Next::NotYet => return false,
+                Next::Overflow => {
+                    metadata.statistics.overflows += 1;
+                    self.apply(metadata, Event::Suspected(Span::ALL));
+                    self.apply(metadata, Event::Forked);
+                }
+            }
+        }
+        true
+    }
+
     /// Reports that `span` is about to be released, so that no region touching it is used again.
     ///
     /// Leases keep their keys, and a registration in flight is not cached. It only marks: the
@@ -24,8 +99,8 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
     /// Applies `event` now, which spares the journal and the hits on other regions. It never
     /// waits: on `false`, record the event in the journal.
-    #[cfg(feature = "unstable")]
-    pub(crate) fn try_apply(&self, event: Event) -> bool {
+    #[doc(hidden)]
+    pub fn try_apply(&self, event: Event) -> bool {
         let Some(mut metadata) = self.written.metadata.try_lock() else { return false };
         // So that an idle cache does not overflow with what a busy one has sent to the journal.
         self.drain(&mut metadata, self.environment.journal.end());
@@ -33,17 +108,23 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         true
     }
 
-    #[cfg(feature = "unstable")]
-    pub(super) fn try_has_regions(&self, span: Span) -> Option<bool> {
-        let metadata = self.written.metadata.try_lock()?;
-        let is_monitored = |(id, _)| metadata.yields_to(id) <= Authority::Report;
+    /// Whether a region that relies on a monitor touches `span`. If none does, the monitor may stop
+    /// watching it. `None` if the cache is busy.
+    #[doc(hidden)]
+    pub fn try_has_regions(&self, span: Span) -> Option<bool> {
+        let mut metadata = self.written.metadata.try_lock()?;
+        metadata.doubt(span);
+        let is_monitored = |(id, _)| metadata.records[id as usize].yields_to <= Authority::Report;
         Some(metadata.tree.overlapping(span).any(is_monitored))
     }
 
     /// Deregisters what was invalidated and is not leased, and tries again where that failed
     /// before. It also finds the regions of freed device memory. Returns how many regions went.
     pub fn collect(&self) -> Result<usize, Error> {
-        self.review_all()?;
+        let (hull, mut from) = (self.metadata()?.checked_hull, Some(0));
+        while let Some((hull, start)) = hull.zip(from) {
+            from = self.review(hull, start, |_| true)?;
+        }
         self.collect_within(&mut self.current_metadata()?, Span::ALL)
     }
 
@@ -51,9 +132,8 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     pub fn revoke(&self, span: Span) -> Result<(), Error> {
         self.revoke_as(span, Authority::Caller)?;
         let metadata = self.metadata()?;
-        let is_owned =
-            metadata.tree.overlapping(span).any(|(id, _)| metadata.phase(id) == Phase::Owned);
-        if is_owned { Err(Error::Owned) } else { Ok(()) }
+        let is_owned = |(id, _)| metadata.records[id as usize].yields_to == Authority::Owner;
+        if metadata.tree.overlapping(span).any(is_owned) { Err(Error::Owned) } else { Ok(()) }
     }
 
     /// Deregisters every region that touches `span`, even those that [`pin_owned`](Self::pin_owned)
@@ -125,7 +205,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         }
     }
 
-    pub(super) fn apply(&self, metadata: &mut CacheMetadata<'_>, event: Event) {
+    fn apply(&self, metadata: &mut CacheMetadata<'_>, event: Event) {
         match event {
             Event::Released(span) | Event::Mapped(span) => {
                 self.rule_out(metadata, span, Authority::Report)
@@ -139,17 +219,24 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     fn rule_out(&self, metadata: &mut CacheMetadata<'_>, mut rest: Span, authority: Authority) {
+        metadata.doubt(rest);
         loop {
-            let yields = |&(id, _): &(u32, Span)| metadata.yields_to(id) <= authority;
+            let yields =
+                |&(id, _): &(u32, Span)| metadata.records[id as usize].yields_to <= authority;
             let Some((id, span)) = metadata.tree.overlapping(rest).find(yields) else { return };
             // Spared regions before this one need not be walked past again.
             rest = Span::stored(rest.start().max(span.start()), rest.end());
-            if metadata.phase(id).is_valid() {
-                metadata.statistics.invalidations += 1;
-                self.retire(metadata, id);
-            } else {
-                metadata.set_phase(id, Phase::SingleUse);
-            }
+            self.invalidate_region(metadata, id);
+        }
+    }
+
+    /// Retires a valid region, or leaves one that is being registered to its first lease.
+    pub(super) fn invalidate_region(&self, metadata: &mut CacheMetadata<'_>, id: u32) {
+        if metadata.phase(id).is_valid() {
+            metadata.statistics.invalidations += 1;
+            self.retire(metadata, id);
+        } else if metadata.phase(id) == Phase::Pending {
+            metadata.set_phase(id, Phase::SingleUse);
         }
     }
 }

@@ -3,6 +3,7 @@
 
 use core::fmt;
 
+use super::metadata::NONE;
 use super::region::{FENCED, ONE_LEASE, PARKED, RETIRED, Region};
 use super::slots::Slot;
 use super::{Error, Reader};
@@ -14,8 +15,8 @@ pub(super) trait LeaseSource<K>: Sync {
     /// If `region` has no lease left, deregisters it if it is retired, or unparks it.
     fn after_release(&self, region: &Region<K>);
 
-    /// A ticket of `reader` that is not in use.
-    fn free_ticket(&self, reader: Reader) -> Option<&Slot>;
+    /// Takes a slot of `reader` that holds no region, for a raw lease that is counted.
+    fn ticket(&self, reader: Reader) -> Option<&Slot>;
 }
 
 /// Keeps a region registered until it is dropped, on any thread.
@@ -90,7 +91,7 @@ impl<K: Copy> Drop for Hold<'_, K> {
 /// Frees the slot, and returns whether `release_fenced` has to follow.
 #[inline]
 pub(super) fn free_slot<K: Copy>(slot: &Slot, region: &Region<K>) -> bool {
-    slot.free();
+    slot.mark(NONE);
     // Whoever retires the region then runs the host's barrier and scans the slots. So either it
     // sees this slot free, or this load sees that it is retired.
     compiler_fence(SeqCst);

@@ -2,8 +2,8 @@
 
 use bytemuck::Zeroable;
 
-use super::Statistics;
 use super::loops::Loops;
+use super::{Pin, Statistics};
 use crate::journal::Cursor;
 use crate::tree::{IntervalTree, Node};
 use crate::{Span, Storage};
@@ -14,15 +14,14 @@ pub(super) const NONE: u32 = 0;
 /// Where a region is in its life, which decides the list that it is on and if it is in the tree.
 ///
 /// ```text
-/// Free ─┬▶ Pending ────────┬▶ Cached ⇄ Parked ─┐
-///       │                  └▶ Transient ───────┤ invalidated, merged
-///       ├▶ PendingVouched ──▶ Persistent ──────┤ or revoked
-///       ├▶ PendingOwned ────▶ Owned ───────────┤
-///       │     any pending one,                 ▼
-///       │       │ if invalidated            Garbage ◀────────────┐ collect
-///       │       ▼                  leased ▼ ▲   │ idle           │
-///       └──▶ SingleUse ─────────────────▶ Held ─┴▶ Leaving ─┬▶ Stuck
-///                                     last release          └▶ Free
+///                  ┌▶ Cached ⇄ Parked ─┐
+/// Free ─┬▶ Pending ┼▶ Transient ───────┤ invalidated, merged
+///       │     │    └▶ Lasting ─────────┤ or revoked
+///       │     │ invalidated            ▼
+///       │     │                     Garbage ◀────────────┐ collect
+///       │     ▼              leased ▼ ▲   │ idle         │
+///       └▶ SingleUse ─────────────▶ Held ─┴▶ Leaving ─┬▶ Stuck
+///                               last release          └▶ Free
 /// ```
 ///
 /// Three short cuts are not drawn. A registration that fails goes straight back to `Free`, and
@@ -36,10 +35,6 @@ pub(super) enum Phase {
     Free,
     /// Being registered. It is in the tree already, so that an invalidation finds it.
     Pending,
-    /// Being registered, to become `Persistent`.
-    PendingVouched,
-    /// Being registered, to become `Owned`.
-    PendingOwned,
     /// Being registered for one use: a bypass, or invalidated meanwhile.
     SingleUse,
     /// Valid, and may be evicted.
@@ -48,10 +43,8 @@ pub(super) enum Phase {
     Parked,
     /// Valid until its last lease ends, because `leave_pinned` is off.
     Transient,
-    /// Valid until the caller says otherwise.
-    Persistent,
-    /// Valid until its owner says otherwise, whatever anyone else reports.
-    Owned,
+    /// Valid and never evicted: persistent, or owned.
+    Lasting,
     /// Invalid, and not yet checked for leases.
     Garbage,
     /// Invalid and leased.
@@ -83,9 +76,10 @@ impl Backing {
 }
 
 /// On whose word regions are invalidated, from the weakest.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Zeroable)]
+#[repr(u8)]
 pub(super) enum Authority {
-    Suspicion,
+    Suspicion = 0,
     Report,
     Caller,
     Owner,
@@ -107,21 +101,19 @@ pub(super) enum List {
 }
 
 impl Phase {
+    #[inline(always)]
     pub(super) fn is_valid(self) -> bool {
-        self.is_evictable() || matches!(self, Self::Transient | Self::Persistent | Self::Owned)
-    }
-
-    pub(super) fn is_evictable(self) -> bool {
-        matches!(self, Self::Cached | Self::Parked)
+        matches!(self, Self::Cached | Self::Parked | Self::Transient | Self::Lasting)
     }
 
     /// Whether it stays registered when nothing leases it and room is short.
     pub(super) fn is_lasting(self) -> bool {
-        matches!(self, Self::Persistent | Self::Owned | Self::Stuck)
+        matches!(self, Self::Lasting | Self::Stuck)
     }
 
+    #[inline(always)]
     fn is_in_tree(self) -> bool {
-        self.is_valid() || matches!(self, Self::Pending | Self::PendingVouched | Self::PendingOwned)
+        self.is_valid() || self == Self::Pending
     }
 
     #[inline(always)]
@@ -143,12 +135,14 @@ pub(super) struct Record {
     next: u32,
     /// The epoch in which slots must last be assumed to have changed unseen; 0 if it was never hit.
     pub(super) marked_in: u32,
-    phase: Phase,
-    backing: Backing,
+    /// The slot that held it at some barrier, and has not been seen to let go since. Otherwise 0, or `SEVERAL`.
+    pub(super) holder: u32,
+    pub(super) phase: Phase,
+    pub(super) backing: Backing,
+    /// What it takes to invalidate it.
+    pub(super) yields_to: Authority,
     /// The list that it is on while it is `Cached`.
     pub(super) clock: List,
-    /// Whether a slot held it at some barrier, and has not been seen to let go since.
-    pub(super) was_held: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -160,7 +154,7 @@ struct Ends {
 
 pub(super) struct CacheMetadata<'s> {
     pub(super) tree: IntervalTree<&'s mut [Node]>,
-    records: &'s mut [Record],
+    pub(super) records: &'s mut [Record],
     lists: [Ends; 6],
     /// The first id that was never used. Storage from there on is untouched.
     pub(super) unused: u32,
@@ -172,14 +166,14 @@ pub(super) struct CacheMetadata<'s> {
     pub(super) merge_credit: usize,
     /// Deregistrations that some thread is in the middle of.
     pub(super) leaving: usize,
-    /// Counts the regions that have been given an id, and wraps.
-    pub(super) reserved: usize,
     /// Counts the regions that have given up their charge, and wraps.
     pub(super) freed: usize,
     /// Counts barriers, and is never 0.
     pub(super) epoch: u32,
-    /// One more than the highest reader that has opened its slots.
-    pub(super) readers: usize,
+    /// The latest range that the classifier has vouched for whole, which spares misses there the question.
+    pub(super) vouched: Option<Span>,
+    /// Counts what may have ended such a range, and wraps.
+    pub(super) events: usize,
     /// It covers every region that has a check.
     pub(super) checked_hull: Option<Span>,
     /// Where the next review of device memory starts.
@@ -204,10 +198,10 @@ impl<'s> CacheMetadata<'s> {
             lasting: 0,
             merge_credit: 0,
             leaving: 0,
-            reserved: 0,
             freed: 0,
             epoch: 1,
-            readers: 0,
+            vouched: None,
+            events: 0,
             checked_hull: None,
             reviewed_to: 0,
             cursor,
@@ -226,34 +220,43 @@ impl<'s> CacheMetadata<'s> {
         self.records[id as usize].phase
     }
 
-    #[inline]
-    pub(super) fn backing(&self, id: u32) -> Backing {
-        self.records[id as usize].backing
+    /// Whether a merge may take its place.
+    pub(super) fn is_replaceable(&self, id: u32) -> bool {
+        let Record { phase, backing, .. } = self.records[id as usize];
+        matches!(phase, Phase::Cached | Phase::Parked) && backing == Backing::Pinned
     }
 
-    /// What it takes to invalidate a region in the tree.
-    #[inline]
-    pub(super) fn yields_to(&self, id: u32) -> Authority {
-        match (self.phase(id), self.backing(id)) {
-            (Phase::PendingOwned | Phase::Owned, _) => Authority::Owner,
-            (_, Backing::OnDemand) => Authority::Caller,
-            (Phase::PendingVouched | Phase::Persistent, _) => Authority::Report,
-            _ => Authority::Suspicion,
-        }
+    #[inline(always)]
+    pub(super) fn vouches_for(&self, pages: Span) -> bool {
+        self.vouched.is_some_and(|vouched| vouched.covers(pages))
     }
 
-    /// Starts a region's life in a pending or the single-use `phase`, if an id is free.
-    #[inline]
-    pub(super) fn reserve(&mut self, pages: Span, phase: Phase, backing: Backing) -> Option<u32> {
+    /// Has the next miss ask the classifier again, unless `span` does not concern what that vouched for.
+    pub(super) fn doubt(&mut self, span: Span) {
+        self.vouched.take_if(|vouched| vouched.overlaps(span));
+        self.events = self.events.wrapping_add(1);
+    }
+
+    /// Starts the life of a region of `pages`, if an id is free.
+    #[inline(always)]
+    pub(super) fn reserve(&mut self, pages: Span, pin: &Pin, backing: Backing) -> Option<u32> {
         let id = self.first(List::Free).unwrap_or(self.unused);
         let record = self.records.get_mut(id as usize)?;
-        (record.marked_in, record.was_held, record.backing) = (0, false, backing);
+        (record.marked_in, record.holder, record.backing) = (0, 0, backing);
         record.clock = if backing == Backing::Pinned { List::Clock } else { List::UnpinnedClock };
-        if phase.is_in_tree() {
+        record.yields_to = match (pin, backing) {
+            (Pin::Owned { .. }, _) => Authority::Owner,
+            (_, Backing::OnDemand) => Authority::Caller,
+            (Pin::Persistent, _) => Authority::Report,
+            _ => Authority::Suspicion,
+        };
+        self.unused = self.unused.max(id + 1);
+        if matches!(pin, Pin::Uncached | Pin::DmaBuf(_)) {
+            self.set_phase(id, Phase::SingleUse);
+        } else {
             self.tree.insert(id, pages).ok()?;
+            self.set_phase(id, Phase::Pending);
         }
-        (self.unused, self.reserved) = (self.unused.max(id + 1), self.reserved.wrapping_add(1));
-        self.set_phase(id, phase);
         Some(id)
     }
 

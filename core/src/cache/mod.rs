@@ -1,59 +1,47 @@
 //! The registration cache: the key for any buffer, with a hit that takes no lock.
 //!
 //! ```text
-//! pin ─ index ─▶ region ─ mark a slot, validate ─▶ lease         lock_free.rs
+//! pin ─ index ─▶ region ─ mark a slot, validate ─▶ lease         hit.rs
 //!         │ no
 //!         ▼
-//!       tree ─ covering region ─▶ lease                          search.rs
+//!       tree ─ covering region ─▶ lease                          acquire.rs
 //!         │ no
 //!         ▼
-//!       merge ─▶ make room ─▶ watch ─▶ register ─▶ lease         miss.rs
+//!       merge ─▶ make room ─▶ watch ─▶ register ─▶ lease         register.rs, evict.rs
 //! ```
-//!
-//! `checked.rs` has the hits that ask a question first, and `unpinned.rs` the misses on device memory.
 //!
 //! The tree and the lists in `metadata.rs` are the truth, under one lock. The index holds only hints.
 
+mod acquire;
 mod budget;
-mod checked;
+mod classify;
 mod config;
 mod device_memory;
 pub(crate) mod environment;
 mod error;
 mod evict;
-mod gate;
 pub mod hit;
-#[cfg(feature = "unstable")]
-pub(crate) mod hosted;
 mod index;
 mod invalidate;
-#[cfg(all(feature = "unstable", not(loom)))]
-pub(crate) mod layout;
 mod lease;
-mod lock_free;
-mod lookup;
 mod loops;
-mod merge;
 mod metadata;
-mod miss;
-pub(crate) mod observer;
 mod region;
+mod register;
 mod retire;
-mod search;
 mod slots;
 mod statistics;
-mod unpinned;
-mod victim;
 
 pub use crate::base::error::Limit;
 pub use crate::readers::{Host, Reader};
+pub(crate) use acquire::CaughtUp;
+pub use acquire::{Pin, Request};
 pub use budget::Budget;
 pub use config::Config;
 pub use device_memory::{DeviceMemory, Location};
 pub use environment::{Environment, Monitor, Notice, Unwatched};
 pub use error::Error;
 pub use lease::Lease;
-pub use lookup::Request;
 pub use statistics::{Misses, Statistics};
 
 use core::fmt;
@@ -61,11 +49,12 @@ use core::fmt;
 use crate::base::lock::{Mutex, MutexGuard};
 use crate::sync::{AtomicUsize, Relaxed};
 use crate::{Access, Lock, PageSize, Registrar, SpinLock, Storage};
-use gate::Gate;
 use index::Index;
+use invalidate::Gate;
+use lease::Hold;
 use metadata::CacheMetadata;
 use region::Region;
-use slots::Slots;
+use slots::{Slot, Slots};
 
 /// Keeps registrations for reuse, within limits, until their pages are released.
 ///
@@ -75,7 +64,7 @@ use slots::Slots;
 pub struct Cache<'s, R: Registrar, L: Lock = SpinLock> {
     index: Index<'s>,
     regions: &'s [Region<R::Key>],
-    readers: &'s [Slots],
+    slots: Slots<'s>,
     gate: Gate,
     /// The monitor's.
     canary: &'s core::sync::atomic::AtomicUsize,
@@ -93,8 +82,8 @@ pub struct Cache<'s, R: Registrar, L: Lock = SpinLock> {
 struct Written<'s, L: Lock> {
     metadata: Mutex<L, CacheMetadata<'s>>,
     own_budget: Budget,
-    /// Lock-free hits by readers that have no slots.
-    shared_hits: AtomicUsize,
+    /// Lock-free hits that had no slot.
+    counted_hits: AtomicUsize,
 }
 
 type Guard<'c, 's, L> = MutexGuard<'c, L, CacheMetadata<'s>>;
@@ -111,9 +100,9 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let short =
             Error::Storage { needed: config.storage_bytes::<R::Key>(), given: storage.len() };
         let entries = config.entries();
-        let readers = storage.take(config.max_readers).ok_or(short)?;
+        let slots = Slots::new(&config, &mut storage).ok_or(short)?;
         let regions: &[Region<R::Key>] = storage.take(entries).ok_or(short)?;
-        let index = Index::new(&config, &mut storage).ok_or(short)?;
+        let index = Index::new(config.index_pages, &mut storage).ok_or(short)?;
         let head = environment.journal.settled_head(|round| environment.host.pause(round));
         let metadata =
             CacheMetadata::new(entries, environment.journal.end(), &mut storage).ok_or(short)?;
@@ -124,7 +113,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         Ok(Self {
             index,
             regions,
-            readers,
+            slots,
             gate: Gate { drained: AtomicUsize::new(head), reviewed: AtomicUsize::new(0) },
             canary: environment.monitor.canary(),
             environment,
@@ -138,7 +127,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             written: Written {
                 metadata: Mutex::new(metadata),
                 own_budget: Budget::new(config.max_bytes),
-                shared_hits: AtomicUsize::new(0),
+                counted_hits: AtomicUsize::new(0),
             },
         })
     }
@@ -159,13 +148,13 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     fn hits(&self, metadata: &CacheMetadata<'_>) -> u64 {
-        let by_readers: u64 =
-            self.readers[..metadata.readers].iter().map(|it| it.hits() as u64).sum();
         // Relaxed: only a count.
-        metadata.statistics.hits + by_readers + self.written.shared_hits.load(Relaxed) as u64
+        let counted = self.written.counted_hits.load(Relaxed) as u64;
+        metadata.statistics.hits + self.slots.hits() + counted
     }
 
     /// Takes the lock, except in a forked child, where a thread that is gone may hold it.
+    #[inline(always)]
     fn metadata(&self) -> Result<Guard<'_, 's, L>, Error> {
         if self.environment.host.is_inherited() {
             return Err(Error::Inherited);
@@ -191,6 +180,23 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
     fn region(&self, id: u32) -> &Region<R::Key> {
         &self.regions[id as usize]
+    }
+
+    #[inline(always)]
+    fn hold<'c>(&'c self, region: &'c Region<R::Key>, slot: Option<&'c Slot>) -> Hold<'c, R::Key> {
+        Hold { region, slot, cache: self }
+    }
+
+    /// What a region costs the budget.
+    #[inline(always)]
+    fn charge(&self, metadata: &CacheMetadata<'_>, id: u32) -> usize {
+        metadata.records[id as usize].backing.charge(self.region(id).pages())
+    }
+
+    /// The observer's time, if there is one.
+    #[inline(always)]
+    fn now(&self) -> u64 {
+        self.environment.observer.map_or(0, |observer| observer.now())
     }
 }
 

@@ -6,6 +6,7 @@ use core::mem::MaybeUninit;
 
 use bytemuck::Zeroable;
 
+use super::classify::Check;
 use crate::sync::{AcqRel, Acquire, AtomicUsize, Relaxed, Release};
 use crate::{Access, Span};
 
@@ -35,42 +36,10 @@ pub(super) const RETIRED: usize = 1 << 13;
 pub(super) const PARKED: usize = 1 << 14;
 /// A hit must pass the region's [`Check`] first.
 pub(super) const CHECKED: usize = 1 << 15;
+/// A hit has to ask a question. A region has at most one of the two.
+pub(super) const ASKS: usize = LAGGING | CHECKED;
 /// The remaining bits count the leases that hold no slot.
 pub(super) const ONE_LEASE: usize = 1 << 16;
-
-/// What each hit on a region has to ask.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Check {
-    /// Whether the inspector still accepts this.
-    Tag(u64),
-    /// Whether the buffer is still in this allocation, as the byte `offset` into the region was.
-    Allocation { id: u64, offset: u32 },
-    /// Whether it is still device memory without an id, as that byte was.
-    Unidentified { offset: u32 },
-}
-
-impl Check {
-    /// The check for `pages` of the allocation `id`, of which the byte at `inside` is one.
-    pub(super) fn allocation(id: Option<u64>, pages: Span, inside: usize) -> Self {
-        // Any byte will do that lies between the first page and that one.
-        let offset = (inside - pages.start()).try_into().unwrap_or(u32::MAX);
-        id.map_or(Self::Unidentified { offset }, |id| Self::Allocation { id, offset })
-    }
-
-    /// An address for which a region of `pages` passes, unless it is stale.
-    pub(super) fn anchor(self, pages: Span) -> usize {
-        match self {
-            Self::Tag(_) => pages.start(),
-            Self::Allocation { offset, .. } | Self::Unidentified { offset } => {
-                pages.start() + offset as usize
-            }
-        }
-    }
-
-    pub(super) fn allocation_id(self) -> Option<u64> {
-        if let Self::Allocation { id, .. } = self { Some(id) } else { None }
-    }
-}
 
 /// The flags that rule a region out for a request.
 #[inline(always)]
@@ -126,11 +95,17 @@ impl<K: Copy> Region<K> {
         self.state.load(Acquire)
     }
 
-    #[inline]
-    pub(super) fn covers(&self, address: usize, len: usize) -> bool {
-        let offset = address.wrapping_sub(self.start.load(Relaxed));
-        // A length of 0 wraps to one that never fits.
-        self.len.load(Relaxed).checked_sub(offset).is_some_and(|room| len.wrapping_sub(1) < room)
+    /// Whether it has none of the flags in `conflicts`, and covers the buffer.
+    #[inline(always)]
+    pub(super) fn serves(&self, address: usize, len: usize, conflicts: usize) -> bool {
+        self.state() & conflicts == 0 && {
+            let offset = address.wrapping_sub(self.start.load(Relaxed));
+            // A length of 0 wraps to one that never fits.
+            self.len
+                .load(Relaxed)
+                .checked_sub(offset)
+                .is_some_and(|room| len.wrapping_sub(1) < room)
+        }
     }
 
     #[inline]
@@ -159,13 +134,6 @@ impl<K: Copy> Region<K> {
         unsafe { (*self.check.get()).assume_init() }
     }
 
-    /// # Safety
-    /// As for `publish`.
-    pub(super) unsafe fn set_check(&self, check: Check) {
-        // SAFETY: as in `publish`.
-        unsafe { (*self.check.get()).write(check) };
-    }
-
     /// Makes the region the closed record of a registration to come, with these `rights_flags`.
     pub(super) fn reserve(&self, pages: Span, rights: usize) {
         // Relaxed: as in `vacate`.
@@ -179,18 +147,19 @@ impl<K: Copy> Region<K> {
         self.state.store(CLOSED | UNTOUCHED, Relaxed);
     }
 
-    /// Stores the key and counts the first lease.
+    /// Stores the key and the check, and counts the first lease.
     ///
     /// # Safety
     /// The caller reserved the region, and has not published it since.
-    pub(super) unsafe fn publish(&self, key: K, state: usize) {
-        // SAFETY: a reserved region is closed and has no lease, so nobody else uses the key.
-        unsafe { (*self.key.get()).write(key) };
+    pub(super) unsafe fn publish(&self, key: K, check: Option<Check>, state: usize) {
+        // SAFETY: a reserved region is closed and has no lease, so nobody else uses either.
+        unsafe { ((*self.key.get()).write(key), check.map(|it| (*self.check.get()).write(it))) };
         // Release: pairs with `state`.
         self.state.store(state | UNTOUCHED | ONE_LEASE, Release);
     }
 
     /// Sets `flags` and returns the state before.
+    #[inline]
     pub(super) fn raise(&self, flags: usize) -> usize {
         // AcqRel: sees the slot of the hit that cleared `UNTOUCHED`, and releases of leases.
         self.state.fetch_or(flags, AcqRel)

@@ -3,20 +3,23 @@
 
 use scopeguard::{ScopeGuard, guard};
 
+use super::environment::End;
 use super::lease::LeaseSource;
-use super::metadata::{CacheMetadata, List, NONE, Phase};
-use super::observer::End;
+use super::metadata::{CacheMetadata, List, NONE, Phase, Record};
 use super::region::{CLOSED, ONE_LEASE, PARKED, RETIRED, Region, UNTOUCHED};
-use super::slots::Slot;
+use super::slots::{Slot, TICKET};
 use super::{Cache, Error, Guard, Reader};
 use crate::sync::{SeqCst, fence};
 use crate::{Lock, Registrar};
 
 /// How many pauses to wait for another thread's deregistration.
 pub(super) const MAX_PAUSES: u32 = 10_000;
+/// Stands for more than one slot.
+const SEVERAL: u32 = u32::MAX;
 
 impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// Sets `flags`, which include `UNTOUCHED`, and notes whether hits may have left marks.
+    #[inline]
     pub(super) fn raise(&self, metadata: &mut CacheMetadata<'_>, id: u32, flags: usize) {
         if self.region(id).raise(flags) & UNTOUCHED == 0 {
             metadata.record(id).marked_in = metadata.epoch;
@@ -38,18 +41,20 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
     pub(super) fn begin_lasting(&self, metadata: &mut CacheMetadata<'_>, id: u32) {
         metadata.lasting += 1;
-        self.budget().add_lasting(metadata.backing(id).charge(self.region(id).pages()));
+        self.budget().add_lasting(self.charge(metadata, id));
     }
 
     fn end_lasting(&self, metadata: &mut CacheMetadata<'_>, id: u32) {
         metadata.lasting -= 1;
-        self.budget().remove_lasting(metadata.backing(id).charge(self.region(id).pages()));
+        self.budget().remove_lasting(self.charge(metadata, id));
     }
 
     /// A guess, unless the region is closed and its marks have been made visible.
     pub(super) fn is_leased(&self, metadata: &CacheMetadata<'_>, id: u32) -> bool {
+        let was_hit = self.region(id).state() & UNTOUCHED == 0
+            || metadata.records[id as usize].marked_in != 0;
         // Slots first: a lease that is cloned is counted before its slot is freed.
-        self.readers[..metadata.readers].iter().any(|slots| slots.holds(id))
+        was_hit && self.slots.held().any(|(_, held)| held == id)
             || self.region(id).state() >= ONE_LEASE
     }
 
@@ -60,31 +65,43 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             return false;
         }
         // No slot has taken it since the last barrier, so only one that had it then may have it now.
-        if metadata.record(id).was_held {
-            metadata.record(id).was_held =
-                self.readers[..metadata.readers].iter().any(|it| it.holds(id));
+        let holder = &mut metadata.record(id).holder;
+        match *holder {
+            0 => {}
+            SEVERAL if self.slots.held().any(|(_, held)| held == id) => return false,
+            slot if self.slots.holds(slot, id) => return false,
+            _ => *holder = 0,
         }
         // Slots first, as in `is_leased`.
-        !metadata.record(id).was_held && self.region(id).state() < ONE_LEASE
+        self.region(id).state() < ONE_LEASE
     }
 
     /// Notes which regions are in slots, and starts a new epoch. That serves every region whose
     /// `UNTOUCHED` has been raised. Returns whether the host's barrier worked.
     #[inline(never)]
     fn read_slots(&self, metadata: &mut CacheMetadata<'_>) -> bool {
-        // This side's fence between closing the region and reading the slots; see `lock_free.rs`.
+        // This side's fence between closing the region and reading the slots; see `hit.rs`.
         fence(SeqCst);
         if self.has_barrier && !self.environment.host.barrier() {
             return false;
         }
         metadata.epoch = metadata.epoch.checked_add(1).unwrap_or(1);
-        for slots in &self.readers[..metadata.readers] {
+        for (slot, id) in self.slots.held() {
+            let Record { holder, marked_in, .. } = metadata.record(id);
+            let has_another =
+                *holder == SEVERAL || *holder != slot && self.slots.holds(*holder, id);
             // A mark on a region that was never hit is a failing hit's, or is seen by a later barrier.
-            slots
-                .held()
-                .for_each(|id| metadata.record(id).was_held = metadata.record(id).marked_in != 0);
+            if *marked_in != 0 {
+                *holder = if has_another { SEVERAL } else { slot };
+            }
         }
         true
+    }
+
+    /// Deregisters what was invalidated and is not leased, as a miss does. Failures go to the host.
+    #[doc(hidden)]
+    pub fn collect_invalidated(&self) {
+        let _ = self.current_metadata().map(|mut metadata| self.collect_garbage(&mut metadata));
     }
 
     /// Deregisters the retired regions that have no lease. Returns how many, and the first failure.
@@ -154,10 +171,10 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     /// Returns the id and the charge of a region that the registrar does not hold.
+    #[inline]
     pub(super) fn free(&self, metadata: &mut CacheMetadata<'_>, id: u32) {
-        let region = self.region(id);
-        region.vacate();
-        self.budget().refund(metadata.backing(id).charge(region.pages()));
+        self.region(id).vacate();
+        self.budget().refund(self.charge(metadata, id));
         metadata.charged -= 1;
         metadata.set_phase(id, Phase::Free);
     }
@@ -179,8 +196,12 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 }
 
 impl<R: Registrar, L: Lock> LeaseSource<R::Key> for Cache<'_, R, L> {
-    fn free_ticket(&self, reader: Reader) -> Option<&Slot> {
-        self.readers.get(reader.0)?.free_ticket()
+    fn ticket(&self, reader: Reader) -> Option<&Slot> {
+        let take = |ring| self.slots.take(ring, true).inspect(|slot| slot.mark(TICKET));
+        match self.slots.ring(reader) {
+            Some(ring) => take(ring),
+            None => self.metadata().ok().and_then(|_locked| take(self.slots.shared)),
+        }
     }
 
     fn after_release(&self, region: &Region<R::Key>) {
@@ -190,8 +211,7 @@ impl<R: Registrar, L: Lock> LeaseSource<R::Key> for Cache<'_, R, L> {
 
 impl<R: Registrar, L: Lock> Cache<'_, R, L> {
     fn end_or_unpark(&self, region: &Region<R::Key>) {
-        let offset = core::ptr::from_ref(region).addr() - self.regions.as_ptr().addr();
-        let id = (offset / size_of::<Region<R::Key>>()) as u32;
+        let id = self.id_at(core::ptr::from_ref(region).addr()) as u32;
         let Ok(mut metadata) = self.metadata() else { return };
         // The id may have been reused since the lease ended, so everything is checked afresh.
         let is_retired =

@@ -34,15 +34,6 @@ pub enum Resized {
     },
 }
 
-/// How many free blocks each reader of a [`Concurrent`] heap keeps.
-#[derive(Clone, Copy, Debug)]
-pub struct Keeping {
-    /// How many numbered readers there can be.
-    pub readers: usize,
-    /// The most that one keeps of each size class.
-    pub class_bytes: usize,
-}
-
 /// What a free that took the lock has left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Freed {
@@ -82,12 +73,19 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
     }
 
     /// Wraps a heap that has no block yet. `None` if the storage is too small.
-    pub fn new(heap: Heap<S, B>, keeping: Keeping, mut storage: Storage<'s>) -> Option<Self> {
+    ///
+    /// Each of the numbered `readers` keeps at most `class_bytes` of free blocks in each size class.
+    pub fn new(
+        heap: Heap<S, B>,
+        readers: usize,
+        class_bytes: usize,
+        mut storage: Storage<'s>,
+    ) -> Option<Self> {
         Some(Self {
-            stacks: PerReader::empty(keeping.readers, &mut storage)?,
+            stacks: PerReader::empty(readers, &mut storage)?,
             marks: Marks::new(&mut storage)?,
             depths: core::array::from_fn(|class| {
-                (keeping.class_bytes / size_of_class(class)).min(DEPTH) as u8
+                (class_bytes / size_of_class(class)).min(DEPTH) as u8
             }),
             locked: Mutex::new(Locked { heap, readers: 0, taken: 0, is_shrinking: false }),
         })

@@ -7,8 +7,6 @@
 //!           └─▶ Pipeline                                              a few fragments at a time
 //! ```
 
-#[cfg(feature = "unstable")]
-pub(crate) mod hosted;
 mod network;
 mod pipeline;
 mod plan;
@@ -18,7 +16,7 @@ pub use network::{Link, MAX_DEPTH, MAX_PER_REQUEST, MAX_RAILS, Network, Policy};
 pub use pipeline::{Pipeline, Stopped};
 pub use plan::{Piece, Plan};
 
-use crate::cache::{Cache, Error, Lease, Reader, Request};
+use crate::cache::{Cache, CaughtUp, Error, Lease, Pin, Reader, Request, hit};
 use crate::{Lock, Registrar, SpinLock};
 use network::rotation;
 use split::Split;
@@ -122,12 +120,21 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         Self { network, caches: &caches[..caches.len().min(network.links.len())] }
     }
 
-    fn cache(&self, rail: usize) -> Result<Option<&'c Cache<'s, R, L>>, Error> {
-        self.network
-            .links
-            .get(rail)
-            .map(|_| self.caches.get(rail))
-            .ok_or(Error::Config("no rail has that number; they count from 0"))
+    /// Does `pin` on one rail, and `otherwise` if that was a lookup which found nothing.
+    fn acquire(
+        &self,
+        (reader, rail, request): (Reader, usize, Request),
+        pin: Pin,
+        otherwise: Option<Pin>,
+    ) -> Result<RailKey<Lease<'c, R::Key>>, Error> {
+        if rail >= self.network.links.len() {
+            return Err(Error::Config("no rail has that number; they count from 0"));
+        }
+        let Some(cache) = self.caches.get(rail) else { return Ok(RailKey::NotNeeded) };
+        let mut pins = [pin].into_iter().chain(otherwise);
+        let acquire =
+            |pin| Error::if_cached(cache.acquire(reader, request, &pin, &mut None)).transpose();
+        pins.find_map(acquire).map_or(Ok(RailKey::Unregistered), |lease| lease.map(RailKey::Leased))
     }
 
     /// The smallest region of one rail that covers the buffer, or under `leave_pinned` a new one.
@@ -137,11 +144,8 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         rail: usize,
         request: Request,
     ) -> Result<RailKey<Lease<'c, R::Key>>, Error> {
-        let Some(cache) = self.cache(rail)? else { return Ok(RailKey::NotNeeded) };
-        match cache.lookup_tightest(request)? {
-            None if self.network.policy.leave_pinned => self.pin_on(reader, rail, request),
-            lease => Ok(lease.map_or(RailKey::Unregistered, RailKey::Leased)),
-        }
+        let otherwise = self.network.policy.leave_pinned.then_some(Pin::Cached);
+        self.acquire((reader, rail, request), Pin::Tightest, otherwise)
     }
 
     /// A key on one rail, registered now if need be, whatever `leave_pinned` says.
@@ -151,8 +155,7 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         rail: usize,
         request: Request,
     ) -> Result<RailKey<Lease<'c, R::Key>>, Error> {
-        let Some(cache) = self.cache(rail)? else { return Ok(RailKey::NotNeeded) };
-        cache.search_or_register(reader, request, &mut None, false).map(RailKey::Leased)
+        self.acquire((reader, rail, request), Pin::Cached, None)
     }
 
     /// A key for one fragment on one rail, as the receiver of a pipeline needs. It stays cached
@@ -163,22 +166,20 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         rail: usize,
         request: Request,
     ) -> Result<RailKey<Lease<'c, R::Key>>, Error> {
-        let Some(cache) = self.cache(rail)? else { return Ok(RailKey::NotNeeded) };
-        let (address, len) = request.buffer();
-        let lease = match self.network.policy.leave_pinned_pipeline {
-            true => Some(cache.search_or_register(reader, request, &mut None, true)?),
-            false => cache.search_only(reader, request, &mut None)?,
-        };
-        lease
-            .map_or_else(|| cache.pin_uncached(address, len, request.access()), Ok)
-            .map(RailKey::Leased)
+        let pin = if self.network.policy.leave_pinned_pipeline { Pin::Kept } else { Pin::Lookup };
+        self.acquire((reader, rail, request), pin, Some(Pin::Uncached))
     }
 
     /// The lock-free start of [`choose_rails`](Self::choose_rails) and [`route`](Self::route), for a message
     /// that every rail has cached. `None` does not mean that it is not.
-    #[cfg_attr(not(feature = "unstable"), expect(dead_code, reason = "`unstable` exports it"))]
+    #[doc(hidden)]
     #[inline(always)]
-    fn try_plan(&self, reader: Reader, turn: usize, request: Request) -> Option<Plan<'c, R::Key>> {
+    pub fn try_plan(
+        &self,
+        reader: Reader,
+        turn: usize,
+        request: Request,
+    ) -> Option<Plan<'c, R::Key>> {
         let splits = &self.network.splits;
         let split = splits
             .get(turn.checked_rem(splits.len())?)
@@ -189,7 +190,10 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
             request.buffer(),
             #[inline(always)]
             |rail| match self.caches.get(rail) {
-                Some(cache) => cache.try_hit(reader, request).map(Some),
+                Some(cache) => hit::pin_fast(cache, reader, request)
+                    .map_err(|it| cache.clear(it))
+                    .ok()
+                    .map(Some),
                 None => Some(None),
             },
         )
@@ -244,7 +248,7 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         reader: Reader,
         (rail, rank): (usize, usize),
         request: Request,
-        caught_up: &mut Option<bool>,
+        caught_up: &mut CaughtUp,
     ) -> Result<Option<Lease<'c, R::Key>>, Error> {
         let cache = &self.caches[rail];
         // One catching up serves the caches that have the same monitor. In doubt, they do not.
@@ -253,10 +257,8 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         // Where the budget holds only some copies, the same rails always get them. Otherwise each
         // turn would evict what the last one registered.
         let fits = self.network.policy.leave_pinned && rank < copies_that_fit(cache, request);
-        if fits || cache.keeps_unpinned(request) {
-            return cache.search_or_register(reader, request, caught_up, false).map(Some);
-        }
-        cache.search_only(reader, request, caught_up)
+        let pin = if fits || cache.keeps_unpinned(request) { Pin::Cached } else { Pin::Lookup };
+        Error::if_cached(cache.acquire(reader, request, &pin, caught_up))
     }
 
     /// The best way to send the message.
@@ -281,9 +283,8 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         }
         let (rail, policy) = (turn % self.network.links.len(), &self.network.policy);
         if request.buffer().1 <= policy.min_pipeline_size {
-            let pin = |cache: &'c Cache<'s, R, L>| {
-                cache.search_or_register(reader, request, &mut None, policy.leave_pinned_pipeline)
-            };
+            let kind = if policy.leave_pinned_pipeline { Pin::Kept } else { Pin::Cached };
+            let pin = |cache: &'c Cache<'s, R, L>| cache.acquire(reader, request, &kind, &mut None);
             let split = Split::new(&self.network.links, [rail].into_iter());
             // Otherwise it may still go in smaller fragments, or fail there with its reason.
             if let Some(plan) = Plan::new(&split, request.buffer(), |rail| {

@@ -13,9 +13,9 @@ use crate::{DeviceError, Span};
 
 /// Names the slots that the calling thread may use, in any cache.
 ///
-/// A numbered reader's hit writes only to its own cache line. When its 16 slots are all held, or
-/// its number is past [`Config::max_readers`](crate::cache::Config), leases are counted in the region
-/// instead, which is slower and has no limit.
+/// A numbered reader's hit writes only to its own cache lines. If the cache has no
+/// [slots to spare](crate::cache::Config) for it, or its number is past `max_readers`, leases are counted in the
+/// region instead, which is slower and has no limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reader(pub(crate) usize);
 

@@ -80,15 +80,16 @@ impl<A: Attachment> Heap<'_, A> {
 
     /// The lock-free start of [`allocate`](Self::allocate).
     #[inline]
-    #[cfg(feature = "unstable")]
-    pub(super) fn try_allocate(&self, reader: Reader, size: usize, align: usize) -> Option<u64> {
+    #[doc(hidden)]
+    pub fn try_allocate(&self, reader: Reader, size: usize, align: usize) -> Option<u64> {
         let class = self.class(size, align)?;
         self.take_spare(self.hints.get(reader)?.get(class)?.pop()?, class)
     }
 
     /// The lock-free start of [`free`](Self::free). Returns whether it did the job.
     #[inline(always)]
-    pub(super) fn try_free(&self, reader: Reader, offset: u64) -> bool {
+    #[doc(hidden)]
+    pub fn try_free(&self, reader: Reader, offset: u64) -> bool {
         // The rotation moves an offset that is inside a granule past the end.
         let granule =
             offset.wrapping_sub(self.layout.data_offset as u64).rotate_right(GRANULE.ilog2());

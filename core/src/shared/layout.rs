@@ -169,6 +169,18 @@ impl Layout {
     }
 }
 
+/// The bytes in allocated and spare blocks of the heap in `memory`, without joining it.
+///
+/// # Safety
+/// `memory` keeps the promise of an [`Attachment`](super::Attachment) during the call.
+#[cfg(feature = "unstable")]
+pub unsafe fn bytes_in_use(memory: NonNull<[u8]>) -> Result<u64, Error> {
+    // SAFETY: the caller's promise, and the layout is for this memory.
+    let (words, _) = unsafe { Layout::read(header(memory)?, memory.len())?.arrays(memory) };
+    // Relaxed: only a figure.
+    Ok(u64::from(words[TAKEN_AT as usize].load(Relaxed)) * GRANULE as u64)
+}
+
 /// # Safety
 /// `memory` is initialised, and stays mapped during `'m`.
 pub(super) unsafe fn header<'m>(memory: NonNull<[u8]>) -> Result<&'m Header, Error> {

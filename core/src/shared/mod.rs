@@ -16,9 +16,7 @@ mod descriptor;
 mod error;
 mod full;
 mod hints;
-#[cfg(feature = "unstable")]
-pub(crate) mod hosted;
-mod layout;
+pub(crate) mod layout;
 mod lock;
 mod metadata;
 mod policy;
@@ -176,6 +174,23 @@ impl<'s, A: Attachment> Heap<'s, A> {
     /// Joins the heap in `attachment`, and waits for it if it is not ready yet.
     pub fn attach(attachment: A, readers: usize, mut storage: Storage<'s>) -> Result<Self, Error> {
         Self::attach_with(attachment, AllHints::full(readers, &mut storage), None)
+    }
+
+    /// The storage that [`attach_lazily`](Self::attach_lazily) needs.
+    #[doc(hidden)]
+    pub const fn lazy_storage_bytes(readers: usize) -> usize {
+        AllHints::storage_bytes(readers)
+    }
+
+    /// Does [`attach`](Self::attach), but each reader gets its private memory from `source` when it first comes.
+    #[doc(hidden)]
+    pub fn attach_lazily(
+        attachment: A,
+        readers: usize,
+        mut storage: Storage<'s>,
+        source: HintSource<'s>,
+    ) -> Result<Self, Error> {
+        Self::attach_with(attachment, AllHints::empty(readers, &mut storage), Some(source))
     }
 
     fn attach_with(

@@ -15,13 +15,8 @@ impl Editor<'_> {
         while let Some(node) = self.nodes.get_mut(at as usize) {
             node.reach = node.reach.max(end);
             parent = at;
-            if start < node.start {
-                // Keeps this a branch. Buffers tend to come in address order, which predicts well.
-                core::hint::cold_path();
-                (side, at) = (LEFT, node.children[LEFT]);
-            } else {
-                (side, at) = (RIGHT, node.children[RIGHT]);
-            }
+            side = if start < node.start { LEFT } else { RIGHT };
+            at = node.children[side];
         }
         *self.node(id) =
             Node { start, end, reach: end, children: [NIL; 2], parent, lean: Lean::Even };

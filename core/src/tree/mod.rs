@@ -137,6 +137,20 @@ impl<S: AsRef<[Node]> + AsMut<[Node]>> IntervalTree<S> {
         audit::subtree(self.nodes.as_ref(), self.root, NIL, 0..=usize::MAX).map(|all| all.entries)
     }
 
+    /// The highest end of the entries that start below `address`, or 0. O(log n).
+    #[cfg(feature = "unstable")]
+    pub(crate) fn reach_below(&self, address: usize) -> usize {
+        let (nodes, mut at, mut reach) = (self.nodes.as_ref(), self.root, 0);
+        while let Some(&Node { start, end, children, .. }) = nodes.get(at as usize) {
+            if start < address {
+                let left = nodes.get(children[LEFT] as usize).map_or(0, |it| it.reach);
+                reach = reach.max(end).max(left);
+            }
+            at = children[usize::from(start < address)];
+        }
+        reach
+    }
+
     /// To add vacant nodes at the end.
     pub(crate) fn nodes_mut(&mut self) -> &mut S {
         &mut self.nodes

@@ -31,11 +31,11 @@ trait Subscriber: Sync {
 
 impl<R: Registrar, L: Lock> Subscriber for Cache<'_, R, L> {
     fn try_apply(&self, event: Event) -> bool {
-        unstable::try_apply(self, event)
+        Cache::try_apply(self, event)
     }
 
     fn try_has_regions(&self, span: Span) -> Option<bool> {
-        unstable::try_has_regions(self, span)
+        Cache::try_has_regions(self, span)
     }
 }
 

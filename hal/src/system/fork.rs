@@ -2,7 +2,8 @@
 #![allow(unsafe_code, reason = "installs fork handlers")]
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
 use pindown_core::Lock;
@@ -15,8 +16,30 @@ use crate::{Error, FutexLock, Process, host, locked};
 
 static FORKS: FutexLock = FutexLock::UNLOCKED;
 
-/// The thread that is forking, or 0. Relaxed: it is compared only with the caller's own.
+/// Forks under way, and calls of the loader. SeqCst: each side raises its count and then reads the other's.
 static FORKING: AtomicUsize = AtomicUsize::new(0);
+static VISITS: AtomicUsize = AtomicUsize::new(0);
+/// How many pauses a fork gives those calls: about a second.
+const MAX_PAUSES: u32 = 10_000;
+
+/// Announces a call of the loader, whose lock a child would inherit.
+///
+/// It is no lock: the caller never waits, and a fork waits only for a while. A visit that lasts is waiting
+/// for the program, which then has the loader's lock at the fork whatever pindown does.
+pub(super) struct LoaderVisit(());
+
+impl LoaderVisit {
+    pub(super) fn unless_forking() -> Option<Self> {
+        let visit = (VISITS.fetch_add(1, SeqCst), Self(())).1;
+        (FORKING.load(SeqCst) == 0).then_some(visit)
+    }
+}
+
+impl Drop for LoaderVisit {
+    fn drop(&mut self) {
+        VISITS.fetch_sub(1, SeqCst);
+    }
+}
 
 /// A guard that makes `fork` wait.
 pub(crate) struct HeldForks(());
@@ -25,11 +48,6 @@ impl HeldForks {
     pub(crate) fn new() -> Self {
         FORKS.lock();
         Self(())
-    }
-
-    /// Does `new`, unless the caller is one of a fork's handlers and would wait for itself.
-    pub(crate) fn unless_forking() -> Option<Self> {
-        (FORKING.load(Relaxed) != host::thread_identity()).then(Self::new)
     }
 }
 
@@ -125,13 +143,14 @@ pub(super) fn install_handlers() -> Result<(), Error> {
     static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
     extern "C" fn before() {
         BeforeFork::run_all();
+        FORKING.fetch_add(1, SeqCst);
+        (0..MAX_PAUSES).take_while(|_| VISITS.load(SeqCst) != 0).for_each(host::pause);
         std::mem::forget(HeldForks::new());
-        FORKING.store(host::thread_identity(), Relaxed);
         record_fork();
     }
     extern "C" fn in_parent() {
         record_fork();
-        FORKING.store(0, Relaxed);
+        FORKING.fetch_sub(1, SeqCst);
         drop(HeldForks(()));
     }
     fn record_fork() {
@@ -140,7 +159,7 @@ pub(super) fn install_handlers() -> Result<(), Error> {
         }
     }
     extern "C" fn in_child() {
-        FORKING.store(0, Relaxed);
+        [&FORKING, &VISITS].into_iter().for_each(|count| count.store(0, SeqCst));
         drop(HeldForks(()));
         locked(&UNINHERITED).clear();
         Process::existing().inspect(|process| process.disown());

@@ -7,18 +7,18 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use pindown_core::Span;
 
-use super::fork::HeldForks;
+use super::fork::LoaderVisit;
 use crate::host;
 
 /// Relaxed: whoever pins memory has learnt of it after it was mapped.
 static MAPPINGS_MADE: AtomicUsize = AtomicUsize::new(1);
 
-/// Counts a mapping that the hooks have seen being made. This is safe inside `malloc`.
+/// Counts a mapping of a file, or a reservation, that the hooks have seen being made. This is safe inside `malloc`.
 pub(crate) fn note_mapping() {
     MAPPINGS_MADE.fetch_add(1, Relaxed);
 }
 
-/// A count that hooks move whenever libc maps memory, as a new library does before it has any to lend.
+/// A count that hooks move at each such mapping, which a GPU's library makes before it has memory to lend.
 #[inline]
 pub(crate) fn mappings_made() -> usize {
     MAPPINGS_MADE.load(Relaxed)
@@ -44,9 +44,10 @@ impl Object<'_> {
     }
 }
 
-/// Shows `visit` each object until it returns `true`. A child would inherit the lock that this
-/// holds, so forks have to wait, and `visit` must not allocate.
-pub(crate) fn for_each<F: FnMut(Object<'_>) -> bool>(_: &HeldForks, mut visit: F) {
+/// Shows `visit` each object until it returns `true`. The caller holds none of pindown's locks.
+///
+/// While a thread forks it gives `None`, since the child would inherit the lock that this holds.
+pub(crate) fn for_each<F: FnMut(Object<'_>) -> bool>(mut visit: F) -> Option<()> {
     unsafe extern "C" fn step<F: FnMut(Object<'_>) -> bool>(
         object: *mut libc::dl_phdr_info,
         _: usize,
@@ -60,36 +61,46 @@ pub(crate) fn for_each<F: FnMut(Object<'_>) -> bool>(_: &HeldForks, mut visit: F
             (*visit.cast::<F>())(Object { base, segments, name, loads }).into()
         }
     }
+    let _visit = LoaderVisit::unless_forking()?;
     // SAFETY: the closure outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(step::<F>), (&raw mut visit).cast()) };
+    Some(())
 }
 
-/// How many objects have been loaded so far. `None` in a fork's handler.
+/// Does [`for_each`] once no thread forks.
+#[cfg(has_hooks)]
+pub(crate) fn for_each_after_forks(mut visit: impl FnMut(Object<'_>) -> bool) {
+    let rounds = (0..u32::MAX).chain(std::iter::repeat(u32::MAX));
+    rounds.take_while(|_| for_each(&mut visit).is_none()).for_each(host::pause);
+}
+
+/// How many objects have been loaded so far. `None` while a thread forks.
 pub(crate) fn loads() -> Option<u64> {
     let mut loads = None;
-    for_each(&HeldForks::unless_forking()?, |object| loads.replace(object.loads).is_none());
+    for_each(|object| loads.replace(object.loads).is_none())?;
     loads
 }
 
-/// Whether the path of some loaded object holds `part`. `None` in a fork's handler.
+/// Whether the path of some loaded object holds `part`. `None` while a thread forks.
 pub(crate) fn has_loaded(part: &[u8]) -> Option<bool> {
     let mut is_found = false;
-    for_each(&HeldForks::unless_forking()?, |object| {
+    for_each(|object| {
         is_found = object.name.to_bytes().windows(part.len()).any(|it| it == part);
         is_found
-    });
+    })?;
     Some(is_found)
 }
 
 /// Where the program or the library starts whose code or data `pages` are, if there is one.
+/// While a thread forks, there seems to be none.
 pub fn loaded_object_at(pages: Span) -> Option<usize> {
     let mut start = None;
-    for_each(&HeldForks::unless_forking()?, |object| {
+    for_each(|object| {
         let segments =
             || object.segments(libc::PT_LOAD).filter_map(|(it, _)| it.to_pages(host::page_size()));
         start =
             segments().next().filter(|_| segments().any(|it| it.covers(pages))).map(Span::start);
         start.is_some()
-    });
+    })?;
     start
 }

@@ -9,7 +9,7 @@ use pindown_core::DeviceError;
 use pindown_core::journal::{Entry, Journal};
 
 use super::fork;
-use super::thread::stay_loaded;
+use super::thread::meet_loader;
 use crate::{Error, Pages, error};
 
 /// How many releases a cache may fall behind before it has to drop everything.
@@ -39,7 +39,7 @@ impl Process {
             {
                 return Ok(process);
             }
-            stay_loaded();
+            meet_loader();
             let pages = Pages::map(size_of::<Self>(), 1, 0).map_err(|cause| {
                 Error::system("map the journal of releases", cause, "free some memory")
             })?;

@@ -4,12 +4,14 @@
 use std::ffi::{CStr, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::{io, mem, ptr};
 
 /// The stack of a thread of pindown's, besides what its thread-locals take.
 const STACK_BYTES: usize = 128 << 10;
+/// glibc's `__pthread_get_minstack`, or null. Relaxed: `meet_loader` publishes it.
+static LEAST_STACK: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
 
 /// A thread that can be started in a forked child. Dropping it lets the thread run on.
 ///
@@ -27,6 +29,7 @@ impl Thread {
         name: &'static CStr,
         work: F,
     ) -> io::Result<Self> {
+        meet_loader();
         let mut attributes = MaybeUninit::uninit();
         // SAFETY: the attributes are initialised first and destroyed last. If glibc has that
         // function, it has that type.
@@ -34,7 +37,7 @@ impl Thread {
             let attributes = attributes.as_mut_ptr();
             libc::pthread_attr_init(attributes);
             let least: Option<unsafe extern "C" fn(*const libc::pthread_attr_t) -> usize> =
-                mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"__pthread_get_minstack".as_ptr()));
+                mem::transmute(LEAST_STACK.load(Relaxed));
             let least = least.map_or(libc::PTHREAD_STACK_MIN, |least| least(attributes));
             libc::pthread_attr_setstacksize(
                 attributes,
@@ -157,7 +160,7 @@ impl AtThreadExit {
         }
         // Acquire and AcqRel: the key is made before it is used.
         if self.key.load(Acquire) == 0 {
-            stay_loaded();
+            meet_loader();
             let mut key = 0;
             // SAFETY: the call only fills `key`, and a key that has lost the race was never used.
             unsafe {
@@ -173,31 +176,36 @@ impl AtThreadExit {
 
 /// Has `exit` run `work`, also in forked children. Without memory for that, it does not.
 pub fn at_exit(work: extern "C" fn()) {
-    stay_loaded();
+    meet_loader();
     // SAFETY: the function's code stays loaded.
     unsafe { libc::atexit(work) };
 }
 
 /// Keeps the object that holds this code mapped after `dlclose`, since hooks, threads and
-/// destructors point into it. The first call takes the loader's lock.
-pub(crate) fn stay_loaded() {
-    /// Relaxed: it guards no memory.
+/// destructors point into it, and looks up what starting a thread needs.
+///
+/// Only the first call takes the loader's lock. `Process::current` makes that, before any lock of pindown's exists.
+pub(crate) fn meet_loader() {
     static IS_DONE: AtomicBool = AtomicBool::new(false);
-    if IS_DONE.load(Relaxed) {
+    // Acquire and Release: for `LEAST_STACK`.
+    if IS_DONE.load(Acquire) {
         return;
     }
     // SAFETY: `dladdr` fills `object`, and with `RTLD_NOLOAD` no code is run. For the program
     // itself `dlopen` may fail, but that cannot be unloaded anyway.
     unsafe {
+        let least = libc::dlsym(libc::RTLD_DEFAULT, c"__pthread_get_minstack".as_ptr());
+        LEAST_STACK.store(least, Relaxed);
         let mut object: libc::Dl_info = mem::zeroed();
         let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
-        if libc::dladdr(stay_loaded as *const c_void, &mut object) != 0
+        if libc::dladdr(meet_loader as *const c_void, &mut object) != 0
             && libc::dlopen(object.dli_fname, flags).is_null()
+            || least.is_null()
         {
             libc::dlerror();
         }
     }
-    IS_DONE.store(true, Relaxed);
+    IS_DONE.store(true, Release);
 }
 
 unsafe extern "C" {

@@ -517,7 +517,8 @@ void pindown_finish_unpin(pindown *context, pindown_lease *lease, int is_freed);
 void pindown_unpin(pindown *context, pindown_lease *lease);
 
 /**
- * Pins all of the buffers or none, with at most one system call for each 1,024 hits.
+ * Pins all of the buffers or none, with at most one system call for each 1,024 hits. Among each
+ * 1,024, those that miss, adjoin and have the same rights are registered together.
  */
 int pindown_pin_batch(pindown *context,
                       const pindown_buffer *buffers,

@@ -1,9 +1,10 @@
 /* The hit of pindown_pin and pindown_unpin, for the compiler to inline. pindown.h includes this file,
  * unless PINDOWN_NO_INLINE is defined. Nothing in it is for programs to use.
  *
- * It reads the library's own data, in the layout of one version. With a later library that has another,
- * every call goes to the library. It repeats core/src/cache/lock_free.rs, which has the reasons for
- * each step and each ordering. */
+ * It reads the library's own data, in the layout of one version. With a library that has another,
+ * every call goes to the library. It repeats core/src/cache/hit.rs, which has the reasons for each step
+ * and each ordering. The library only ever gets a copy of the lease, so that the program's own can stay
+ * in registers. */
 #ifndef PINDOWN_HIT_H
 #define PINDOWN_HIT_H
 
@@ -11,20 +12,24 @@
 extern "C" {
 #endif
 
-#define PINDOWN_HIT_VERSION_ 1u
+#define PINDOWN_HIT_VERSION_ 2u
 #define PINDOWN_HIT_LOAD_(place, order) __atomic_load_n(&(place), __ATOMIC_##order)
 #define PINDOWN_HIT_STORE_(place, value, order) __atomic_store_n(&(place), value, __ATOMIC_##order)
-#define PINDOWN_HIT_UNLIKELY_(condition) __builtin_expect(!!(condition), 0)
+#define PINDOWN_HIT_UNLESS_(holds) if (__builtin_expect(!(holds), 0)) goto slowly_
 /* The library has the definition that a pointer to the function points to. */
 #define PINDOWN_HIT_INLINE_ extern __inline__ __attribute__((__gnu_inline__, __always_inline__))
 
-struct pindown_slot_ {
-    uint32_t id, generation;
+struct pindown_thread_ {
+    size_t identity, number;
 };
 
-struct pindown_reader_ {
-    struct pindown_slot_ slots[16];
-    size_t opened, hits, rest[14];
+struct pindown_slot_ {
+    uint32_t id, generation, next, older;
+};
+
+struct pindown_ring_ {
+    size_t hits;
+    uint32_t cursor, rest[29];
 };
 
 struct pindown_region_ {
@@ -37,12 +42,13 @@ struct pindown_gate_ {
     size_t drained, reviewed;
 };
 
-/* The start of a context. Its first two fields are the same in every later version. */
+/* The start of a context. Its first two fields are the same in every version, and the first private
+ * word of a lease is their sum. */
 struct __attribute__((__may_alias__)) pindown_layout_ {
     uint64_t version, id;
-    const size_t *directory;
-    struct pindown_reader_ *readers;
-    size_t reader_count;
+    const struct pindown_thread_ *directory;
+    struct pindown_ring_ *rings;
+    struct pindown_slot_ *slots;
     const struct pindown_gate_ *gate;
     const size_t *journal_head, *canary;
     const uint32_t *index;
@@ -54,60 +60,66 @@ PINDOWN_HIT_INLINE_ int pindown_pin(pindown *context_, const void *address_, siz
                                     uint32_t access_, pindown_lease *out_)
 {
     const struct pindown_layout_ *cache_ = (const struct pindown_layout_ *)(void *)context_;
+    const struct pindown_thread_ *thread_;
     const struct pindown_gate_ *gate_;
     const struct pindown_region_ *region_;
-    struct pindown_reader_ *reader_;
-    struct pindown_slot_ *slot_;
-    size_t thread_, number_, hits_, start_, size_, offset_;
+    struct pindown_ring_ *ring_;
+    struct pindown_slot_ *slot_, *marked_ = NULL;
+    pindown_lease copy_;
+    size_t identity_, start_, size_, offset_;
     uint32_t id_;
+    int code_;
     /* The flags that rule a region out: it lacks a right, has one too many, or needs more than this hit. */
     const uint32_t asked_ = access_ | (access_ & 12u ? 1u : 0u), remote_ = asked_ & 14u;
     const size_t conflicts_ =
         (asked_ & 15u) | (~asked_ & 16u) | (remote_ ? (14u & ~remote_) << 4 : 0x100u) | 0x9E00u;
 
-    if (PINDOWN_HIT_UNLIKELY_(!cache_ || !out_ || access_ > 31u || cache_->version != PINDOWN_HIT_VERSION_))
-        return pindown_finish_pin(context_, address_, length_, access_, out_, NULL);
+    if (__builtin_expect(!out_, 0))
+        return pindown_finish_pin(context_, address_, length_, access_, NULL, NULL);
+    PINDOWN_HIT_UNLESS_(cache_ && access_ <= 31u && cache_->version == PINDOWN_HIT_VERSION_);
     /* Volatile, since a user-level thread may have moved to another thread since its last call. */
 #ifdef __x86_64__
-    __asm__ __volatile__("mov{q %%fs:0, %0| %0, qword ptr fs:0}" : "=r"(thread_));
+    __asm__ __volatile__("mov{q %%fs:0, %0| %0, qword ptr fs:0}" : "=r"(identity_));
 #else
-    __asm__ __volatile__("mrs %0, tpidr_el0" : "=r"(thread_));
+    __asm__ __volatile__("mrs %0, tpidr_el0" : "=r"(identity_));
 #endif
-    number_ = PINDOWN_HIT_LOAD_(cache_->directory[(uint32_t)thread_ * 0x9E3779B9u >> 20], RELAXED) - thread_ * 128;
+    thread_ = &cache_->directory[identity_ * UINT64_C(0x9E3779B97F4A7C15) >> 52];
+    for (; __builtin_expect(PINDOWN_HIT_LOAD_(thread_->identity, RELAXED) != identity_, 0); thread_++)
+        PINDOWN_HIT_UNLESS_(PINDOWN_HIT_LOAD_(thread_->identity, RELAXED));
+    ring_ = &cache_->rings[thread_->number];
     gate_ = cache_->gate;
-    if (PINDOWN_HIT_UNLIKELY_(
-            number_ >= cache_->reader_count ||
-            PINDOWN_HIT_LOAD_(gate_->reviewed, ACQUIRE) != PINDOWN_HIT_LOAD_(*cache_->canary, RELAXED) ||
-            PINDOWN_HIT_LOAD_(gate_->drained, ACQUIRE) != PINDOWN_HIT_LOAD_(*cache_->journal_head, RELAXED)))
-        return pindown_finish_pin(context_, address_, length_, access_, out_, NULL);
-    reader_ = &cache_->readers[number_];
-    hits_ = PINDOWN_HIT_LOAD_(reader_->hits, RELAXED);
-    slot_ = &reader_->slots[hits_ % 16];
-    if (PINDOWN_HIT_UNLIKELY_(PINDOWN_HIT_LOAD_(slot_->id, ACQUIRE) != 0xFFFFFFFFu))
-        return pindown_finish_pin(context_, address_, length_, access_, out_, NULL);
+    PINDOWN_HIT_UNLESS_(PINDOWN_HIT_LOAD_(gate_->reviewed, ACQUIRE) == PINDOWN_HIT_LOAD_(*cache_->canary, RELAXED));
+    PINDOWN_HIT_UNLESS_(PINDOWN_HIT_LOAD_(gate_->drained, ACQUIRE) == PINDOWN_HIT_LOAD_(*cache_->journal_head, RELAXED));
+    slot_ = &cache_->slots[ring_->cursor];
+    PINDOWN_HIT_UNLESS_(!PINDOWN_HIT_LOAD_(slot_->id, ACQUIRE));
 
-    id_ = PINDOWN_HIT_LOAD_(cache_->index[(size_t)address_ >> 12 & cache_->index_mask], ACQUIRE);
+    id_ = PINDOWN_HIT_LOAD_(cache_->index[(((size_t)address_ >> 12) + remote_ * 0x9E3779u) & cache_->index_mask], ACQUIRE);
     region_ = &cache_->regions[id_];
     PINDOWN_HIT_STORE_(slot_->id, id_, RELEASE);
     __atomic_signal_fence(__ATOMIC_SEQ_CST);
-    if (PINDOWN_HIT_UNLIKELY_(PINDOWN_HIT_LOAD_(region_->state, ACQUIRE) & conflicts_))
-        return pindown_finish_pin(context_, address_, length_, access_, out_, slot_);
+    marked_ = slot_;
+    PINDOWN_HIT_UNLESS_(!(PINDOWN_HIT_LOAD_(region_->state, ACQUIRE) & conflicts_));
     start_ = PINDOWN_HIT_LOAD_(region_->start, RELAXED);
     size_ = PINDOWN_HIT_LOAD_(region_->length, RELAXED);
     offset_ = (size_t)address_ - start_;
-    if (PINDOWN_HIT_UNLIKELY_(offset_ > size_ || length_ - 1 >= size_ - offset_))
-        return pindown_finish_pin(context_, address_, length_, access_, out_, slot_);
-    PINDOWN_HIT_STORE_(reader_->hits, hits_ + 1, RELAXED);
+    PINDOWN_HIT_UNLESS_(offset_ <= size_ && length_ - 1 < size_ - offset_);
+    ring_->cursor = slot_->next;
+    PINDOWN_HIT_STORE_(ring_->hits, ring_->hits + 1, RELAXED);
 
     out_->keys = region_->keys;
     out_->region_start = (void *)start_;
     out_->region_length = size_;
-    out_->internal[0] = cache_->id;
+    out_->internal[0] = cache_->id + PINDOWN_HIT_VERSION_;
     out_->internal[1] = (size_t)slot_;
     out_->internal[2] = (size_t)region_;
-    out_->internal[3] = PINDOWN_HIT_LOAD_(slot_->generation, RELAXED);
+    out_->internal[3] = slot_->generation;
     out_->internal[4] = 0;
     return 0;
+
+slowly_:
+    code_ = pindown_finish_pin(context_, address_, length_, access_, &copy_, marked_);
+    *out_ = copy_;
+    return code_;
 }
 
 PINDOWN_HIT_INLINE_ void pindown_unpin(pindown *context_, pindown_lease *lease_)
@@ -115,33 +127,38 @@ PINDOWN_HIT_INLINE_ void pindown_unpin(pindown *context_, pindown_lease *lease_)
     const struct pindown_layout_ *cache_ = (const struct pindown_layout_ *)(void *)context_;
     const struct pindown_region_ *region_;
     struct pindown_slot_ *slot_;
+    pindown_lease copy_;
     uint32_t generation_;
+    int is_freed_ = 0;
 
-    if (PINDOWN_HIT_UNLIKELY_(!cache_ || !lease_ || cache_->version != PINDOWN_HIT_VERSION_ ||
-                              lease_->internal[0] != cache_->id)) {
-        pindown_finish_unpin(context_, lease_, 0);
+    if (!lease_)
         return;
-    }
+    PINDOWN_HIT_UNLESS_(cache_ && lease_->internal[0] == cache_->id + PINDOWN_HIT_VERSION_);
     slot_ = (struct pindown_slot_ *)lease_->internal[1];
     region_ = (const struct pindown_region_ *)lease_->internal[2];
     generation_ = PINDOWN_HIT_LOAD_(slot_->generation, RELAXED);
     /* It differs after a release, and for a lease that is counted in its region. */
-    if (PINDOWN_HIT_UNLIKELY_(lease_->internal[3] != generation_)) {
-        pindown_finish_unpin(context_, lease_, 0);
-        return;
-    }
+    PINDOWN_HIT_UNLESS_(lease_->internal[3] == generation_);
     PINDOWN_HIT_STORE_(slot_->generation, generation_ + 1, RELAXED);
-    PINDOWN_HIT_STORE_(slot_->id, 0xFFFFFFFFu, RELEASE);
+    PINDOWN_HIT_STORE_(slot_->id, 0u, RELEASE);
     __atomic_signal_fence(__ATOMIC_SEQ_CST);
-    if (PINDOWN_HIT_UNLIKELY_(PINDOWN_HIT_LOAD_(region_->state, ACQUIRE) & 0x3000u))
-        pindown_finish_unpin(context_, lease_, 1);
-    else
-        lease_->internal[0] = 0;
+    is_freed_ = 1;
+    PINDOWN_HIT_UNLESS_(!(PINDOWN_HIT_LOAD_(region_->state, ACQUIRE) & 0x3000u));
+    lease_->internal[0] = 0;
+    return;
+
+slowly_:
+    /* In every version, the library reads only the private words, and changes only the first. */
+    copy_.internal[0] = lease_->internal[0], copy_.internal[1] = lease_->internal[1];
+    copy_.internal[2] = lease_->internal[2], copy_.internal[3] = lease_->internal[3];
+    copy_.internal[4] = lease_->internal[4];
+    pindown_finish_unpin(context_, &copy_, is_freed_);
+    lease_->internal[0] = copy_.internal[0];
 }
 
 #undef PINDOWN_HIT_LOAD_
 #undef PINDOWN_HIT_STORE_
-#undef PINDOWN_HIT_UNLIKELY_
+#undef PINDOWN_HIT_UNLESS_
 #undef PINDOWN_HIT_INLINE_
 
 #ifdef __cplusplus

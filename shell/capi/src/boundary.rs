@@ -60,10 +60,10 @@ impl From<Error> for Failure {
 impl From<CacheError> for Failure {
     #[cold]
     fn from(error: CacheError) -> Self {
-        if matches!(error, CacheError::Exhausted { .. }) {
-            failure(libc::EAGAIN, error)
-        } else {
-            Error::from(error).into()
+        match error {
+            CacheError::Exhausted { .. } => failure(libc::EAGAIN, error),
+            CacheError::NotCached => failure(libc::ENOENT, error),
+            _ => Error::from(error).into(),
         }
     }
 }

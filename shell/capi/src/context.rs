@@ -8,8 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use pindown::{CacheError, Context, Error, Lease, Settings, Switch, embed, unstable};
-use pindown_core::unstable::HitLayout;
+use pindown::{CacheError, Context, Error, Settings, Switch, embed, unstable};
 
 use crate::boundary::{
     self, Outcome, call, call_for, call_to_open, failure, given, quick_call, read_sized,
@@ -23,12 +22,12 @@ use crate::reserve;
 pub(crate) struct Handle {
     /// `pindown_hit.h` reads the first two fields, and the next two if it knows this version of them.
     version: u64,
-    /// Even, and no other handle's, although a later one may have the same address.
-    pub(crate) id: u64,
+    /// A multiple of 256, and no other handle's, although a later one may have the same address.
+    id: u64,
     directory: usize,
-    layout: HitLayout,
-    /// It borrows `context`, so it comes before that and is dropped first.
-    kept: Mutex<Kept>,
+    cache: [usize; 8],
+    /// They borrow `context`, so they come before that and are dropped first.
+    pools: Mutex<Pools>,
     pub(crate) context: Context,
     /// The setting, for rails that are added.
     fork_support: Switch,
@@ -39,22 +38,24 @@ pub(crate) struct Handle {
     is_closing: AtomicBool,
 }
 
-/// What C names by a number or a pointer.
-#[derive(Default)]
-pub(crate) struct Kept {
-    /// The leases that could not be turned into numbers.
-    pub(crate) leases: BTreeMap<u64, Lease<'static>>,
-    pub(crate) last_lease: u64,
-    pub(crate) pools: BTreeMap<String, Box<PoolHandle>>,
-}
+type Pools = BTreeMap<String, Box<PoolHandle>>;
+
+/// The version of the layout that `pindown_hit.h` is written for.
+const HIT_VERSION: u64 = 2;
 
 impl Handle {
-    pub(crate) fn kept(&self) -> Outcome<MutexGuard<'_, Kept>> {
+    /// The first private word of its leases.
+    #[inline]
+    pub(crate) fn stamp(&self) -> u64 {
+        self.id + HIT_VERSION
+    }
+
+    pub(crate) fn pools(&self) -> Outcome<MutexGuard<'_, Pools>> {
         // In a forked child, a thread that is gone may hold the lock.
         if self.context.is_inherited() {
             return Err(CacheError::Inherited.into());
         }
-        Ok(self.kept.lock().unwrap_or_else(PoisonError::into_inner))
+        Ok(self.pools.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }
 
@@ -75,18 +76,19 @@ impl Drop for Freed {
 
 fn opened(settings: &Settings, context: Result<Context, Error>) -> Outcome<*mut Handle> {
     /// Relaxed: it guards no memory.
-    static NEXT_ID: AtomicU64 = AtomicU64::new(2);
+    static NEXT_ID: AtomicU64 = AtomicU64::new(256);
     let context = context?;
-    let (layout, directory) = unstable::hit_layout(&context);
+    let layout = unstable::hit_layout(&context);
+    let (directory, cache) = layout.unwrap_or_default();
     Ok(Box::into_raw(Box::new(Handle {
-        version: HitLayout::VERSION.into(),
+        version: if layout.is_some() { HIT_VERSION } else { 0 },
         directory,
-        layout,
-        kept: Mutex::default(),
+        cache,
+        pools: Mutex::default(),
         context,
         fork_support: settings.fork_support,
         transfers: 0.into(),
-        id: NEXT_ID.fetch_add(2, Relaxed),
+        id: NEXT_ID.fetch_add(256, Relaxed),
         is_closing: false.into(),
     })))
 }
@@ -198,9 +200,9 @@ unsafe extern "C" fn pindown_close(context: *mut Handle) -> c_int {
         }
         handle.is_closing.store(true, Relaxed);
         // SAFETY: it came from `opened`, and nothing borrows it any more. Its bytes are freed last.
-        let (_bytes, Handle { kept, context, .. }) =
+        let (_bytes, Handle { pools, context, .. }) =
             (Freed(context.cast()), unsafe { context.read() });
-        drop(kept);
+        drop(pools);
         context.close().map_err(|error| failure(libc::EIO, error))
     })
 }

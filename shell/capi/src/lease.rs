@@ -45,17 +45,17 @@ impl Ticket {
         internal: [0; _],
     };
 
-    /// Turns a lease into a ticket.
-    ///
-    /// The private words are the owner's id and a raw lease, or that id + 1 and a kept one's number.
+    /// Turns a lease into a ticket, whose private words are the handle's stamp and a raw lease.
     #[inline(always)]
     fn new(handle: &Handle, lease: Lease<'_>) -> Outcome<Self> {
         let (keys, region) = (lease.keys().into(), lease.region());
-        let internal = match embed::into_raw(lease) {
-            Ok(RawLease([first, second, third])) => [handle.id, first, second, third, 0],
-            Err(lease) => [handle.id + 1, keep(handle, lease)?, 0, 0, 0],
-        };
-        let region_start = ptr::with_exposed_provenance_mut(region.start());
+        let RawLease([first, second, third]) = embed::into_raw(lease).map_err(|_| {
+            failure(libc::EAGAIN, "the context has its limit of leases; release some")
+        })?;
+        let (region_start, internal) = (
+            ptr::with_exposed_provenance_mut(region.start()),
+            [handle.stamp(), first, second, third, 0],
+        );
         Ok(Self { keys, region_start, region_length: region.len(), internal })
     }
 
@@ -64,24 +64,6 @@ impl Ticket {
         let [_, raw @ .., _] = self.internal;
         RawLease(raw)
     }
-}
-
-#[cold]
-fn keep(handle: &Handle, lease: Lease<'_>) -> Outcome<u64> {
-    reserve::require_a_little()?;
-    let mut kept = handle.kept()?;
-    kept.last_lease += 1;
-    let number = kept.last_lease;
-    // SAFETY: the handle does not move, and is not closed while it keeps a lease.
-    kept.leases.insert(number, unsafe { mem::transmute::<Lease<'_>, Lease<'static>>(lease) });
-    Ok(number)
-}
-
-#[cold]
-fn release_kept(handle: &Handle, number: u64) -> bool {
-    // It is dropped once the lock is free, since that may call the registrar.
-    let lease = handle.kept().ok().and_then(|mut kept| kept.leases.remove(&number));
-    lease.is_some()
 }
 
 type Out<'o> = Option<&'o mut MaybeUninit<Ticket>>;
@@ -98,9 +80,7 @@ fn pinning<'c>(
         match pin(&handle.context, rights(access)?)? {
             RailKey::Leased(lease) => Ticket::new(handle, lease),
             RailKey::NotNeeded => Ok(Ticket::NONE),
-            RailKey::Unregistered => {
-                Err(failure(libc::ENOENT, "no region covers that buffer; pin it"))
-            }
+            RailKey::Unregistered => Err(CacheError::NotCached.into()),
         }
     })
 }
@@ -186,15 +166,16 @@ extern "C" fn pin_slowly(
 #[unsafe(no_mangle)]
 extern "C" fn pindown_unpin(context: Option<&Handle>, lease: Option<&mut Ticket>) {
     match (context, lease) {
-        (Some(handle), Some(lease)) if lease.internal[0] == handle.id => {
+        (Some(handle), Some(lease)) if lease.internal[0] == handle.stamp() => {
             // SAFETY: the words came from `Ticket::new`, for this context.
             match unsafe { embed::release_fast(lease.raw()) } {
                 Release::Done => lease.internal[0] = 0,
                 Release::Unfinished => finish_unpin(handle, lease),
-                Release::NotHeld => unpin_slowly(context, Some(lease)),
+                Release::NotHeld => log_mistake(context),
             }
         }
-        (_, lease) => unpin_slowly(context, lease),
+        (_, Some(lease)) if lease.internal[0] != 0 => log_mistake(context),
+        _ => {}
     }
 }
 
@@ -210,28 +191,21 @@ extern "C" fn finish_unpin(handle: &Handle, lease: &mut Ticket) {
     });
 }
 
-/// Releases a kept lease, or logs a mistake. It leaves the last error alone, since it often follows
-/// the failure that the caller will print.
+/// It leaves the last error alone, since an unpin often follows the failure that the caller will print.
 #[cold]
 #[inline(never)]
-extern "C" fn unpin_slowly(context: Option<&Handle>, lease: Option<&mut Ticket>) {
-    let Some(lease) = lease.filter(|lease| lease.internal[0] != 0) else { return };
-    let [owner, number, ..] = lease.internal;
-    call(|| {
-        match context {
-            Some(handle) if handle.context.is_inherited() => {}
-            Some(handle) if owner == handle.id + 1 && release_kept(handle, number) => {
-                lease.internal[0] = 0
-            }
-            _ => log::warn!(
+extern "C" fn log_mistake(context: Option<&Handle>) {
+    if context.is_none_or(|handle| !handle.context.is_inherited()) {
+        call(|| {
+            Ok(log::warn!(
                 "a lease has been released already, or is another context's; unpin each once"
-            ),
-        }
-        Ok(())
-    });
+            ))
+        });
+    }
 }
 
-/// Pins all of the buffers or none, with at most one system call for each 1,024 hits.
+/// Pins all of the buffers or none, with at most one system call for each 1,024 hits. Among each
+/// 1,024, those that miss, adjoin and have the same rights are registered together.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pindown_pin_batch(
     context: Option<&Handle>,
@@ -273,7 +247,7 @@ unsafe extern "C" fn pindown_pin_batch(
         match pin_in_parts(BATCH) {
             // Only the whole batch can tell whether its own leases are what is in the way.
             Err(failure) if failure.is(libc::EAGAIN) && count > BATCH => {
-                reserve::require(count.saturating_mul(size_of::<(Request, Lease<'_>)>()))?;
+                reserve::require(count.saturating_mul(2 * size_of::<(Request, Lease<'_>)>()))?;
                 pin_in_parts(count)
             }
             outcome => outcome,

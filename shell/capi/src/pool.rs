@@ -47,10 +47,8 @@ unsafe extern "C" fn pindown_get_pool(
         let (handle, hints) = (given(context, "the context")?, unsafe { text(hints) }?);
         reserve::require_a_little()?;
         let pool = PoolHandle(handle.context.pool(&hints.parse()?)?);
-        Ok(ptr::from_ref(
-            &**handle.kept()?.pools.entry(hints.into()).or_insert_with(|| pool.into()),
-        )
-        .cast_mut())
+        Ok(ptr::from_ref(&**handle.pools()?.entry(hints.into()).or_insert_with(|| pool.into()))
+            .cast_mut())
     })
 }
 

@@ -5,8 +5,8 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use pindown::Request;
 use pindown::embed::{self, Pinning};
+use pindown::{CacheError, Request};
 
 use crate::boundary::{failure, quick_call, quick_call_for, rights};
 use crate::context::{Handle, context_of};
@@ -53,8 +53,7 @@ extern "C" fn pindown_region_get(
         };
         let request = Request::new(address.expose_provenance(), length, rights(access)?);
         let region = embed::get_region(context_of(context)?, rail, request, pinning)?;
-        let embed::Region { id, keys, pages, .. } =
-            region.ok_or_else(|| failure(libc::ENOENT, "no region covers that buffer; pin it"))?;
+        let embed::Region { id, keys, pages, .. } = region.ok_or(CacheError::NotCached)?;
         let start = ptr::with_exposed_provenance_mut(pages.start());
         Ok(Region { keys: keys.into(), start, length: pages.len(), id })
     })

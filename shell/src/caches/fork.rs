@@ -5,7 +5,6 @@
 
 use pindown_core::Span;
 use pindown_core::journal::Event;
-use pindown_core::unstable::{collect_invalidated, try_apply};
 use pindown_hal::{hides_pages, host};
 
 use super::Cache;
@@ -15,8 +14,8 @@ const MAX_PAUSES: u32 = 10_000;
 
 /// Ends every region that is only cached. `is_lost` says that the fork invalidates them anyway.
 pub(super) fn prepare(cache: &Cache, is_lost: bool) {
-    let invalidate = |round| (host::pause(round), try_apply(cache, Event::Suspected(Span::ALL))).1;
+    let invalidate = |round| (host::pause(round), cache.try_apply(Event::Suspected(Span::ALL))).1;
     if (is_lost || hides_pages(cache.registrar())) && (0..MAX_PAUSES).any(invalidate) {
-        collect_invalidated(cache);
+        cache.collect_invalidated();
     }
 }

@@ -1,4 +1,4 @@
-//! Proof that a buffer stays registered.
+//! The way from every kind of pin to its lease.
 #![allow(unsafe_code, reason = "an owned lease borrows from the caches that it keeps open")]
 
 use std::mem::{ManuallyDrop, MaybeUninit};
@@ -6,8 +6,8 @@ use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 use std::{fmt, ptr};
 
-use pindown_core::cache::Reader;
 use pindown_core::cache::hit::{self, RawLease, Retry};
+use pindown_core::cache::{Pin, Reader};
 use pindown_core::{Access, Span};
 use pindown_hal::Keys;
 
@@ -57,10 +57,7 @@ impl User {
     /// Leases a region on the first rail: the fast half of a pin, and then the slow half.
     #[inline(always)]
     pub(crate) fn pin(&self, request: Request) -> Result<Lease<'_>, CacheError> {
-        match hit::pin_fast(self.first(), readers::current(), request) {
-            Ok(lease) => Ok(Lease::untracked(lease, self, request)),
-            Err(retry) => self.pin_slow(request, retry),
-        }
+        self.pin_fast(readers::current(), request).or_else(|retry| self.pin_slow(request, retry))
     }
 
     /// Under `check_leases` no reader has slots, so a lease that this gives need not be tracked.
@@ -70,7 +67,7 @@ impl User {
         reader: Reader,
         request: Request,
     ) -> Result<Lease<'_>, Retry<'_>> {
-        hit::pin_fast(self.first(), reader, request).map(|it| Lease::untracked(it, self, request))
+        hit::pin_fast(self.first(), reader, request).map(|it| self.wrap(it, request, false))
     }
 
     #[inline(always)]
@@ -89,31 +86,39 @@ impl User {
             retry: Retry<'_>,
         ) -> Result<(CoreLease<'c>, bool), CacheError> {
             let request = Request::new(address, len, access);
-            let lease = hit::pin_slow(caches.first(), readers::assigned(), request, retry)
-                .inspect_err(|error| caches.note_failure(error))?;
-            Ok((lease, caches.track(address, len)))
+            let lease = hit::pin_slow(caches.first(), readers::assigned(), request, retry);
+            Ok((caches.noted(lease)?, caches.track(address, len)))
         }
         let (inner, is_tracked) = slow(self, request.buffer(), request.access(), retry)?;
-        let mut lease = Lease::untracked(inner, self, request);
-        lease.is_tracked = is_tracked;
-        Ok(lease)
+        Ok(self.wrap(inner, request, is_tracked))
+    }
+
+    /// Does any other kind of `pin`, on any rail.
+    pub(crate) fn acquire(
+        &self,
+        rail: usize,
+        request: Request,
+        pin: Pin,
+    ) -> Result<Lease<'_>, CacheError> {
+        let lease = self
+            .cache_of(rail)
+            .and_then(|it| it.acquire(readers::assigned(), request, &pin, &mut None));
+        Ok(self.lease(self.noted(lease)?, request))
+    }
+
+    #[inline]
+    pub(crate) fn lease<'c>(&'c self, inner: CoreLease<'c>, request: Request) -> Lease<'c> {
+        self.wrap(inner, request, self.track(request.buffer().0, request.buffer().1))
+    }
+
+    #[inline(always)]
+    fn wrap<'c>(&'c self, inner: CoreLease<'c>, request: Request, is_tracked: bool) -> Lease<'c> {
+        let (address, len) = request.buffer();
+        Lease { inner: ManuallyDrop::new(inner), caches: self, address, len, is_tracked }
     }
 }
 
 impl<'c> Lease<'c> {
-    #[inline]
-    fn untracked(inner: CoreLease<'c>, caches: &'c User, request: Request) -> Self {
-        let (address, len) = request.buffer();
-        Self { inner: ManuallyDrop::new(inner), caches, address, len, is_tracked: false }
-    }
-
-    #[inline]
-    pub(crate) fn new(inner: CoreLease<'c>, caches: &'c User, request: Request) -> Self {
-        let mut lease = Self::untracked(inner, caches, request);
-        lease.is_tracked = caches.track(lease.address, lease.len);
-        lease
-    }
-
     #[inline]
     fn inner(&self) -> &CoreLease<'c> {
         &self.inner
@@ -121,14 +126,15 @@ impl<'c> Lease<'c> {
 
     #[inline(always)]
     pub(crate) fn into_raw(self, reader: Reader) -> Result<RawLease, Self> {
-        if self.is_tracked {
-            return Err(self);
-        }
         let mut this = ManuallyDrop::new(self);
         // SAFETY: `this` is never dropped, and its `inner` is not used again.
         let inner = unsafe { ManuallyDrop::take(&mut this.inner) };
-        hit::into_raw(reader, inner)
-            .map_err(|inner| Self { inner: ManuallyDrop::new(inner), ..*this })
+        let raw = hit::into_raw(reader, inner)
+            .map_err(|it| Self { inner: ManuallyDrop::new(it), ..*this })?;
+        if this.is_tracked {
+            this.caches.leased().inspect(|leased| leased.keep(raw, this.address, this.len));
+        }
+        Ok(raw)
     }
 
     /// Frees it from the borrow of its context, or of its block.
@@ -169,9 +175,7 @@ impl Drop for Lease<'_> {
 
 impl Drop for OwnedLease {
     fn drop(&mut self) {
-        if self.caches.leased.is_some() {
-            self.caches.untrack(self.address, self.len);
-        }
+        self.caches.untrack(self.address, self.len);
         // SAFETY: it is initialised, and not used again.
         unsafe { self.inner.assume_init_drop() };
     }

@@ -8,6 +8,8 @@ use crate::readers::MAX_READERS;
 use crate::settings::Settings;
 
 const DEFAULT_MAX_REGIONS: usize = 1 << 20;
+/// Only those that are used are resident.
+const MAX_SPARE_SLOTS: usize = 1 << 21;
 /// About what the metadata of one region takes.
 const REGION_BYTES: usize = 128;
 
@@ -42,6 +44,7 @@ pub(crate) fn config(
     config.widen_rights = settings.widen_rights;
     // With no slots there is no shortest hit, which could not track its lease.
     config.max_readers = if settings.check_leases { 0 } else { MAX_READERS };
+    config.spare_slots = (table_bytes / 64).clamp(1 << 14, MAX_SPARE_SLOTS);
     // Four times what can be pinned, since buffers are scattered. Only what is used is resident.
     let index_pages = (max_bytes / 4096 * 4).clamp(1 << 16, 1 << 24).next_power_of_two();
     config.index_pages = index_pages.min(1 << (table_bytes / 4).max(1 << 14).ilog2());

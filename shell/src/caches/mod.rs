@@ -21,15 +21,15 @@ use std::fmt::Debug;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 
-use pindown_core::cache::{self, Budget, Host};
-use pindown_core::unstable::{Explain, collect_invalidated, evict_for, pin_owned};
+use pindown_core::cache::{self, Budget, Host, Pin, Reader};
+use pindown_core::unstable::Explain;
 use pindown_hal::{BeforeFork, FutexLock, Process, Subscription, ZeroedPages, host};
 
 use crate::device_memory::Vendors;
 use crate::diagnostics::Fallbacks;
 use crate::monitor::Monitors;
 use crate::profile::{Profile, RailProfile};
-use crate::{Access, CacheError, Device, DeviceError, Keys, Limit, PageSize, Span};
+use crate::{Access, CacheError, Device, DeviceError, Keys, Limit, PageSize, Request, Span};
 use leased::LeasedRanges;
 
 pub(crate) type Cache = cache::Cache<'static, Device, FutexLock>;
@@ -92,6 +92,13 @@ impl Caches {
         unsafe { (*self.open.get()).caches.as_slice() }
     }
 
+    #[inline]
+    pub(crate) fn cache_of(&self, rail: usize) -> Result<&Cache, CacheError> {
+        let missing =
+            CacheError::Config("no rail with a device has that number; they count from 0");
+        self.all().get(rail).ok_or(missing)
+    }
+
     pub(crate) fn is_zero_based(&self, rail: usize) -> bool {
         self.zero_based.as_slice().get(rail) == Some(&true)
     }
@@ -104,10 +111,11 @@ impl Caches {
         access: Access,
         widens_rights: bool,
     ) -> Result<Option<Keys>, CacheError> {
-        self.all()
-            .get(rail)
-            .map(|it| Ok(pin_owned(it, span, access, widens_rights)?.key()))
-            .transpose()
+        let (request, pin) =
+            (Request::new(span.start(), span.len(), access), Pin::Owned { widens_rights });
+        let key =
+            |cache: &Cache| Ok(cache.acquire(Reader::SHARED, request, &pin, &mut None)?.key());
+        self.all().get(rail).map(key).transpose()
     }
 
     /// Does `work` with every cache, even after a failure, and returns the first failure.
@@ -118,30 +126,38 @@ impl Caches {
         self.all().iter().map(work).fold(Ok(()), Result::and)
     }
 
+    /// Every pin's outcome goes through here, so that each failure is counted.
+    #[inline(always)]
+    pub(crate) fn noted<T>(&self, outcome: Result<T, CacheError>) -> Result<T, CacheError> {
+        outcome.inspect_err(|error| self.note_failure(error))
+    }
+
     /// Counts a pin that has failed, and logs the first of each kind.
     #[cold]
     pub(crate) fn note_failure(&self, error: &CacheError) {
-        if let Some(profile) = self.profile.as_ref().filter(|_| !self.process.is_inherited()) {
+        let is_counted = *error != CacheError::NotCached && !self.process.is_inherited();
+        if let Some(profile) = self.profile.as_ref().filter(|_| is_counted) {
             profile.note_failure();
             self.fallbacks
                 .warn_once(Explain::remedy(error), format_args!("a pin has failed: {error}"));
         }
     }
 
+    /// The leases, if they are being checked. In a forked child, a thread that is gone may hold their lock.
+    #[inline]
+    pub(crate) fn leased(&self) -> Option<&LeasedRanges> {
+        self.leased.as_ref().filter(|_| !self.process.is_inherited())
+    }
+
     /// Notes a new lease, and returns whether leases are being checked.
     #[inline]
     pub(crate) fn track(&self, address: usize, len: usize) -> bool {
-        let leased = self.leased.as_ref().filter(|_| !self.process.is_inherited());
-        leased.inspect(|leased| leased.add(address, len)).is_some()
+        self.leased().inspect(|leased| leased.add(address, len)).is_some()
     }
 
-    #[cold]
-    #[inline(never)]
+    #[inline]
     pub(crate) fn untrack(&self, address: usize, len: usize) {
-        // In a forked child, a thread that is gone may hold the lock.
-        if let Some(leased) = self.leased.as_ref().filter(|_| !self.process.is_inherited()) {
-            leased.remove(address, len);
-        }
+        self.leased().inspect(|leased| leased.remove(address, len));
     }
 }
 
@@ -161,13 +177,13 @@ unsafe impl Host for Caches {
 
     fn before_registering(&self) {
         if let caches @ [_, _, ..] = self.all() {
-            caches.iter().for_each(collect_invalidated);
+            caches.iter().for_each(Cache::collect_invalidated);
         }
     }
 
     fn relieve(&self, limit: Limit) -> bool {
         let is_shared = !matches!(limit, Limit::Regions(_));
-        is_shared && self.all().iter().any(|cache| evict_for(cache, limit))
+        is_shared && self.all().iter().any(|cache| cache.evict_for(limit) == Ok(true))
             || self.owned.make_room(self)
     }
 

@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use pindown_core::cache::{Budget, Config, Environment};
 use pindown_core::rails::{Link, MAX_RAILS};
-use pindown_core::unstable::{set_around_release, set_inspector, set_observer};
 use pindown_hal::{
     BeforeFork, InChild, Process, Uncancellable, ZeroedPages, error, locked, may_cache,
 };
@@ -82,14 +81,9 @@ impl User {
         (environment.journal, environment.monitor) = (lent.process.journal(), &lent.monitors);
         (environment.host, environment.budget) = (lent, Some(&lent.budget));
         environment.device_memory = Some(&lent.vendors);
-        set_inspector(&mut environment, &lent.monitors);
-        set_around_release(&mut environment, |rest| {
-            let _uncancellable = Uncancellable::new();
-            rest();
-        });
-        lent.observers
-            .get(self.all().len())
-            .inspect(|&observer| set_observer(&mut environment, observer));
+        environment.classifier = Some(&lent.monitors);
+        environment.observer = lent.observers.get(self.all().len()).map(|it| it as _);
+        environment.around_release = |rest| (Uncancellable::new(), rest()).1;
 
         let fork_hazard = limits::fork_hazard(&device).filter(|_| !lent.needs_fork_protection);
         if let Some(reason) = &fork_hazard {

@@ -15,8 +15,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use log::Level;
+use pindown_core::cache::Pin;
 use pindown_core::rails::Network;
-use pindown_core::unstable::{Roughly, batch_error};
+use pindown_core::unstable::Roughly;
 use pindown_hal::{MemoryLimits, error, with_ample_stack};
 
 use crate::caches::{self, AppendOnly, Cache, User};
@@ -216,18 +217,32 @@ impl Context {
     }
 
     /// Pins every one of `requests` or none, with at most one system call for all the hits.
+    ///
+    /// Buffers that miss, adjoin and have the same rights are registered together, in whatever order they come.
     pub fn pin_batch(&self, requests: &[Request]) -> Result<Vec<Lease<'_>>, CacheError> {
-        let mut leases = Vec::with_capacity(requests.len());
-        let cache = self.caches.first();
-        let outcome = cache.pin_batch(readers::assigned(), requests, |request, lease| {
-            leases.push(Lease::new(lease, &self.caches, request));
+        let (cache, reader, mut caught_up) = (self.caches.first(), readers::assigned(), None);
+        let look_up = |&it| cache.acquire(reader, it, &Pin::Lookup, &mut caught_up).ok();
+        let mut leases: Vec<_> = requests.iter().map(look_up).collect();
+        let mut places: Vec<_> = (0..leases.len()).filter(|&it| leases[it].is_none()).collect();
+        places.sort_unstable_by_key(|&it| (requests[it].access().bits(), requests[it].buffer()));
+        let missing: Vec<_> = places.iter().map(|&it| requests[it]).collect();
+        let mut places = places.into_iter();
+        let outcome = cache.pin_batch(reader, &missing, |_, lease| {
+            places.next().map(|place| leases[place].insert(lease));
         });
-        let Err(error) = outcome else { return Ok(leases) };
-        let identity =
-            |it: &Lease<'_>| (it.region().start(), it.region().len(), it.access().bits());
-        leases.sort_unstable_by_key(identity);
-        leases.dedup_by_key(|it| identity(it));
-        Err(batch_error(cache, error, leases.iter().map(Lease::region)))
+        self.caches.noted(outcome.map_err(|error| {
+            let held = leases.iter().flatten().map(|it| (it.region(), it.access().bits()));
+            let mut held: Vec<_> = held.collect();
+            held.sort_unstable_by_key(|&(region, access)| (region.start(), region.len(), access));
+            held.dedup();
+            cache.batch_error(error, held.into_iter().map(|(region, _)| region))
+        }))?;
+        Ok(leases
+            .into_iter()
+            .flatten()
+            .zip(requests)
+            .map(|(it, &request)| self.caches.lease(it, request))
+            .collect())
     }
 
     /// Leases a region that covers the buffer, if there is one. It never registers.
@@ -237,8 +252,7 @@ impl Context {
         len: usize,
         access: Access,
     ) -> Result<Option<Lease<'_>>, CacheError> {
-        let lease = self.caches.first().lookup(readers::assigned(), address.addr(), len, access)?;
-        Ok(lease.map(|lease| Lease::new(lease, &self.caches, request(address, len, access))))
+        CacheError::if_cached(self.caches.acquire(0, request(address, len, access), Pin::Lookup))
     }
 
     /// Registers the buffer for this lease alone, past the cache but within its limits.
@@ -249,8 +263,7 @@ impl Context {
         len: usize,
         access: Access,
     ) -> Result<Lease<'_>, CacheError> {
-        let lease = self.caches.first().pin_uncached(address.expose_provenance(), len, access)?;
-        Ok(Lease::new(lease, &self.caches, request(address, len, access)))
+        self.caches.acquire(0, request(address, len, access), Pin::Uncached)
     }
 
     /// Leases a region that outlasts its leases and is never evicted.
@@ -264,8 +277,7 @@ impl Context {
         len: usize,
         access: Access,
     ) -> Result<Lease<'_>, CacheError> {
-        let lease = self.caches.first().pin_persistent(address.expose_provenance(), len, access)?;
-        Ok(Lease::new(lease, &self.caches, request(address, len, access)))
+        self.caches.acquire(0, request(address, len, access), Pin::Persistent)
     }
 
     /// Registers `len` bytes at `offset` in a dma-buf with one rail, for this lease alone.
@@ -282,8 +294,7 @@ impl Context {
         access: Access,
     ) -> Result<Lease<'_>, CacheError> {
         let dmabuf = DmaBuf::new(dmabuf.as_raw_fd(), offset);
-        let lease = self.cache_of(rail)?.pin_dmabuf(dmabuf, address, len, access)?;
-        Ok(Lease::new(lease, &self.caches, Request::new(address, len, access)))
+        self.caches.acquire(rail, Request::new(address, len, access), Pin::DmaBuf(dmabuf))
     }
 
     /// Reports that these bytes are about to be released, so that no region touching them is used
@@ -319,14 +330,7 @@ impl Context {
 
     /// Deregisters one cached region of `rail` that has no lease, and returns whether there was one.
     pub fn evict(&self, rail: usize) -> Result<bool, CacheError> {
-        self.cache_of(rail)?.evict()
-    }
-
-    #[inline]
-    pub(crate) fn cache_of(&self, rail: usize) -> Result<&Cache, CacheError> {
-        let missing =
-            CacheError::Config("no rail with a device has that number; they count from 0");
-        self.caches.all().get(rail).ok_or(missing)
+        self.caches.cache_of(rail)?.evict()
     }
 
     /// The counters, the monitor and the fallbacks.

@@ -4,7 +4,6 @@ use std::cell::Cell;
 
 use pindown_core::cache::Reader;
 use pindown_core::rails::{self, Link, Network, Policy, Rails};
-use pindown_core::unstable::try_plan;
 use pindown_hal::{FutexLock, MemoryLimits, error, locked, with_ample_stack};
 
 use super::{Context, backend, request};
@@ -136,7 +135,7 @@ impl Context {
     fn try_plan(&self, turn: usize, request: Request) -> Option<Plan<'_>> {
         self.caches.leased.is_none().then_some(())?;
         Some(Plan {
-            inner: try_plan(&self.rails(), readers::current(), turn, request)?,
+            inner: self.rails().try_plan(readers::current(), turn, request)?,
             _tracked: Tracked::NONE,
         })
     }
@@ -158,13 +157,15 @@ impl Context {
 
     #[inline(never)]
     fn route_slowly(&self, turn: usize, request: Request) -> Result<Route<'_>, CacheError> {
-        let route = self.rails().route(readers::assigned(), turn, request)?;
+        let route = self.caches.noted(self.rails().route(readers::assigned(), turn, request))?;
         let _tracked = Tracked::new(&self.caches, request);
         Ok(match route {
             rails::Route::Direct(inner) => Route::Direct(Plan { inner, _tracked }),
-            rails::Route::Pipelined(inner) => {
-                Route::Pipelined(Pipeline { inner: inner.into(), _tracked })
-            }
+            rails::Route::Pipelined(inner) => Route::Pipelined(Pipeline {
+                inner: inner.into(),
+                caches: Some(&self.caches),
+                _tracked,
+            }),
         })
     }
 
@@ -180,7 +181,8 @@ impl Context {
         if let Some(plan) = self.try_plan(turn, request) {
             return Ok(Choice::Rails(plan));
         }
-        let choice = self.rails().choose_rails(readers::assigned(), turn, request)?;
+        let choice =
+            self.caches.noted(self.rails().choose_rails(readers::assigned(), turn, request))?;
         Ok(choice.map(|inner| Plan { inner, _tracked: Tracked::new(&self.caches, request) }))
     }
 
@@ -192,8 +194,12 @@ impl Context {
         access: Access,
     ) -> Result<Pipeline<'_>, CacheError> {
         let request = request(address, len, access);
-        let inner = self.rails().pipeline(turn(), request)?.into();
-        Ok(Pipeline { inner, _tracked: Tracked::new(&self.caches, request) })
+        let inner = self.caches.noted(self.rails().pipeline(turn(), request))?.into();
+        Ok(Pipeline {
+            inner,
+            caches: Some(&self.caches),
+            _tracked: Tracked::new(&self.caches, request),
+        })
     }
 
     fn on_rail<'c>(
@@ -207,8 +213,8 @@ impl Context {
         rail: usize,
         request: Request,
     ) -> Result<RailKey<Lease<'c>>, CacheError> {
-        let key = pin(&self.rails(), readers::assigned(), rail, request)?;
-        Ok(key.map(|lease| Lease::new(lease, &self.caches, request)))
+        let key = self.caches.noted(pin(&self.rails(), readers::assigned(), rail, request))?;
+        Ok(key.map(|lease| self.caches.lease(lease, request)))
     }
 
     /// A key on one rail, registered now if need be, whatever `leave_pinned` says.

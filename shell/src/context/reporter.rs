@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use pindown_core::unstable::try_has_regions;
 use pindown_hal::{host, launcher};
 
 use crate::caches::{Cache, User};
@@ -28,7 +27,7 @@ impl Reporter {
 
     /// Whether no lock is held that a report needs.
     pub(super) fn is_free(&self) -> bool {
-        self.caches.all().iter().all(|cache| try_has_regions(cache, Span::ALL).is_some())
+        self.caches.all().iter().all(|cache| cache.try_has_regions(Span::ALL).is_some())
             && self.caches.profile.as_ref().is_none_or(|profile| profile.is_free())
     }
 

@@ -10,7 +10,6 @@ use pindown_core::cache::Unwatched;
 use pindown_core::unstable::System;
 use pindown_hal::{Userfaultfd, host};
 
-use super::headroom;
 use super::sources::{Scope, Sources};
 
 /// glibc reserves this much for a thread's heap. A larger reservation is taken to be unrelated.
@@ -41,7 +40,7 @@ pub(super) fn watch(
     (pages, scope): (Span, Scope),
     is_known: bool,
 ) -> Result<(), Unwatched> {
-    if !headroom::allows_watch(&sources.mappings, &sources.fallbacks) {
+    if !sources.headroom.allows_watch(&sources.fallbacks) {
         return Err(Unwatched::Refused);
     }
     let attempt = || {

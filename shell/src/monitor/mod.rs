@@ -24,7 +24,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use pindown_core::cache::{Monitor as Watcher, Notice, Unwatched};
-use pindown_core::unstable::{Inspector, Terms};
+use pindown_core::unstable::{Classifier, Terms};
 use pindown_core::{Span, Switch};
 use pindown_hal::{Error, Tracker, error};
 
@@ -128,8 +128,12 @@ impl Monitors {
     }
 }
 
-impl Inspector for Monitors {
+impl Classifier for Monitors {
     fn watch(&self, pages: Span, is_persistent: bool) -> Result<Terms, Unwatched> {
+        let sources = self.sources.as_ref().filter(|_| self.own.0.is_empty());
+        if let Some(run) = sources.and_then(|sources| sources.vouched_run(pages)) {
+            return Ok(Terms::Within(run));
+        }
         let passed_on = match self.own.watch(pages) {
             Err(why @ (Unwatched::NoMonitor | Unwatched::Refused)) => why,
             answer => return answer.map(Terms::Notice),
@@ -152,7 +156,7 @@ impl Inspector for Monitors {
 }
 
 impl Watcher for Monitors {
-    /// The caches ask the inspector instead.
+    /// The caches ask the classifier instead.
     fn watch(&self, _: Span) -> Result<Notice, Unwatched> {
         Err(Unwatched::Refused)
     }

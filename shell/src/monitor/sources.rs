@@ -14,6 +14,7 @@ use pindown_hal::{
 };
 
 use super::choice::Choice;
+use super::headroom::Headroom;
 use super::kernel::inexactness;
 use crate::diagnostics::Fallbacks;
 use crate::settings::{Monitor, Settings};
@@ -44,6 +45,7 @@ pub(super) struct Sources {
     /// Only hooks give a notice once that is done.
     pub(super) needs_hooks: bool,
     pub(super) mappings: Mappings,
+    pub(super) headroom: Headroom,
     pub(super) tracker: &'static Tracker,
     pub(super) process: &'static Process,
     pub(super) fallbacks: Arc<Fallbacks>,
@@ -70,9 +72,9 @@ impl Sources {
                 "not caching: a page_size above the system's needs hooks, or monitor=manual"
             ));
         }
+        let headroom = Headroom::default();
         if userfaultfd.is_some() {
-            // Now, so that the first miss need not count the mappings.
-            super::headroom::allows_watch(&mappings, fallbacks);
+            headroom.count(fallbacks);
         }
         Ok(Some(Self {
             hooks,
@@ -80,6 +82,7 @@ impl Sources {
             is_layered,
             needs_hooks,
             mappings,
+            headroom,
             tracker: Tracker::current()?,
             process: Process::current()?,
             fallbacks: Arc::clone(fallbacks),
@@ -165,6 +168,16 @@ impl Sources {
                 "not using hooks: {reason}", "the monitor is now {kind}"
             ));
         });
+    }
+
+    /// The range round `pages` in which a miss needs nothing done, since the hooks saw it being mapped as
+    /// ordinary memory, and under `layered` the kernel watches it already.
+    pub(super) fn vouched_run(&self, pages: Span) -> Option<Span> {
+        let userfaultfd = self.has_hooks().then(|| self.userfaultfd())?;
+        userfaultfd.is_none_or(|it| self.is_layered && !it.has_failed()).then_some(())?;
+        let mut record = self.tracker.record().filter(|it| !it.is_bypassed())?;
+        record.note_miss(pages);
+        record.ordinary_run(pages, userfaultfd.is_some())
     }
 
     /// What the record says of `pages`, which have missed.

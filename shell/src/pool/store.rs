@@ -10,7 +10,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use pindown_core::heap::{self, Heap, Strategy};
-use pindown_core::unstable::{Concurrent, Freed, Keeping, Resized};
+use pindown_core::unstable::{Concurrent, Freed, Resized};
 use pindown_core::{OutOfMemory, Source, Span};
 use pindown_hal::{
     Anonymous, FutexLock, InChild, MemoryLimits, Process, Uncancellable, WithStorage, error,
@@ -78,9 +78,10 @@ impl Store {
         let bytes = BlockHeap::storage_bytes(MAX_READERS);
         let heap = Heap::new(strategy, Handover::default(), Anonymous, 0);
         let class_bytes = (max_bytes / 128).min(4 << 20);
-        let keeping = Keeping { readers: MAX_READERS, class_bytes };
-        let make =
-            |storage| Ok(BlockHeap::new(heap, keeping, storage).ok_or(OutOfMemory { bytes })?);
+        let make = |storage| {
+            Ok(BlockHeap::new(heap, MAX_READERS, class_bytes, storage)
+                .ok_or(OutOfMemory { bytes })?)
+        };
         // A child finds every stack closed, and so comes to the check for being inherited.
         // SAFETY: the heap keeps its storage to itself.
         let heap = unsafe { WithStorage::new(bytes, InChild::Wiped, make) }?;

@@ -12,7 +12,6 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use pindown_core::shared::{self, PoolSize, SizePolicy};
-use pindown_core::unstable::{attach_lazily, lazy_storage_bytes, try_allocate, try_free};
 use pindown_hal::{
     Anonymous, InChild, Location, Segment, Uncancellable, WithStorage, error, host, launcher,
     locked, with_ample_stack,
@@ -136,11 +135,12 @@ impl SharedPool {
     }
 
     fn join(segment: Segment, fallbacks: Fallbacks) -> Result<Self, Error> {
-        let attach = |storage| Ok(attach_lazily(segment, MAX_READERS, storage, &Anonymous)?);
+        let attach = |storage| Ok(Heap::attach_lazily(segment, MAX_READERS, storage, &Anonymous)?);
         // A child finds no hints, and so comes to the check for being inherited.
         // SAFETY: the heap keeps its storage to itself.
-        let heap =
-            unsafe { WithStorage::new(lazy_storage_bytes(MAX_READERS), InChild::Wiped, attach) }?;
+        let heap = unsafe {
+            WithStorage::new(Heap::lazy_storage_bytes(MAX_READERS), InChild::Wiped, attach)
+        }?;
         heap.attachment().accept();
         let heap = ManuallyDrop::new(heap);
         let (handles, registrations) = (1.into(), Mutex::default());
@@ -169,7 +169,7 @@ impl SharedPool {
     /// That is a power of two: up to 2 MiB, or a 64th of a pool below 128 MiB.
     #[inline(always)]
     pub fn allocate_aligned(&self, size: usize, align: usize) -> Result<u64, Error> {
-        match try_allocate(&self.0.heap, readers::current(), size, align) {
+        match self.0.heap.try_allocate(readers::current(), size, align) {
             Some(offset) => Ok(offset),
             None => self.allocate_slowly(size, align),
         }
@@ -188,7 +188,7 @@ impl SharedPool {
     /// that no process has freed it.
     #[inline(always)]
     pub fn free(&self, offset: u64) -> Result<(), Error> {
-        if try_free(&self.0.heap, readers::current(), offset) {
+        if self.0.heap.try_free(readers::current(), offset) {
             Ok(())
         } else {
             self.free_slowly(offset)

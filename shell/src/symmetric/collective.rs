@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pindown_core::cache::Reader;
 use pindown_core::heap::{self, Heap, Strategy};
-use pindown_core::unstable::{Concurrent, Keeping, Resized, relocate};
+use pindown_core::unstable::{Concurrent, Resized, relocate};
 use pindown_core::{OutOfMemory, Source, Span, SpinLock};
 use pindown_hal::{Anonymous, InChild, WithStorage, error};
 
@@ -83,9 +83,8 @@ impl LocalHeap {
         let mut heap = Heap::new(strategy, Whole(memory), Private(Arc::clone(&was_refused)), 0);
         heap.grow(memory.len(), align)?;
         let bytes = BlockHeap::storage_bytes(1);
-        let keeping = Keeping { readers: 1, class_bytes: memory.len() / 256 };
         let make = |storage| {
-            let heap = BlockHeap::new(heap, keeping, storage);
+            let heap = BlockHeap::new(heap, 1, memory.len() / 256, storage);
             Ok(heap.ok_or(OutOfMemory { bytes })?)
         };
         // SAFETY: the heap keeps its storage to itself.

@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use pindown_core::cache::{Cache, Config, Environment, Reader};
 use pindown_core::journal::{Entry, Event, Journal};
-use pindown_core::unstable::{AddressSpace, Kind, Record, System, try_apply, try_has_regions};
+use pindown_core::unstable::{AddressSpace, Kind, Record, System};
 use pindown_core::{Access, PageSize, Span, SpinLock, Storage};
 
 use crate::Script;
@@ -63,11 +63,11 @@ impl System for Machine<'_, '_> {
     }
 
     fn report(&self, event: Event) {
-        assert!(try_apply(self.cache, event));
+        assert!(self.cache.try_apply(event));
     }
 
     fn has_regions(&self, span: Span) -> bool {
-        try_has_regions(self.cache, span).unwrap()
+        self.cache.try_has_regions(span).unwrap()
     }
 }
 

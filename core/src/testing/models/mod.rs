@@ -20,10 +20,7 @@ use loom::cell::UnsafeCell;
 use loom::thread;
 
 use crate::cache::{Cache, Config, Environment, Host, Lease, Reader, hit};
-use crate::heap::{
-    Heap, Strategy,
-    concurrent::{Concurrent, Keeping},
-};
+use crate::heap::{Heap, Strategy, concurrent::Concurrent};
 use crate::sync::{Acquire, AtomicBool, AtomicUsize, Relaxed, Release, SeqCst, fence, shadow};
 use crate::{Access, Arena, DeviceError, Lock, PageSize, Registrar, Span, Storage};
 
@@ -234,8 +231,7 @@ fn a_free_from_another_thread_against_taking_its_stack() {
         let mut heap = Heap::new(Strategy::Tlsf, data, metadata, 0);
         heap.grow(PAGE, 1).unwrap();
         let storage = Storage::new(bytes(Carver::storage_bytes(1)));
-        let keeping = Keeping { readers: 1, class_bytes: PAGE };
-        let heap = &*leaked(Carver::new(heap, keeping, storage).unwrap());
+        let heap = &*leaked(Carver::new(heap, 1, PAGE, storage).unwrap());
 
         // The first free opens the stacks, so that the second takes no lock.
         let blocks: Vec<_> =

@@ -11,7 +11,6 @@ use super::objects::{Object, with_loader_locked};
 use super::site::{Entrance, Site};
 pub(super) use super::survey::survey;
 use super::{patch, self_test};
-use crate::system::fork::HeldForks;
 use crate::{Tracker, host};
 
 /// Where the hooks go.
@@ -57,9 +56,9 @@ impl Libc {
     pub(super) fn hook(&self, patched: impl FnOnce()) -> Result<(), String> {
         // A hook cannot find this out for itself.
         host::mprotect_moves_pinned_pages();
-        // Another copy of pindown may be patching too, and code that is half done makes no sense.
+        // Another thread or copy of pindown may be patching too, and code that is half done makes no sense.
         let after_the_other = |_| {
-            with_loader_locked(&HeldForks::new(), || ());
+            with_loader_locked(|| ());
             self.try_patch()
         };
         while !self.try_patch().or_else(after_the_other)? {}

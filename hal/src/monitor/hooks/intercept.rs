@@ -73,10 +73,12 @@ impl Intercepted<'_> {
     }
 
     fn map(&self, address: usize, len: usize, rights: usize, flags: usize) -> isize {
-        loader::note_mapping();
         let sort = flags as i32 & (libc::MAP_TYPE | libc::MAP_ANONYMOUS | libc::MAP_HUGETLB);
         let kind =
             Kind::of(sort == libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, has(rights, ACCESSIBLE));
+        if kind != Kind::Ordinary {
+            loader::note_mapping();
+        }
         let replaces = has(flags, libc::MAP_FIXED) && !has(flags, libc::MAP_FIXED_NOREPLACE);
         let named = pages(address, len).filter(|_| address != 0);
         let map = || self.map_over(named.filter(|_| replaces), len, kind);

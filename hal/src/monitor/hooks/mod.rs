@@ -90,13 +90,10 @@ impl Hooks {
         let unavailable = |reason| {
             error!(Unavailable, "cannot use libc hooks: {reason}", "use monitor=userfaultfd")
         };
-        // Before the lock: this takes the loader's, under which a constructor may be opening a context.
-        let libc = INSTALLED.get().is_none().then(Libc::locate);
-        let (tracker, mut has_surveyed) =
-            (Tracker::current()?, locked(HAS_SURVEYED.get_or_default()?));
-        if let Some(libc) = libc.filter(|_| INSTALLED.get().is_none()) {
-            // Not `get_or_init`, whose lock a forked child could inherit while it is held.
-            let _ = INSTALLED.set(libc.and_then(|libc| Self::new(libc, tracker)));
+        let tracker = Tracker::current()?;
+        if INSTALLED.get().is_none() {
+            // Under no lock, since this takes the loader's. Threads that race each get to the same result.
+            let _ = INSTALLED.set(Libc::locate().and_then(|libc| Self::new(libc, tracker)));
         }
         let hooks = match INSTALLED.get() {
             Some(Ok(hooks)) => hooks,
@@ -106,6 +103,7 @@ impl Hooks {
         if let Health::Lost(reason) = hooks.health() {
             return Err(unavailable(reason));
         }
+        let mut has_surveyed = locked(HAS_SURVEYED.get_or_default()?);
         if !*has_surveyed {
             install::survey(tracker, hooks.sees_malloc, hooks.sees_malloc).map_err(|cause| {
                 Error::system("read the list of mappings", cause, "mount /proc")

@@ -4,8 +4,7 @@ use std::{ptr, slice};
 
 use pindown_core::Span;
 
-use crate::system::fork::HeldForks;
-use crate::system::loader::for_each;
+use crate::system::loader::for_each_after_forks;
 
 /// The start of `.eh_frame_hdr` as every linker writes it: version 1, a 32-bit pointer, a 32-bit
 /// count, and pairs of 32-bit offsets from the header, sorted by the first.
@@ -23,7 +22,7 @@ impl Object {
     /// The one whose code holds `address`, if it has such a table.
     pub(super) fn holding(address: usize) -> Option<Self> {
         let mut found = None;
-        for_each(&HeldForks::new(), |object| {
+        for_each_after_forks(|object| {
             let holds = |&(span, flags): &(Span, u32)| {
                 flags & libc::PF_X != 0 && (span.start()..span.end()).contains(&address)
             };
@@ -55,9 +54,9 @@ impl Object {
 
 /// Runs `work` under the loader's lock, which is the one lock that all copies of pindown share
 /// before any has hooks.
-pub(super) fn with_loader_locked<T>(forks: &HeldForks, work: impl FnOnce() -> T) -> Option<T> {
+pub(super) fn with_loader_locked<T>(work: impl FnOnce() -> T) -> Option<T> {
     let (mut work, mut outcome) = (Some(work), None);
-    for_each(forks, |_| {
+    for_each_after_forks(|_| {
         outcome = work.take().map(|work| work());
         true
     });

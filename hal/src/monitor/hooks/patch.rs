@@ -39,6 +39,7 @@ pub(super) unsafe fn divert(chain: &'static Chain, lists: &[Vec<Site>]) -> io::R
     // A child must inherit all of this or none. The forking thread may hold the allocator's lock
     // while it waits, so nothing is allocated or freed until forks go on.
     let apply = || {
+        let _forks = HeldForks::new();
         let is_unchanged =
             |site: &Site| (site.address..).zip(&site.bytes).all(|(at, &it)| byte_at(at) == it);
         if !lists.iter().flatten().all(is_unchanged) {
@@ -48,7 +49,7 @@ pub(super) unsafe fn divert(chain: &'static Chain, lists: &[Vec<Site>]) -> io::R
         // SAFETY: the caller's promise.
         patches.drain(..).try_for_each(|patch| unsafe { patch.apply() }).map(|()| true)
     };
-    with_loader_locked(&HeldForks::new(), apply).unwrap_or(Err(io::ErrorKind::NotFound.into()))
+    with_loader_locked(apply).unwrap_or(Err(io::ErrorKind::NotFound.into()))
 }
 
 impl<'s> Patch<'s> {

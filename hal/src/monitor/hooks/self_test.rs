@@ -2,7 +2,7 @@
 
 use std::ffi::c_long;
 use std::ptr;
-use std::sync::atomic::AtomicI64;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use pindown_core::Span;
@@ -10,17 +10,16 @@ use pindown_core::Span;
 use crate::Tracker;
 use crate::system::raw::Call;
 
-/// The system call that the test is waiting to see. Relaxed: the test's own thread will do.
-static AWAITED: AtomicI64 = AtomicI64::new(NOTHING);
-const NOTHING: c_long = -1;
+/// How often the hooks have seen a test make each system call. Relaxed: the test's own thread will do.
+static SEEN: [AtomicU32; 256] = [const { AtomicU32::new(0) }; _];
 /// No mapping is this high, so every call fails and changes nothing.
 const NOWHERE: usize = usize::MAX << 16;
 
 #[inline]
 pub(super) fn observe(number: c_long, call: &Call) {
     // The address tells the test's calls from those of other threads.
-    if AWAITED.load(Relaxed) == number && call.arguments.contains(&NOWHERE) {
-        AWAITED.store(NOTHING, Relaxed);
+    if call.arguments.contains(&NOWHERE) {
+        SEEN.get(number as usize).map(|seen| seen.fetch_add(1, Relaxed));
     }
 }
 
@@ -44,12 +43,10 @@ pub(super) fn run() -> Result<(), &'static str> {
         ]
     };
     calls.into_iter().try_for_each(|(name, system_call, call)| {
-        AWAITED.store(system_call, Relaxed);
+        let seen = || SEEN.get(system_call as usize).map(|seen| seen.load(Relaxed));
+        let before = seen();
         call();
-        match AWAITED.swap(NOTHING, Relaxed) {
-            NOTHING => Ok(()),
-            _ => Err(name),
-        }
+        if seen() == before { Err(name) } else { Ok(()) }
     })
 }
 

@@ -1,9 +1,11 @@
 //! What the kernel has mapped where.
 
+mod census;
 mod list;
 mod query;
 mod search;
 
+pub use census::Census;
 pub(crate) use list::List;
 
 use std::fs::{self, File};

@@ -1,0 +1,350 @@
+//! The one way to a lease besides the fast hit: the index, then the tree, and then the registrar.
+#![allow(unsafe_code, reason = "confirms leases taken under the lock")]
+
+use super::metadata::{Authority, CacheMetadata, Phase};
+use super::region::{ASKS, CLOSED, LAGGING, ONE_LEASE, conflicts_with};
+use super::register::Miss;
+use super::retire::MAX_PAUSES;
+use super::{Cache, Error, Lease, Limit, Reader, hit};
+use crate::{Access, DmaBuf, Lock, Registrar, Span};
+
+/// How many pages get their hint when a request finds its region in the tree.
+const HINTED_PAGES: usize = 512;
+const CATCH_UP_ATTEMPTS: usize = 100;
+
+/// One buffer of a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request {
+    pub(super) address: usize,
+    pub(super) len: usize,
+    pub(super) access: Access,
+}
+
+impl Request {
+    /// The `len` bytes at `address`, with `access`.
+    pub const fn new(address: usize, len: usize, access: Access) -> Self {
+        Self { address, len, access }
+    }
+
+    /// Where the buffer starts, and its length.
+    pub const fn buffer(&self) -> (usize, usize) {
+        (self.address, self.len)
+    }
+
+    /// The rights that it asks for.
+    pub const fn access(&self) -> Access {
+        self.access
+    }
+}
+
+/// The kind of a pin: which regions may serve it, and what becomes of one that it registers.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pin {
+    /// As [`Cache::pin`].
+    Cached,
+    /// As `Cached`, but a new region stays even if `leave_pinned` is off.
+    Kept,
+    /// As `Cached`, but a new region covers all of these pages if it can.
+    Within(Span),
+    /// As [`Cache::lookup`]. It fails with [`Error::NotCached`].
+    Lookup,
+    /// As `Lookup`, with the smallest region that serves.
+    Tightest,
+    /// As [`Cache::pin_uncached`].
+    Uncached,
+    /// As [`Cache::pin_persistent`].
+    Persistent,
+    /// As [`Cache::pin_owned`].
+    Owned {
+        /// Whether the region serves requests for fewer rights too.
+        widens_rights: bool,
+    },
+    /// As [`Cache::pin_dmabuf`].
+    DmaBuf(DmaBuf),
+}
+
+impl Pin {
+    /// Whether a region that it registers is an ordinary one, which monitors and eviction end.
+    pub(super) fn is_cached(&self) -> bool {
+        matches!(self, Self::Cached | Self::Kept | Self::Within(_))
+    }
+}
+
+/// What [`Monitor::catch_up`](super::Monitor::catch_up) said, if this call has asked it yet.
+pub(crate) type CaughtUp = Option<bool>;
+
+impl<R: Registrar, L: Lock> Cache<'_, R, L> {
+    /// Leases a region that covers the `len` bytes at `address`, registering one if need be.
+    #[inline(always)]
+    pub fn pin(
+        &self,
+        reader: Reader,
+        address: usize,
+        len: usize,
+        access: Access,
+    ) -> Result<Lease<'_, R::Key>, Error> {
+        let request = Request { address, len, access };
+        hit::pin_fast(self, reader, request).or_else(|it| hit::pin_slow(self, reader, request, it))
+    }
+
+    /// Pins each of `requests` in turn, and has the monitor catch up only once for them all.
+    /// Every buffer must be in place before this call.
+    ///
+    /// Requests with the same rights that adjoin in ascending order are registered together.
+    pub fn pin_batch<'c>(
+        &'c self,
+        reader: Reader,
+        mut requests: &[Request],
+        mut each: impl FnMut(Request, Lease<'c, R::Key>),
+    ) -> Result<(), Error> {
+        let (mut caught_up, largest) = (None, self.largest_merge());
+        while let Some((&first, rest)) = requests.split_first() {
+            let mut all = self.pages(first)?;
+            let join = |&&next: &&Request| {
+                let pages = self.pages(next).ok().filter(|_| next.access == first.access);
+                let pages = pages.filter(|it| (all.start()..=all.end()).contains(&it.start()));
+                let joined = pages.map(|it| it.hull(all)).filter(|it| it.len() <= largest);
+                joined.map(|joined| all = joined).is_some()
+            };
+            let (run, later) = requests.split_at(1 + rest.iter().take_while(join).count());
+            // Only the first tries for them all, since one refusal would mostly be followed by more.
+            let mut pin = if run.len() > 1 { Pin::Within(all) } else { Pin::Cached };
+            for &request in run {
+                let pin = core::mem::replace(&mut pin, Pin::Cached);
+                each(request, self.acquire(reader, request, &pin, &mut caught_up)?);
+            }
+            requests = later;
+        }
+        Ok(())
+    }
+
+    /// Leases a region that covers the buffer, if there is one. It never registers.
+    pub fn lookup(
+        &self,
+        reader: Reader,
+        address: usize,
+        len: usize,
+        access: Access,
+    ) -> Result<Option<Lease<'_, R::Key>>, Error> {
+        Error::if_cached(self.acquire(
+            reader,
+            Request { address, len, access },
+            &Pin::Lookup,
+            &mut None,
+        ))
+    }
+
+    /// Registers the buffer for this lease alone, past the cache but within its limits.
+    #[doc(alias = "bypass")]
+    pub fn pin_uncached(
+        &self,
+        address: usize,
+        len: usize,
+        access: Access,
+    ) -> Result<Lease<'_, R::Key>, Error> {
+        self.acquire(Reader::SHARED, Request { address, len, access }, &Pin::Uncached, &mut None)
+    }
+
+    /// Leases a region that outlasts its leases, and is never evicted or merged.
+    ///
+    /// That holds whatever `leave_pinned` and the monitor say. The caller vouches for the pages,
+    /// and ends the region with `revoke`, `invalidate` or `flush` before it releases them.
+    pub fn pin_persistent(
+        &self,
+        address: usize,
+        len: usize,
+        access: Access,
+    ) -> Result<Lease<'_, R::Key>, Error> {
+        self.acquire(Reader::SHARED, Request { address, len, access }, &Pin::Persistent, &mut None)
+    }
+
+    /// Registers memory that the caller allocated and alone will release, as a pool does. Like a
+    /// persistent region, but only [`revoke_owned`](Self::revoke_owned) ends it, it is not watched,
+    /// and it also serves requests that ask for no remote right.
+    pub fn pin_owned(&self, span: Span, access: Access) -> Result<Lease<'_, R::Key>, Error> {
+        let request = Request::new(span.start(), span.len(), access);
+        self.acquire(Reader::SHARED, request, &Pin::Owned { widens_rights: false }, &mut None)
+    }
+
+    /// Registers `len` bytes of a dma-buf for this lease alone. Work requests name them as `address`.
+    ///
+    /// `address` and the buffer's offset have to lie equally far into a page.
+    #[doc(alias = "ibv_reg_dmabuf_mr")]
+    pub fn pin_dmabuf(
+        &self,
+        buffer: DmaBuf,
+        address: usize,
+        len: usize,
+        access: Access,
+    ) -> Result<Lease<'_, R::Key>, Error> {
+        self.acquire(
+            Reader::SHARED,
+            Request { address, len, access },
+            &Pin::DmaBuf(buffer),
+            &mut None,
+        )
+    }
+
+    /// Does any kind of `pin`. Calls on caches with one monitor can share `caught_up`.
+    #[doc(hidden)]
+    #[inline(never)]
+    pub fn acquire(
+        &self,
+        reader: Reader,
+        request: Request,
+        pin: &Pin,
+        caught_up: &mut Option<bool>,
+    ) -> Result<Lease<'_, R::Key>, Error> {
+        let takes_any = pin.is_cached() || matches!(pin, Pin::Lookup);
+        if takes_any
+            && let Some(lease) = (0..2).find_map(|it| self.hit(reader, request, it, caught_up))
+        {
+            return Ok(lease);
+        }
+        let mut miss = self.classify(request, pin)?;
+        let (mut round, mut is_prepared) = (0_u32, false);
+        loop {
+            let metadata = self.current_metadata()?;
+            let found = self.search(&metadata, &mut miss, *caught_up == Some(false));
+            let Some(id) = found else {
+                // Registering takes longer the more pages there are, and so does the wait for it.
+                if miss.waits && round as usize <= MAX_PAUSES as usize + miss.pages.len() / 4096 {
+                    drop(metadata);
+                    self.environment.host.pause(round);
+                    round = round.saturating_add(1);
+                } else if matches!(pin, Pin::Lookup | Pin::Tightest) {
+                    return Err(Error::NotCached);
+                } else if is_prepared || miss.target.is_none() && !matches!(pin, Pin::Persistent) {
+                    return self.register(metadata, &mut miss);
+                } else {
+                    drop(metadata);
+                    is_prepared = self.prepare(&miss).map(|()| true)?;
+                }
+                continue;
+            };
+
+            let region = self.region(id);
+            region.touch(0, ONE_LEASE).then_some(()).ok_or(Error::TooManyLeases)?;
+            // SAFETY: the region was valid under the lock when the lease was counted.
+            let lease = unsafe { self.hold(region, None).confirm() };
+            // It is dropped before the lease is, whose release may take it.
+            let mut metadata = metadata;
+            if region.state() & ASKS != 0 {
+                drop(metadata);
+                let is_right = self.ask(&lease, request.address, caught_up);
+                metadata = self.current_metadata()?;
+                if !is_right && region.state() & LAGGING == 0 {
+                    self.invalidate_region(&mut metadata, id);
+                }
+                if !is_right || !metadata.phase(id).is_valid() {
+                    continue;
+                }
+            }
+            metadata.statistics.hits += 1;
+            drop(metadata);
+            if takes_any && region.state() & CLOSED == 0 {
+                self.add_hint(id, request);
+            }
+            return Ok(lease);
+        }
+    }
+
+    /// The valid region that serves `miss` best. Without one, it notes why in `miss`.
+    #[inline(always)]
+    fn search(
+        &self,
+        metadata: &CacheMetadata<'_>,
+        miss: &mut Miss,
+        is_behind: bool,
+    ) -> Option<u32> {
+        let (pages, pin, conflicts) = (miss.pages, miss.pin, conflicts_with(miss.access));
+        if matches!(pin, Pin::Uncached | Pin::Owned { .. } | Pin::DmaBuf(_)) {
+            return None;
+        }
+        let (mut partial, mut rights, mut lags, mut best) = (false, false, false, None);
+        // Whether another thread is registering these pages, and whether with these rights.
+        let (mut is_coming, mut will_serve) = (false, false);
+        for (id, span) in metadata.tree.overlapping(pages) {
+            let (record, state) = (&metadata.records[id as usize], self.region(id).state());
+            let is_persistent =
+                record.phase == Phase::Lasting && record.yields_to != Authority::Owner;
+            if !record.phase.is_valid() {
+                is_coming |= span.covers(pages);
+                will_serve |= span.covers(pages) && state & conflicts == 0;
+            } else if self.allocation_of(metadata, id) != miss.target.and_then(|it| it.id) {
+            } else if !span.covers(pages) {
+                partial = true;
+            } else if state & conflicts != 0 {
+                rights = true;
+            } else if state & LAGGING != 0 && is_behind {
+                lags = true;
+            } else if is_persistent || pin != Pin::Persistent {
+                let cost = if pin == Pin::Tightest { span.len() } else { state & LAGGING };
+                best = best.filter(|&(least, _)| least <= cost).or(Some((cost, id)));
+                if cost == 0 {
+                    break;
+                }
+            }
+        }
+        if best.is_none() && pin.is_cached() {
+            miss.has_neighbours = partial || rights || will_serve || matches!(pin, Pin::Within(_));
+            miss.waits = is_coming
+                && (will_serve && self.config.leave_pinned || !self.has_room(metadata, pages));
+            miss.reason = match (rights, partial) {
+                (true, _) => |misses| &mut misses.rights,
+                (_, true) => |misses| &mut misses.partial,
+                _ => |misses| &mut misses.absent,
+            };
+            if lags || miss.target.is_some_and(|it| it.id.is_none()) {
+                (miss.pin, miss.waits) = (Pin::Uncached, false);
+                miss.reason = |misses| &mut misses.unwatchable;
+            }
+        }
+        best.map(|(_, id)| id)
+    }
+
+    /// What comes before registering device memory or a persistent region, with no lock held.
+    #[cold]
+    fn prepare(&self, miss: &Miss) -> Result<(), Error> {
+        if miss.pin == Pin::Persistent {
+            // A late report about an earlier mapping at this address would end the new region.
+            (0..CATCH_UP_ATTEMPTS).any(|_| self.environment.monitor.catch_up());
+        }
+        let target = miss.target.filter(|_| miss.pin.is_cached());
+        target.map_or(Ok(()), |target| self.review_allocations(target.whole))
+    }
+
+    /// Lets the next such request find `id`, which is leased, without the lock.
+    fn add_hint(&self, id: u32, Request { address, access, .. }: Request) {
+        let rest = Span::stored(address, self.region(id).pages().end());
+        self.index.set(rest, HINTED_PAGES, access, 0, id);
+        // Whichever region had the first way may take it back, and the two then share this page.
+        self.index.set(rest, 1, access, 1, id);
+    }
+
+    /// Corrects the `error` of a batch that held the distinct `regions`, since no retry can release those.
+    #[doc(hidden)]
+    pub fn batch_error(&self, error: Error, regions: impl Iterator<Item = Span>) -> Error {
+        let (Error::Exhausted { bytes, limit, pinned_bytes, .. }, Ok(metadata)) =
+            (error, self.metadata())
+        else {
+            return error;
+        };
+        let in_tree = |pages| metadata.tree.covering(pages).find(|&(_, it)| it == pages);
+        let own = regions.filter_map(|pages| match in_tree(pages) {
+            Some((id, _)) if metadata.phase(id).is_lasting() => None,
+            found => Some(found.map_or(pages.len(), |(id, _)| self.charge(&metadata, id))),
+        });
+        let (count, own_bytes) = own.fold((0, 0), |(count, sum), bytes| (count + 1, sum + bytes));
+        let lasting_bytes = self.budget().lasting();
+        let staying = lasting_bytes + own_bytes;
+        let is_hopeless = match limit {
+            Limit::Regions(most) => metadata.lasting + count >= most,
+            Limit::Bytes(most) => bytes > most.saturating_sub(staying),
+            _ => pinned_bytes <= staying && metadata.charged <= metadata.lasting + count,
+        };
+        let bytes = bytes + own_bytes;
+        if is_hopeless { Error::NoRoom { bytes, limit, lasting_bytes } } else { error }
+    }
+}

@@ -1,0 +1,232 @@
+//! What memory a buffer is in, who vouches for its region, and whether they still do.
+#![allow(unsafe_code, reason = "reads the check that a lease or the lock guards")]
+
+use super::environment::Terms;
+use super::metadata::{Backing, CacheMetadata};
+use super::region::{CHECKED, LAGGING};
+use super::register::Miss;
+use super::{Cache, CaughtUp, Error, Lease, Location, Notice, Pin, Request, Unwatched};
+use crate::{Access, DmaBuf, Lock, Registrar, Span};
+
+/// How many regions one step of a review looks at.
+const BATCH: usize = 16;
+
+/// The device memory that a buffer lies in.
+#[derive(Clone, Copy)]
+pub(super) struct Target {
+    /// The pages of its allocation.
+    pub(super) whole: Span,
+    /// Where the buffer starts.
+    pub(super) inside: usize,
+    pub(super) id: Option<u64>,
+}
+
+/// What each hit has to ask about a region that no report keeps exact.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Check {
+    /// Whether the classifier still accepts this.
+    Tag(u64),
+    /// Whether the buffer is still in this allocation, as the byte `offset` into the region was.
+    Allocation { id: u64, offset: u32 },
+    /// Whether it is still device memory without an id, as that byte was.
+    Unidentified { offset: u32 },
+}
+
+impl<R: Registrar, L: Lock> Cache<'_, R, L> {
+    #[inline(always)]
+    pub(super) fn pages(&self, Request { address, len, .. }: Request) -> Result<Span, Error> {
+        let pages = Span::new(address, len).and_then(|it| it.to_pages(self.config.page_size));
+        pages.ok_or(if len == 0 { Error::Empty } else { Error::Wraps { address, len } })
+    }
+
+    /// What there would be to register for `request`.
+    #[inline(always)]
+    pub(super) fn classify(&self, request: Request, pin: &Pin) -> Result<Miss, Error> {
+        let (pages, access) = (self.pages(request)?, request.access.with_implied());
+        let (mut pin, mut target) = (*pin, None);
+        match &mut pin {
+            Pin::DmaBuf(DmaBuf { offset, .. }) => {
+                let lead = (request.address - pages.start()) as u64;
+                if *offset % self.config.page_size.bytes() as u64 != lead {
+                    return Err(Error::Config(
+                        "the address and the offset in the dma-buf must lie equally far into a page",
+                    ));
+                }
+                *offset -= lead;
+            }
+            Pin::Owned { .. } => {}
+            _ if !self.environment.device_memory.is_some_and(|it| it.is_active()) => {}
+            Pin::Lookup | Pin::Tightest => target = self.locate(request).unwrap_or(None),
+            _ => target = self.locate(request)?,
+        }
+        let backing = match target.is_some() || matches!(pin, Pin::DmaBuf(_)) {
+            true => Backing::Device,
+            false if self.is_on_demand(access) => Backing::OnDemand,
+            false => Backing::Pinned,
+        };
+        let (has_neighbours, waits) = (false, false);
+        Ok(Miss {
+            pages,
+            access,
+            pin,
+            target,
+            backing,
+            has_neighbours,
+            waits,
+            reason: |it| &mut it.requested,
+        })
+    }
+
+    #[inline(always)]
+    fn is_on_demand(&self, access: Access) -> bool {
+        self.on_demand >> (access.bits() % u32::BITS) & 1 == 1
+    }
+
+    /// Whether the buffer would stay cached whatever the monitor and the budget say.
+    pub(crate) fn keeps_unpinned(&self, request: Request) -> bool {
+        let stays =
+            |it: Miss| it.target.map_or(it.backing == Backing::OnDemand, |it| it.id.is_some());
+        self.config.leave_pinned && self.classify(request, &Pin::Cached).is_ok_and(stays)
+    }
+
+    #[inline(never)]
+    fn locate(&self, request: Request) -> Result<Option<Target>, Error> {
+        let memory =
+            self.environment.device_memory.filter(|_| !self.environment.host.is_inherited());
+        let (Some(memory), inside, pages) = (memory, request.address, self.pages(request)?) else {
+            return Ok(None);
+        };
+        let refuse = |reason, remedy| Err(Error::DeviceMemory { address: inside, reason, remedy });
+        let mut next = inside;
+        loop {
+            match memory.locate(next) {
+                Location::Refused { reason, remedy } => return refuse(reason, remedy),
+                Location::Allocation { span, id } if (span.start()..span.end()).contains(&next) => {
+                    let whole =
+                        self.pages(Request::new(span.start(), span.len(), request.access))?;
+                    if whole.end() >= pages.end() {
+                        // Over several allocations, no one id could vouch for the region.
+                        let (whole, id) = if next == inside { (whole, id) } else { (pages, None) };
+                        return Ok(Some(Target { whole, inside, id }));
+                    }
+                    next = span.end();
+                }
+                _ if next == inside => return Ok(None),
+                _ => return refuse("it goes past the end of its allocation", "check the length"),
+            }
+        }
+    }
+
+    /// On what terms a region of `pages` may serve later requests. No lock is held.
+    #[inline(always)]
+    pub(super) fn vouch(&self, miss: &Miss, pages: Span) -> Result<Terms, Unwatched> {
+        const PROMPT: Terms = Terms::Notice(Notice::Prompt);
+        let is_persistent = matches!(miss.pin, Pin::Persistent);
+        if miss.backing != Backing::Pinned || !miss.pin.is_cached() && !is_persistent {
+            return Ok(PROMPT);
+        }
+        let terms = match self.environment.classifier {
+            Some(classifier) => classifier.watch(pages, is_persistent),
+            None => self.environment.monitor.watch(pages).map(Terms::Notice),
+        };
+        // There the caller vouches. Watching as well catches one who forgets to revoke.
+        if is_persistent && !matches!(terms, Ok(Terms::Checked(_))) { Ok(PROMPT) } else { terms }
+    }
+
+    /// The check that a new region of `pages` needs, if any.
+    #[inline(always)]
+    pub(super) fn check_for(miss: &Miss, pages: Span, terms: Terms) -> Option<Check> {
+        let Some(Target { inside, id, .. }) = miss.target else {
+            return if let Terms::Checked(tag) = terms { Some(Check::Tag(tag)) } else { None };
+        };
+        // Any byte will do that lies between the first page and that one.
+        let offset = (inside - pages.start()).try_into().unwrap_or(u32::MAX);
+        Some(id.map_or(Check::Unidentified { offset }, |id| Check::Allocation { id, offset }))
+    }
+
+    /// The check of a valid region, if it has one.
+    #[inline]
+    fn check_of(&self, metadata: &CacheMetadata<'_>, id: u32) -> Option<Check> {
+        let has_one = self.region(id).state() & CHECKED != 0 && metadata.phase(id).is_valid();
+        // SAFETY: a valid region stays registered while the lock is held.
+        has_one.then(|| unsafe { self.region(id).check() })
+    }
+
+    /// The allocation of device memory that a valid region is for, if any.
+    #[inline]
+    pub(super) fn allocation_of(&self, metadata: &CacheMetadata<'_>, id: u32) -> Option<u64> {
+        if let Check::Allocation { id, .. } = self.check_of(metadata, id)? {
+            Some(id)
+        } else {
+            None
+        }
+    }
+
+    /// Asks whether a leased region that lags or has a check is still right for the buffer at `address`.
+    #[inline(never)]
+    pub(super) fn ask(
+        &self,
+        lease: &Lease<'_, R::Key>,
+        address: usize,
+        caught_up: &mut CaughtUp,
+    ) -> bool {
+        let region = lease.hold.region;
+        if region.state() & LAGGING != 0 {
+            return *caught_up.get_or_insert_with(|| self.environment.monitor.catch_up());
+        }
+        // SAFETY: it has a check, which the lease keeps from changing.
+        self.passes(unsafe { region.check() }, region.pages(), Some(address))
+    }
+
+    /// Without an `address`, it asks about the byte for which the region was registered.
+    fn passes(&self, check: Check, pages: Span, address: Option<usize>) -> bool {
+        let (classifier, memory) = (self.environment.classifier, self.environment.device_memory);
+        let at = |offset| address.unwrap_or(pages.start() + offset as usize);
+        match check {
+            Check::Tag(tag) => classifier.is_some_and(|it| it.is_current(pages, tag)),
+            Check::Allocation { id, offset } => {
+                memory.is_some_and(|it| it.is_current(at(offset), id))
+            }
+            Check::Unidentified { offset } => memory.is_some_and(|it| {
+                matches!(it.locate(at(offset)), Location::Allocation { id: None, .. })
+            }),
+        }
+    }
+
+    /// Invalidates the regions in `span` that `accept` takes and that fail their checks.
+    ///
+    /// It looks at a few, from those that start at `from` on, and returns where to go on.
+    pub(super) fn review(
+        &self,
+        span: Span,
+        from: usize,
+        accept: fn(&Check) -> bool,
+    ) -> Result<Option<usize>, Error> {
+        let Some(rest) = Span::between(span.start().max(from), span.end()) else { return Ok(None) };
+        let (metadata, mut found) = (self.current_metadata()?, heapless::Vec::<_, BATCH>::new());
+        let mut later = metadata.tree.overlapping(rest).filter(|(_, it)| it.start() >= from);
+        for (id, pages) in later.by_ref().take(BATCH) {
+            found.extend(self.check_of(&metadata, id).filter(accept).map(|it| (id, pages, it)));
+        }
+        let next = later.next().map(|(_, pages)| pages.start().max(from + 1));
+        drop(metadata);
+        for (id, pages, check) in found.into_iter().filter(|it| !self.passes(it.2, it.1, None)) {
+            let mut metadata = self.metadata()?;
+            // A region that has taken the id since, and is the same in every way, has failed too.
+            if self.check_of(&metadata, id) == Some(check) && self.region(id).pages() == pages {
+                self.invalidate_region(&mut metadata, id);
+            }
+        }
+        Ok(next)
+    }
+
+    /// Invalidates the regions of freed allocations, which keep the device's memory from being used
+    /// again: those in `pages`, and a few others in turn.
+    pub(super) fn review_allocations(&self, pages: Span) -> Result<(), Error> {
+        let is_allocation = |check: &Check| !matches!(check, Check::Tag(_));
+        let (hull, from) = self.metadata().map(|it| (it.checked_hull, it.reviewed_to))?;
+        self.review(pages, 0, is_allocation)?;
+        let next = hull.map(|hull| self.review(hull, from, is_allocation)).transpose()?;
+        self.metadata().map(|mut it| it.reviewed_to = next.flatten().unwrap_or(0))
+    }
+}

@@ -1,0 +1,321 @@
+//! Registering a new region, which may take in more than was asked for.
+//!
+//! A neighbour that sticks out is absorbed only if it is idle, since a leased one would stay pinned
+//! beside its copy. It also has to be at most twice as large as what has been gathered so far.
+//! Each miss earns credit for the bytes that it asks for, and a merge spends it on the bytes that
+//! it adds. So the cache never registers more than twice the bytes that its misses ask for.
+#![allow(unsafe_code, reason = "publishes the key")]
+
+use scopeguard::{ScopeGuard, guard};
+
+use super::classify::Target;
+use super::environment::Terms;
+use super::metadata::{Backing, CacheMetadata, List, Phase};
+use super::region::{
+    CHECKED, CLOSED, EXPOSED, FENCED, LAGGING, RETIRED, conflicts_with, rights_flags,
+};
+use super::statistics::Reason;
+use super::{Cache, Error, Guard, Lease, Limit, Misses, Notice, Pin, Unwatched};
+use crate::{Access, DeviceError, Lock, Registrar, Span};
+
+/// Pages of a new region that get their hint at once. The rest get it on first use.
+const HINTED_PAGES: usize = 1 << 16;
+
+/// A request that no region serves.
+pub(super) struct Miss {
+    pub(super) pages: Span,
+    pub(super) access: Access,
+    pub(super) pin: Pin,
+    pub(super) target: Option<Target>,
+    pub(super) backing: Backing,
+    /// Whether there may be regions to absorb.
+    pub(super) has_neighbours: bool,
+    /// Whether it is better to wait for another thread's registration.
+    pub(super) waits: bool,
+    pub(super) reason: Reason,
+}
+
+/// What to register.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Plan {
+    pub(super) pages: Span,
+    pub(super) access: Access,
+}
+
+impl Miss {
+    pub(super) fn plain(&self) -> Plan {
+        Plan { pages: self.pages, access: self.access }
+    }
+}
+
+impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
+    /// Registers more than `miss` asks for if that is worthwhile, and otherwise or after a failure just that.
+    #[inline(always)]
+    pub(super) fn register<'c>(
+        &'c self,
+        mut metadata: Guard<'c, 's, L>,
+        miss: &mut Miss,
+    ) -> Result<Lease<'c, R::Key>, Error> {
+        let (bytes, most) = (miss.pages.len(), self.max_region_bytes);
+        if bytes > most {
+            return Err(Error::TooLarge { bytes, limit: Limit::RegionBytes(most) });
+        }
+        if miss.backing.charge(miss.pages) > self.budget().limit() {
+            return Err(Error::TooLarge { bytes, limit: Limit::Bytes(self.budget().limit()) });
+        }
+        if metadata.len(List::Garbage) != 0 {
+            // A failure is counted and sent to the host. It is not this pin's.
+            let _ = self.collect_garbage(&mut metadata);
+        }
+        miss.has_neighbours &= miss.backing == Backing::Pinned && miss.pin.is_cached();
+        metadata.merge_credit =
+            metadata.merge_credit.saturating_add(miss.backing.charge(miss.pages));
+        let mut plan = miss.plain();
+        if miss.has_neighbours {
+            plan = self.merged(&mut metadata, miss);
+        } else if let Some(target) =
+            miss.target.filter(|it| self.stays(miss) && it.whole.len() <= most)
+        {
+            plan.pages = target.whole;
+        }
+        loop {
+            match self.attempt(metadata, miss, plan) {
+                Err(_) if plan != miss.plain() => {
+                    (metadata, plan) = (self.current_metadata()?, miss.plain())
+                }
+                result => return result,
+            }
+        }
+    }
+
+    /// Whether its region outlasts its leases, until it is evicted.
+    fn stays(&self, miss: &Miss) -> bool {
+        miss.pin.is_cached() && (self.config.leave_pinned || matches!(miss.pin, Pin::Kept))
+    }
+
+    #[inline(always)]
+    fn attempt<'c>(
+        &'c self,
+        mut metadata: Guard<'c, 's, L>,
+        miss: &mut Miss,
+        plan: Plan,
+    ) -> Result<Lease<'c, R::Key>, Error> {
+        let id = self.reserve(&mut metadata, miss, plan)?;
+        let (freed, events, is_vouched) =
+            (metadata.freed, metadata.events, metadata.vouches_for(plan.pages));
+        // After a failure, or if the monitor or the registrar panics, the id is free again.
+        let mut reserved = guard(&mut metadata, |metadata| self.free(metadata, id));
+        let (key, terms, since) = Guard::unlocked(&mut reserved, || {
+            self.environment.host.before_registering();
+            let since = self.now();
+            let prompt = Terms::Notice(Notice::Prompt);
+            let terms = if is_vouched { Ok(prompt) } else { self.vouch(miss, plan.pages) };
+            if let Err(why) = terms {
+                (plan == miss.plain()).then_some(()).ok_or(Error::NotCached)?;
+                (miss.pin, miss.reason) = (Pin::Uncached, reason_for(why));
+                // It will serve nobody else, so nobody should wait for it.
+                self.metadata()?.set_phase(id, Phase::SingleUse);
+            }
+            Ok((self.register_evicting(miss, plan, freed)?, terms.unwrap_or(prompt), since))
+        })?;
+        ScopeGuard::into_inner(reserved);
+
+        if let Terms::Within(span) = terms
+            && metadata.events == events
+        {
+            metadata.vouched = Some(span);
+        }
+        let is_open = self.publish(&mut metadata, id, key, miss, plan, terms);
+        if metadata.len(List::Garbage) != 0 {
+            // If the registrar panics, the lease ends, and a later collection takes the region.
+            let mut metadata = guard(&mut metadata, |metadata| {
+                self.region(id).uncount();
+                self.retire(metadata, id);
+            });
+            // As in `register`.
+            let _ = self.collect_garbage(&mut metadata);
+            ScopeGuard::into_inner(metadata);
+        }
+        drop(metadata);
+        // SAFETY: the key was published with this lease counted.
+        let lease = unsafe { self.hold(self.region(id), None).confirm() };
+        if is_open {
+            self.index.set(plan.pages, HINTED_PAGES, miss.access, 0, id);
+        }
+        if let Some(observer) = self.environment.observer {
+            let mut reason = Misses::default();
+            *(miss.reason)(&mut reason) = 1;
+            observer.registered(miss.pages, plan.pages, reason, since);
+        }
+        Ok(lease)
+    }
+
+    /// Calls the registrar once, in the way that this kind of memory needs.
+    #[inline(always)]
+    pub(super) fn call_registrar(&self, miss: &Miss, plan: Plan) -> Result<R::Key, DeviceError> {
+        let register =
+            |dmabuf| self.registrar.register_device_memory(plan.pages, plan.access, dmabuf);
+        match (miss.pin, miss.target.zip(self.environment.device_memory)) {
+            _ if miss.backing != Backing::Device => {
+                self.registrar.register(plan.pages, plan.access)
+            }
+            (Pin::DmaBuf(buffer), _) => register(Some(buffer)),
+            (_, target) => {
+                let mut exported = Err(DeviceError::Unsupported);
+                let mut take = |dmabuf| {
+                    exported = exported.or_else(|_| register(Some(dmabuf)));
+                    exported.map(drop)
+                };
+                target.map(|(target, memory)| memory.export(plan.pages, target.inside, &mut take));
+                exported.or_else(|it| {
+                    if it == DeviceError::OutOfResources { Err(it) } else { register(None) }
+                })
+            }
+        }
+    }
+
+    /// Makes the reserved region `id` a registered one with one lease, and returns whether it takes
+    /// lock-free hits.
+    ///
+    /// Events still in the journal need no look: no hit passes before they are applied, and by
+    /// then the region is in the tree to be found.
+    #[inline(always)]
+    fn publish(
+        &self,
+        metadata: &mut CacheMetadata<'_>,
+        id: u32,
+        key: R::Key,
+        miss: &Miss,
+        plan: Plan,
+        terms: Terms,
+    ) -> bool {
+        let phase = match metadata.phase(id) {
+            Phase::SingleUse => Phase::Held,
+            _ if self.stays(miss) => Phase::Cached,
+            _ if miss.pin.is_cached() => Phase::Transient,
+            _ => Phase::Lasting,
+        };
+        if phase == Phase::Cached && miss.has_neighbours {
+            let mut from = plan.pages.start();
+            while self.absorb_next(metadata, plan, &mut from, false) {}
+        }
+        if phase == Phase::Cached
+            && miss.backing == Backing::Pinned
+            && metadata.loops.take_vacancy()
+        {
+            metadata.record(id).clock = List::Surplus;
+        }
+        metadata.set_phase(id, phase);
+        if phase == Phase::Lasting {
+            self.begin_lasting(metadata, id);
+        }
+
+        let check = Self::check_for(miss, plan.pages, terms);
+        if check.is_some() {
+            metadata.checked_hull =
+                Some(metadata.checked_hull.unwrap_or(plan.pages).hull(plan.pages));
+        }
+        let is_open = matches!(phase, Phase::Cached | Phase::Lasting);
+        let rights = match miss.pin {
+            // Its owner chose the rights of owned memory, so it also serves those who need none.
+            Pin::Owned { widens_rights } => {
+                rights_flags(plan.access, self.config.widen_rights || widens_rights) & !EXPOSED
+            }
+            _ => rights_flags(plan.access, self.config.widen_rights),
+        };
+        let state = rights
+            | if is_open { 0 } else { CLOSED | RETIRED }
+            | if check.is_some() { CHECKED } else { 0 }
+            | if terms == Terms::Notice(Notice::Lagging) { LAGGING } else { 0 }
+            | if self.has_barrier { 0 } else { FENCED };
+        // SAFETY: this thread reserved the region, and publishes it only here.
+        unsafe { self.region(id).publish(key, check, state) };
+
+        let statistics = &mut metadata.statistics;
+        *(miss.reason)(&mut statistics.misses) += 1;
+        statistics.regions += 1;
+        statistics.bytes += plan.pages.len();
+        statistics.peak_regions = statistics.peak_regions.max(statistics.regions);
+        statistics.peak_bytes = statistics.peak_bytes.max(statistics.bytes);
+        is_open
+    }
+
+    /// A small lease holds its whole region, which must not be most of the budget.
+    pub(super) fn largest_merge(&self) -> usize {
+        self.max_region_bytes.min(self.budget().limit() / 4)
+    }
+
+    /// Extends `miss` over its batch, over the valid regions that it should replace, and over nothing else.
+    #[inline(never)]
+    fn merged(&self, metadata: &mut CacheMetadata<'_>, miss: &Miss) -> Plan {
+        let asked = if let Pin::Within(all) = miss.pin { all.hull(miss.pages) } else { miss.pages };
+        let largest = self.largest_merge().min(asked.len().saturating_add(metadata.merge_credit));
+        let mut plan = Plan { pages: asked, access: miss.access };
+        let can_merge = |id, access| {
+            let differences = self.region(id).access() ^ access;
+            // A region that has a check may be stale, and its addresses anybody's.
+            metadata.is_replaceable(id)
+                && self.region(id).state() & CHECKED == 0
+                && !differences.contains(Access::RELAXED_ORDERING)
+                && (self.config.widen_rights || differences.remote().is_empty())
+        };
+        loop {
+            let pages = plan.pages;
+            let is_worthwhile = |&(id, span): &(u32, Span)| {
+                can_merge(id, plan.access)
+                    && span.len() / 2 <= pages.len()
+                    && pages.hull(span).len() <= largest
+                    && !self.is_leased(metadata, id)
+            };
+            let across = |edge: usize| Span::new(edge.wrapping_sub(1), 2);
+            let mut edges = [pages.start(), pages.end()].into_iter().filter_map(across);
+            match edges.find_map(|edge| metadata.tree.covering(edge).find(is_worthwhile)) {
+                Some((_, span)) => plan.pages = pages.hull(span),
+                None => break,
+            }
+        }
+        for (id, span) in metadata.tree.overlapping(plan.pages) {
+            if plan.pages.covers(span) && can_merge(id, plan.access) {
+                plan.access |= self.region(id).access();
+            }
+        }
+        metadata.merge_credit -= plan.pages.len() - asked.len();
+        plan
+    }
+
+    /// Retires the next region from `from` on whose requests a region made to `plan` would all serve.
+    /// Returns whether there was one.
+    pub(super) fn absorb_next(
+        &self,
+        metadata: &mut CacheMetadata<'_>,
+        plan: Plan,
+        from: &mut usize,
+        spares_leased: bool,
+    ) -> bool {
+        let flags = rights_flags(plan.access, self.config.widen_rights);
+        let is_absorbed = |&(id, span): &(u32, Span)| {
+            metadata.is_replaceable(id)
+                && plan.pages.covers(span)
+                && flags & conflicts_with(self.region(id).access()) == 0
+                && !(spares_leased && self.is_leased(metadata, id))
+        };
+        let rest = Span::between(*from, plan.pages.end());
+        let Some((id, span)) = rest.and_then(|it| metadata.tree.overlapping(it).find(is_absorbed))
+        else {
+            return false;
+        };
+        *from = span.start();
+        metadata.statistics.merges += 1;
+        self.retire(metadata, id);
+        true
+    }
+}
+
+fn reason_for(why: Unwatched) -> Reason {
+    match why {
+        Unwatched::NoMonitor => |misses| &mut misses.no_monitor,
+        Unwatched::SharedMapping => |misses| &mut misses.shared_mapping,
+        Unwatched::Inaccessible => |misses| &mut misses.inaccessible,
+        Unwatched::Refused => |misses| &mut misses.unwatchable,
+    }
+}
