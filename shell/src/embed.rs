@@ -14,13 +14,13 @@ use crate::{CacheError, Context, Keys, Lease, Request, Span, readers};
 
 /// Leases a cached region with no call, even in a shared library, where reading a thread-local
 /// would be one. After a failure, [`pin_slow`] has to follow.
-#[inline]
+#[inline(always)]
 pub fn pin_fast(context: &Context, request: Request) -> Result<Lease<'_>, Retry<'_>> {
     context.caches.pin_fast(readers::current_in_library(), request)
 }
 
 /// Finishes a pin whose fast half has failed, registering a region if need be.
-#[inline]
+#[inline(always)]
 pub fn pin_slow<'c>(
     context: &'c Context,
     request: Request,
@@ -32,9 +32,9 @@ pub fn pin_slow<'c>(
 /// Turns a lease into numbers, or gives it back if the context has no room for another.
 ///
 /// A lease from [`pin_fast`] is never given back.
-#[inline]
+#[inline(always)]
 pub fn into_raw(lease: Lease<'_>) -> Result<RawLease, Lease<'_>> {
-    lease.into_raw(readers::current_in_library())
+    lease.into_raw()
 }
 
 /// Releases a raw lease with no call.
@@ -52,6 +52,7 @@ pub unsafe fn release_fast(lease: RawLease) -> Release {
 ///
 /// # Safety
 /// It is called once for such a lease.
+#[inline]
 pub unsafe fn release_slow(context: &Context, lease: RawLease) {
     context.caches.leased().inspect(|leased| leased.remove_kept(lease));
     // SAFETY: the caller's promise, and only one cache has its region.

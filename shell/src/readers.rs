@@ -62,16 +62,22 @@ pub(crate) fn current() -> Reader {
 }
 
 #[inline(always)]
-fn entries_from_hash(identity: usize) -> impl Iterator<Item = &'static [AtomicUsize; 2]> {
-    DIRECTORY[identity.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (usize::BITS - HASH_BITS)..].iter()
+fn hash(identity: usize) -> usize {
+    identity.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (usize::BITS - HASH_BITS)
 }
 
 #[inline(always)]
 fn own_entry() -> Option<&'static [AtomicUsize; 2]> {
     let me = host::thread_identity();
-    // Relaxed: a thread finds only what it stored, or what one with the same identity did, which libc orders before it.
-    let entries = entries_from_hash(me).map(|entry| (entry, entry[0].load(Relaxed)));
-    entries.take_while(|&(_, it)| it == me || it != UNUSED).find(|&(_, it)| it == me).map(|it| it.0)
+    let mut place = hash(me);
+    loop {
+        // Relaxed: a thread finds only what it stored, or what one with the same identity did, which libc orders before it.
+        match DIRECTORY.get(place)?[0].load(Relaxed) {
+            found if found == me => return DIRECTORY.get(place),
+            UNUSED => return None,
+            _ => (place, ()) = (place + 1, std::hint::cold_path()),
+        }
+    }
 }
 
 /// The calling thread's reader or none, for a shared library.
@@ -126,7 +132,7 @@ fn assign() {
         return;
     };
     NUMBER.set(number);
-    if let Some([thread, place]) = entries_from_hash(me).take(MAX_READERS).find(claim) {
+    if let Some([thread, place]) = DIRECTORY.iter().skip(hash(me)).take(MAX_READERS).find(claim) {
         place.store(number, Relaxed);
         // Release: a child that is forked meanwhile never finds the identity beside an older number.
         thread.store(me, Release);

@@ -1,11 +1,14 @@
 //! The one way to a lease besides the fast hit: the index, then the tree, and then the registrar.
 #![allow(unsafe_code, reason = "confirms leases taken under the lock")]
 
+use core::ops::ControlFlow;
+
+use super::index::Index;
 use super::metadata::{Authority, CacheMetadata, Phase};
 use super::region::{ASKS, CLOSED, LAGGING, ONE_LEASE, conflicts_with};
 use super::register::Miss;
 use super::retire::MAX_PAUSES;
-use super::{Cache, Error, Lease, Limit, Reader, hit};
+use super::{Cache, Error, Guard, Lease, Limit, Reader, hit};
 use crate::{Access, DmaBuf, Lock, Registrar, Span};
 
 /// How many pages get their hint when a request finds its region in the tree.
@@ -65,7 +68,14 @@ pub enum Pin {
 }
 
 impl Pin {
+    /// Whether any valid region that covers the buffer serves it.
+    #[inline(always)]
+    fn takes_any(&self) -> bool {
+        self.is_cached() || matches!(self, Self::Lookup)
+    }
+
     /// Whether a region that it registers is an ordinary one, which monitors and eviction end.
+    #[inline(always)]
     pub(super) fn is_cached(&self) -> bool {
         matches!(self, Self::Cached | Self::Kept | Self::Within(_))
     }
@@ -74,7 +84,7 @@ impl Pin {
 /// What [`Monitor::catch_up`](super::Monitor::catch_up) said, if this call has asked it yet.
 pub(crate) type CaughtUp = Option<bool>;
 
-impl<R: Registrar, L: Lock> Cache<'_, R, L> {
+impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// Leases a region that covers the `len` bytes at `address`, registering one if need be.
     #[inline(always)]
     pub fn pin(
@@ -188,7 +198,7 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
 
     /// Does any kind of `pin`. Calls on caches with one monitor can share `caught_up`.
     #[doc(hidden)]
-    #[inline(never)]
+    #[inline(always)]
     pub fn acquire(
         &self,
         reader: Reader,
@@ -196,71 +206,129 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         pin: &Pin,
         caught_up: &mut Option<bool>,
     ) -> Result<Lease<'_, R::Key>, Error> {
-        let takes_any = pin.is_cached() || matches!(pin, Pin::Lookup);
-        if takes_any
-            && let Some(lease) = (0..2).find_map(|it| self.hit(reader, request, it, caught_up))
-        {
-            return Ok(lease);
+        let (Request { address, len, access }, conflicts) =
+            (request, conflicts_with(request.access));
+        for way in 0..if pin.takes_any() { 2 } else { 0 } {
+            let id = self.index.get(address, access, way);
+            if self.region(id).serves(address, len, conflicts | CLOSED)
+                && let Some(lease) = self.hit(reader, request, (id, way), caught_up)
+            {
+                return Ok(lease);
+            }
         }
-        let mut miss = self.classify(request, pin)?;
-        let (mut round, mut is_prepared) = (0_u32, false);
-        loop {
-            let metadata = self.current_metadata()?;
-            let found = self.search(&metadata, &mut miss, *caught_up == Some(false));
-            let Some(id) = found else {
-                // Registering takes longer the more pages there are, and so does the wait for it.
-                if miss.waits && round as usize <= MAX_PAUSES as usize + miss.pages.len() / 4096 {
-                    drop(metadata);
-                    self.environment.host.pause(round);
-                    round = round.saturating_add(1);
-                } else if matches!(pin, Pin::Lookup | Pin::Tightest) {
-                    return Err(Error::NotCached);
-                } else if is_prepared || miss.target.is_none() && !matches!(pin, Pin::Persistent) {
-                    return self.register(metadata, &mut miss);
-                } else {
-                    drop(metadata);
-                    is_prepared = self.prepare(&miss).map(|()| true)?;
-                }
-                continue;
-            };
+        let id = self.find_or_register(address, len, access, pin, caught_up)?;
+        // SAFETY: the region was registered when its lease was counted, under the lock.
+        Ok(unsafe { self.hold(self.region(id), None).confirm() })
+    }
 
-            let region = self.region(id);
-            region.touch(0, ONE_LEASE).then_some(()).ok_or(Error::TooManyLeases)?;
-            // SAFETY: the region was valid under the lock when the lease was counted.
-            let lease = unsafe { self.hold(region, None).confirm() };
-            // It is dropped before the lease is, whose release may take it.
-            let mut metadata = metadata;
-            if region.state() & ASKS != 0 {
+    /// Returns a region with a lease counted for the caller.
+    #[inline(never)]
+    fn find_or_register(
+        &self,
+        address: usize,
+        len: usize,
+        access: Access,
+        pin: &Pin,
+        caught_up: &mut CaughtUp,
+    ) -> Result<u32, Error> {
+        let request = Request { address, len, access };
+        let mut miss = self.classify(request, pin)?;
+        let mut metadata = self.current_metadata()?;
+        // Most misses are on the host's memory, in pages that no region touches.
+        let is_plain = pin.is_cached() && miss.target.is_none();
+        if !is_plain || metadata.tree.overlapping(miss.pages).next().is_some() {
+            metadata = match self.find(metadata, request, &mut miss, caught_up)? {
+                ControlFlow::Break(id) => return Ok(id),
+                ControlFlow::Continue(metadata) => metadata,
+            };
+        }
+        self.register(metadata, &mut miss)
+    }
+
+    /// Counts a lease on a region of the tree, or else gives the lock back for registering `miss`.
+    #[inline(never)]
+    fn find<'c>(
+        &'c self,
+        mut metadata: Guard<'c, 's, L>,
+        request: Request,
+        miss: &mut Miss,
+        caught_up: &mut CaughtUp,
+    ) -> Result<ControlFlow<u32, Guard<'c, 's, L>>, Error> {
+        let (mut round, mut is_prepared) =
+            (0_u32, miss.target.is_none() && miss.pin != Pin::Persistent);
+        loop {
+            let (found, should_wait) = self.search(&metadata, miss, *caught_up == Some(false));
+            if let Some(id) = found {
+                if self.lease_found(metadata, id, request, miss.pin.takes_any(), caught_up)? {
+                    return Ok(ControlFlow::Break(id));
+                }
+            // Registering takes longer the more pages there are, and so does the wait for it.
+            } else if should_wait && round as usize <= MAX_PAUSES as usize + miss.pages.len() / 4096
+            {
                 drop(metadata);
-                let is_right = self.ask(&lease, request.address, caught_up);
-                metadata = self.current_metadata()?;
-                if !is_right && region.state() & LAGGING == 0 {
-                    self.invalidate_region(&mut metadata, id);
-                }
-                if !is_right || !metadata.phase(id).is_valid() {
-                    continue;
-                }
+                self.environment.host.pause(round);
+                round = round.saturating_add(1);
+            } else if matches!(miss.pin, Pin::Lookup | Pin::Tightest) {
+                return Err(Error::NotCached);
+            } else if core::mem::replace(&mut is_prepared, true) {
+                return Ok(ControlFlow::Continue(metadata));
+            } else {
+                drop(metadata);
+                self.prepare(miss)?;
             }
-            metadata.statistics.hits += 1;
-            drop(metadata);
-            if takes_any && region.state() & CLOSED == 0 {
-                self.add_hint(id, request);
-            }
-            return Ok(lease);
+            metadata = self.current_metadata()?;
         }
     }
 
-    /// The valid region that serves `miss` best. Without one, it notes why in `miss`.
-    #[inline(always)]
+    /// Counts a lease on the valid region `id`, unless that turns out to be stale.
+    fn lease_found(
+        &self,
+        metadata: Guard<'_, 's, L>,
+        id: u32,
+        request: Request,
+        adds_hint: bool,
+        caught_up: &mut CaughtUp,
+    ) -> Result<bool, Error> {
+        let region = self.region(id);
+        region.touch(0, ONE_LEASE).then_some(()).ok_or(Error::TooManyLeases)?;
+        // SAFETY: the region was valid under the lock when the lease was counted.
+        let lease = unsafe { self.hold(region, None).confirm() };
+        // It is dropped before the lease is, whose release may take it.
+        let mut metadata: Guard<'_, 's, L> = metadata;
+        if region.state() & ASKS != 0 {
+            drop(metadata);
+            let is_right = self.ask(&lease, request.address, caught_up);
+            metadata = self.current_metadata()?;
+            if !is_right && region.state() & LAGGING == 0 {
+                self.invalidate_region(&mut metadata, id);
+            }
+            if !is_right || !metadata.phase(id).is_valid() {
+                return Ok(false);
+            }
+        }
+        metadata.statistics.hits += 1;
+        drop(metadata);
+        if adds_hint && region.state() & CLOSED == 0 {
+            // The region that had the first way moves to the second, for requests that it still serves.
+            self.index.swap_ways(request.address, request.access);
+            let rest = Span::stored(request.address, region.pages().end());
+            self.add_hints(id, rest, HINTED_PAGES, request.access);
+        }
+        core::mem::forget(lease);
+        Ok(true)
+    }
+
+    /// The valid region that serves `miss` best. Without one, it notes why in `miss`, and says whether
+    /// it is better to wait for another thread's registration.
     fn search(
         &self,
         metadata: &CacheMetadata<'_>,
         miss: &mut Miss,
         is_behind: bool,
-    ) -> Option<u32> {
+    ) -> (Option<u32>, bool) {
         let (pages, pin, conflicts) = (miss.pages, miss.pin, conflicts_with(miss.access));
         if matches!(pin, Pin::Uncached | Pin::Owned { .. } | Pin::DmaBuf(_)) {
-            return None;
+            return (None, false);
         }
         let (mut partial, mut rights, mut lags, mut best) = (false, false, false, None);
         // Whether another thread is registering these pages, and whether with these rights.
@@ -289,19 +357,19 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         }
         if best.is_none() && pin.is_cached() {
             miss.has_neighbours = partial || rights || will_serve || matches!(pin, Pin::Within(_));
-            miss.waits = is_coming
-                && (will_serve && self.config.leave_pinned || !self.has_room(metadata, pages));
             miss.reason = match (rights, partial) {
                 (true, _) => |misses| &mut misses.rights,
                 (_, true) => |misses| &mut misses.partial,
                 _ => |misses| &mut misses.absent,
             };
             if lags || miss.target.is_some_and(|it| it.id.is_none()) {
-                (miss.pin, miss.waits) = (Pin::Uncached, false);
+                miss.pin = Pin::Uncached;
                 miss.reason = |misses| &mut misses.unwatchable;
             }
         }
-        best.map(|(_, id)| id)
+        let is_worth_it =
+            || will_serve && self.config.leave_pinned || !self.has_room(metadata, pages);
+        (best.map(|(_, id)| id), is_coming && miss.pin.is_cached() && is_worth_it())
     }
 
     /// What comes before registering device memory or a persistent region, with no lock held.
@@ -315,12 +383,22 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         target.map_or(Ok(()), |target| self.review_allocations(target.whole))
     }
 
-    /// Lets the next such request find `id`, which is leased, without the lock.
-    fn add_hint(&self, id: u32, Request { address, access, .. }: Request) {
-        let rest = Span::stored(address, self.region(id).pages().end());
-        self.index.set(rest, HINTED_PAGES, access, 0, id);
-        // Whichever region had the first way may take it back, and the two then share this page.
-        self.index.set(rest, 1, access, 1, id);
+    /// Points the first `most` pages of `span` at `id`, which is leased.
+    ///
+    /// A region that holds the last page keeps it, since more of its requests may start there. So it does
+    /// not matter which of two neighbours comes first.
+    #[inline(always)]
+    pub(super) fn add_hints(&self, id: u32, span: Span, most: usize, access: Access) {
+        let last = Index::page_of(span.end() - 1);
+        let rival = || self.region(self.index.get(last, access, 0));
+        let is_taken =
+            last > span.start() && rival().serves(last, 1, conflicts_with(access) | CLOSED);
+        self.index.set(
+            if is_taken { Span::stored(span.start(), last) } else { span },
+            most,
+            access,
+            id,
+        );
     }
 
     /// Corrects the `error` of a batch that held the distinct `regions`, since no retry can release those.

@@ -4,7 +4,8 @@
 use super::environment::Terms;
 use super::metadata::{Backing, CacheMetadata};
 use super::region::{CHECKED, LAGGING};
-use super::register::Miss;
+use super::register::{Miss, Plan};
+use super::statistics::Reason;
 use super::{Cache, CaughtUp, Error, Lease, Location, Notice, Pin, Request, Unwatched};
 use crate::{Access, DmaBuf, Lock, Registrar, Span};
 
@@ -64,16 +65,19 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
             false if self.is_on_demand(access) => Backing::OnDemand,
             false => Backing::Pinned,
         };
-        let (has_neighbours, waits) = (false, false);
+        let reason: Reason =
+            if pin.is_cached() { |it| &mut it.absent } else { |it| &mut it.requested };
+        let (plan, has_neighbours) = (Plan { pages, access }, matches!(pin, Pin::Within(_)));
         Ok(Miss {
             pages,
             access,
+            plan,
+            is_wide: false,
             pin,
             target,
             backing,
             has_neighbours,
-            waits,
-            reason: |it| &mut it.requested,
+            reason,
         })
     }
 
@@ -117,11 +121,11 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         }
     }
 
-    /// On what terms a region of `pages` may serve later requests. No lock is held.
-    #[inline(always)]
-    pub(super) fn vouch(&self, miss: &Miss, pages: Span) -> Result<Terms, Unwatched> {
+    /// On what terms the region for `miss` may serve later requests. No lock is held.
+    #[inline(never)]
+    pub(super) fn vouch(&self, miss: &Miss) -> Result<Terms, Unwatched> {
         const PROMPT: Terms = Terms::Notice(Notice::Prompt);
-        let is_persistent = matches!(miss.pin, Pin::Persistent);
+        let (pages, is_persistent) = (miss.plan.pages, miss.pin == Pin::Persistent);
         if miss.backing != Backing::Pinned || !miss.pin.is_cached() && !is_persistent {
             return Ok(PROMPT);
         }
@@ -133,14 +137,14 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         if is_persistent && !matches!(terms, Ok(Terms::Checked(_))) { Ok(PROMPT) } else { terms }
     }
 
-    /// The check that a new region of `pages` needs, if any.
+    /// The check that the region for `miss` needs, if any.
     #[inline(always)]
-    pub(super) fn check_for(miss: &Miss, pages: Span, terms: Terms) -> Option<Check> {
+    pub(super) fn check_for(miss: &Miss, terms: Terms) -> Option<Check> {
         let Some(Target { inside, id, .. }) = miss.target else {
             return if let Terms::Checked(tag) = terms { Some(Check::Tag(tag)) } else { None };
         };
         // Any byte will do that lies between the first page and that one.
-        let offset = (inside - pages.start()).try_into().unwrap_or(u32::MAX);
+        let offset = (inside - miss.plan.pages.start()).try_into().unwrap_or(u32::MAX);
         Some(id.map_or(Check::Unidentified { offset }, |id| Check::Allocation { id, offset }))
     }
 

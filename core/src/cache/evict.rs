@@ -5,10 +5,18 @@ use scopeguard::{ScopeGuard, guard};
 use super::environment::End;
 use super::metadata::{Backing, CacheMetadata, List, Phase};
 use super::region::{CLOSED, ONE_LEASE, PARKED, UNTOUCHED, rights_flags};
-use super::register::{Miss, Plan};
+use super::register::Miss;
 use super::retire::MAX_PAUSES;
 use super::{Cache, Error, Guard, Limit};
 use crate::{DeviceError, Lock, Registrar, Span};
+
+/// How far the making of room for one miss has got.
+#[derive(Default)]
+struct Progress {
+    is_checked: bool,
+    absorbed_to: usize,
+    round: u32,
+}
 
 impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// Deregisters one region that nobody uses, and returns whether there was one. It is how a
@@ -27,125 +35,127 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         metadata.charged < self.config.max_regions && pages.len() <= self.budget().available()
     }
 
-    /// Gets an id for `plan` and charges it against the limits, evicting as needed.
+    /// Gets an id for `miss` and charges it against the limits, evicting as needed.
     #[inline(always)]
     pub(super) fn reserve(
         &self,
         metadata: &mut Guard<'_, 's, L>,
         miss: &Miss,
-        plan: Plan,
     ) -> Result<u32, Error> {
-        let backing = miss.backing;
-        if miss.pin.is_cached() && backing == Backing::Pinned {
+        if miss.pin.is_cached() && miss.backing == Backing::Pinned {
             let len = metadata.evictable();
-            if let Some(hash) = metadata.loops.note_miss(plan.pages, len) {
+            if let Some(hash) = metadata.loops.note_miss(miss.plan.pages, len) {
                 let hits = self.hits(metadata);
                 metadata.loops.judge(hash, len, hits);
             }
         }
-        // Nothing is evicted for a buffer that has a hole.
-        let mut is_checked = backing == Backing::Device || metadata.vouches_for(miss.pages);
-        let (mut round, mut absorbed_from) = (0, plan.pages.start());
+        let mut progress = Progress::default();
+        let id = loop {
+            if let Some(id) = metadata.reserve(miss.plan.pages, &miss.pin, miss.backing) {
+                break id;
+            }
+            // Only a pending region keeps a merge valid while the lock is let go.
+            (!miss.is_wide).then_some(()).ok_or(Error::NotCached)?;
+            self.make_room_for(
+                metadata,
+                miss,
+                Limit::Regions(self.config.max_regions),
+                &mut progress,
+            )?;
+        };
+        self.region(id)
+            .reserve(miss.plan.pages, rights_flags(miss.plan.access, self.config.widen_rights));
         // After a failure, or if the registrar panics, the id is free again.
-        let mut reserved = guard((metadata, None), |(metadata, id)| {
-            id.inspect(|&id| metadata.set_phase(id, Phase::Free));
-        });
-        Err(loop {
-            let (metadata, id) = &mut *reserved;
-            if id.is_none() {
-                *id = metadata.reserve(plan.pages, &miss.pin, backing);
-                let rights = rights_flags(plan.access, self.config.widen_rights);
-                id.inspect(|&id| self.region(id).reserve(plan.pages, rights));
-            }
-            let limit = match *id {
-                Some(id) if metadata.charged < self.config.max_regions => {
-                    if self.budget().try_charge(backing.charge(plan.pages)) {
-                        metadata.charged += 1;
-                        ScopeGuard::into_inner(reserved);
-                        return Ok(id);
-                    }
-                    Limit::Bytes(self.budget().limit())
-                }
-                // Only a pending region keeps a merge valid while the lock is let go.
-                None if plan != miss.plain() => break Error::NotCached,
-                _ => Limit::Regions(self.config.max_regions),
+        let mut metadata = guard(metadata, |metadata| metadata.set_phase(id, Phase::Free));
+        loop {
+            let limit = if metadata.charged >= self.config.max_regions {
+                Limit::Regions(self.config.max_regions)
+            } else if self.budget().try_charge(miss.backing.charge(miss.plan.pages)) {
+                ScopeGuard::into_inner(metadata).charged += 1;
+                return Ok(id);
+            } else {
+                Limit::Bytes(self.budget().limit())
             };
-
-            if !core::mem::replace(&mut is_checked, true) {
-                match Guard::unlocked(metadata, || self.registrar.check(miss.pages)) {
-                    Ok(()) => continue,
-                    Err(cause) => break Error::Register { pages: miss.pages, cause },
-                }
-            }
-            // First goes what `plan` would replace anyway.
-            if miss.has_neighbours && self.absorb_next(metadata, plan, &mut absorbed_from, true) {
-                continue;
-            }
-            if !self.make_room(metadata, limit, backing, &mut round) {
-                break self.exhausted(metadata, plan, backing, limit);
-            }
-        })
+            self.make_room_for(&mut metadata, miss, limit, &mut progress)?;
+        }
     }
 
-    /// Registers `plan`. If that is just what was asked for, it evicts for as long as the registrar is
-    /// out of resources.
+    /// Takes one step towards room for `miss`, which has met `limit`.
+    #[inline(never)]
+    fn make_room_for(
+        &self,
+        metadata: &mut Guard<'_, 's, L>,
+        miss: &Miss,
+        limit: Limit,
+        progress: &mut Progress,
+    ) -> Result<(), Error> {
+        let Miss { pages, backing, .. } = *miss;
+        // Nothing is evicted for a buffer that has a hole.
+        if !metadata.vouches_for(pages) && backing != Backing::Device && !progress.is_checked {
+            progress.is_checked = true;
+            let checked = Guard::unlocked(metadata, || self.registrar.check(pages));
+            return checked.map_err(|cause| Error::Register { pages, cause });
+        }
+        // First goes what the new region would replace anyway.
+        let has_made_some = miss.has_neighbours
+            && self.absorb_next(metadata, miss.plan, &mut progress.absorbed_to, true)
+            || self.evict_one(metadata, limit, backing)
+            || self.await_room(metadata, limit, &mut progress.round);
+        if has_made_some { Ok(()) } else { Err(self.exhausted(metadata, miss, limit)) }
+    }
+
+    /// After the registrar has refused `miss` for `cause`, evicts and asks again for as long as it is out
+    /// of resources.
     ///
     /// The limits are an estimate, and the registrar has the last word. `freed` is what the metadata
     /// said last.
-    #[inline(always)]
-    pub(super) fn register_evicting(
+    #[cold]
+    pub(super) fn retry(
         &self,
         miss: &Miss,
-        plan: Plan,
+        mut cause: DeviceError,
         mut freed: usize,
     ) -> Result<R::Key, Error> {
-        let (backing, mut batch, mut round, mut was_alone) = (miss.backing, 1_usize, 0, false);
-        let refused = |cause| match miss.target {
-            Some(target) if cause == DeviceError::BadAddress => Error::DeviceMemory {
-                address: target.inside,
-                reason: "the card takes it neither as a dma-buf nor by its address",
-                remedy: "use drivers that support dma-buf, or load the GPU's peer memory module",
-            },
-            _ => Error::Register { pages: plan.pages, cause },
-        };
-        loop {
-            match self.call_registrar(miss, plan) {
-                Err(DeviceError::OutOfResources) if plan == miss.plain() => {}
-                result => return result.map_err(refused),
-            }
-            if backing != Backing::Device {
-                self.registrar.check(plan.pages).map_err(refused)?;
+        let (pages, mut batch, mut round, mut was_alone) = (miss.plan.pages, 1_usize, 0, false);
+        while cause == DeviceError::OutOfResources && !miss.is_wide {
+            if miss.backing != Backing::Device {
+                self.registrar.check(pages).map_err(|cause| Error::Register { pages, cause })?;
             }
             let mut metadata = self.current_metadata()?;
+            let evict = |metadata: &mut _| self.evict_one(metadata, Limit::Device, miss.backing);
             // Another thread may have made room since the registrar was asked.
             if metadata.freed == freed
-                && !self.make_room(&mut metadata, Limit::Device, backing, &mut round)
+                && !evict(&mut metadata)
+                && !self.await_room(&mut metadata, Limit::Device, &mut round)
             {
-                let error = self.exhausted(&metadata, plan, backing, Limit::Device);
+                let error = self.exhausted(&metadata, miss, Limit::Device);
                 // Another cache's last lease may have ended since then, so that takes two refusals.
                 if error.is_retryable() || core::mem::replace(&mut was_alone, true) {
                     return Err(error);
                 }
             }
             // Doubling bounds the failed calls when one large region must displace many small.
-            (1..batch)
-                .take_while(|_| self.evict_one(&mut metadata, Limit::Device, backing))
-                .count();
+            (1..batch).take_while(|_| evict(&mut metadata)).count();
             (batch, freed) = (batch.saturating_mul(2), metadata.freed);
+            drop(metadata);
+            cause = match self.call_registrar(miss) {
+                Ok(key) => return Ok(key),
+                Err(cause) => cause,
+            };
         }
+        Err(match miss.target {
+            Some(target) if cause == DeviceError::BadAddress => Error::DeviceMemory {
+                address: target.inside,
+                reason: "the card takes it neither as a dma-buf nor by its address",
+                remedy: "use drivers that support dma-buf, or load the GPU's peer memory module",
+            },
+            _ => Error::Register { pages, cause },
+        })
     }
 
-    /// Returns whether it is worth trying again.
-    fn make_room(
-        &self,
-        metadata: &mut Guard<'_, 's, L>,
-        limit: Limit,
-        backing: Backing,
-        round: &mut u32,
-    ) -> bool {
-        if self.evict_one(metadata, limit, backing) {
-            return true;
-        }
+    /// For when nothing here can be evicted. Returns whether it is worth trying again.
+    #[cold]
+    fn await_room(&self, metadata: &mut Guard<'_, 's, L>, limit: Limit, round: &mut u32) -> bool {
         let host = self.environment.host;
         if metadata.leaving != 0 && *round < MAX_PAUSES {
             Guard::unlocked(metadata, || host.pause(*round));
@@ -157,17 +167,11 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         Guard::unlocked(metadata, || host.relieve(limit)) || metadata.freed != freed
     }
 
-    /// The error for a `plan` that does not fit, which says whether releasing leases could help.
+    /// The error for a `miss` that does not fit, which says whether releasing leases could help.
     #[cold]
-    fn exhausted(
-        &self,
-        metadata: &CacheMetadata<'_>,
-        plan: Plan,
-        backing: Backing,
-        limit: Limit,
-    ) -> Error {
-        let (bytes, lasting_bytes) = (plan.pages.len(), self.budget().lasting());
-        let charge = backing.charge(plan.pages);
+    fn exhausted(&self, metadata: &CacheMetadata<'_>, miss: &Miss, limit: Limit) -> Error {
+        let (bytes, lasting_bytes) = (miss.plan.pages.len(), self.budget().lasting());
+        let charge = miss.backing.charge(miss.plan.pages);
         let own = if limit == Limit::Device { charge } else { 0 };
         let pinned_bytes = self.budget().used().saturating_sub(own);
         let (most_bytes, most_regions) = (self.budget().limit(), self.config.max_regions);
@@ -192,8 +196,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         if metadata.len(List::Garbage) != 0 && self.collect_garbage(metadata).0 != 0 {
             return true;
         }
-        let unpinned =
-            |metadata: &mut CacheMetadata<'_>| self.turn_clock(metadata, List::UnpinnedClock);
+        let unpinned = |metadata: &mut CacheMetadata<'_>| self.sweep(metadata, List::UnpinnedClock);
         let is_unpinned_first = match limit {
             Limit::Regions(_) => metadata.len(List::UnpinnedClock) > metadata.evictable(),
             Limit::Device => backing != Backing::Pinned,
@@ -244,13 +247,25 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             self.raise(metadata, id, UNTOUCHED);
             metadata.set_phase(id, Phase::Cached);
         }
-        let id = self.turn_clock(metadata, List::Surplus);
-        id.or_else(|| self.turn_clock(metadata, List::Clock))
-            .inspect(|_| metadata.loops.add_vacancy())
+        let id = self.sweep(metadata, List::Surplus);
+        id.or_else(|| self.sweep(metadata, List::Clock)).inspect(|_| metadata.loops.add_vacancy())
     }
 
     /// Closes and returns the region on `clock` that has gone unused for longest, or nearly so.
+    #[inline(always)]
     fn turn_clock(&self, metadata: &mut CacheMetadata<'_>, clock: List) -> Option<u32> {
+        // Mostly that is the first.
+        let first = metadata.first(clock)?;
+        let is_unused = self.region(first).state() & (UNTOUCHED | !(ONE_LEASE - 1)) == UNTOUCHED;
+        if is_unused && self.close_if_idle(metadata, first) {
+            Some(first)
+        } else {
+            self.sweep(metadata, clock)
+        }
+    }
+
+    #[inline(never)]
+    fn sweep(&self, metadata: &mut CacheMetadata<'_>, clock: List) -> Option<u32> {
         let len = metadata.len(clock);
         // On the second turn a hit no longer saves a region, or busy ones would never yield.
         for step in 0..2 * len {

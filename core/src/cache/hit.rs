@@ -117,20 +117,20 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         drop(slot.and_then(|it| Some(self.hold(self.regions.get(it.id() as usize)?, slot))));
     }
 
-    /// The hit with the steps that [`pin_fast`] leaves out, on one `way` of the index. It finds a slot
-    /// or counts the lease, fences, sets the clock bit, and asks whatever the region requires.
-    #[inline(always)]
+    /// The hit with the steps that [`pin_fast`] leaves out, on the region that one `way` of the index has
+    /// named. It finds a slot or counts the lease, fences, sets the clock bit, and asks whatever the
+    /// region requires.
+    #[inline(never)]
     pub(super) fn hit(
         &self,
         reader: Reader,
         Request { address, len, access }: Request,
-        way: usize,
+        (id, way): (u32, usize),
         caught_up: &mut CaughtUp,
     ) -> Option<Lease<'_, R::Key>> {
-        let (id, conflicts) =
-            (self.index.get(address, access, way), conflicts_with(access) | CLOSED);
+        self.is_gate_open().then_some(())?;
         let (region, ring) = (self.region(id), self.slots.ring(reader));
-        (region.serves(address, len, conflicts) && self.is_gate_open()).then_some(())?;
+        let conflicts = conflicts_with(access) | CLOSED;
         let slot = ring.and_then(|ring| self.slots.take(ring, false));
         let hold = match slot {
             Some(slot) => self.hold(self.mark(slot, id), Some(slot)),
@@ -149,11 +149,15 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
             || self.ask(&lease, address, caught_up)
                 && self.is_gate_open()
                 && region.state() & CLOSED == 0;
-        match ring.filter(|_| slot.is_some()) {
+        let hits = match ring.filter(|_| slot.is_some()) {
             _ if !is_right => return None,
             Some(ring) => ring.count_hit(),
             // Relaxed: only a count.
-            None => _ = self.written.counted_hits.fetch_add(1, Relaxed),
+            None => self.written.counted_hits.fetch_add(1, Relaxed),
+        };
+        // The first way's region may have gone out of use. Trying that seldom keeps two busy ones cheap.
+        if way != 0 && hits % 61 == 0 {
+            self.index.swap_ways(address, access);
         }
         Some(lease)
     }
@@ -268,7 +272,7 @@ pub unsafe fn release_slow<R: Registrar, L: Lock>(
 #[inline]
 pub fn into_region<K: Copy>(lease: Lease<'_, K>) -> Result<u64, Error> {
     let region = lease.hold.region;
-    core::mem::forget(if lease.hold.slot.is_some() { lease.try_clone()? } else { lease });
+    core::mem::forget(if lease.is_counted() { lease } else { lease.try_clone()? });
     Ok(ptr::from_ref(region).addr() as u64)
 }
 

@@ -1,7 +1,7 @@
 //! Hints from a page and a set of remote rights to the region that probably serves them.
 #![allow(unsafe_code, reason = "the hit skips a bounds check that the mask makes")]
 
-use crate::sync::{Acquire, AtomicU32, Release};
+use crate::sync::{AcqRel, Acquire, AtomicU32, Release};
 use crate::{Access, PageSize, Span, Storage};
 
 /// The index has pages of one size, whatever the cache's are, so that the hit shifts by a constant.
@@ -42,12 +42,23 @@ impl<'s> Index<'s> {
         self.entry(PAGE.number(address), access, way).load(Acquire)
     }
 
-    /// Points one way of the first `most` pages of `span` at `id`.
-    #[inline]
-    pub(super) fn set(&self, span: Span, most: usize, access: Access, way: usize, id: u32) {
-        let pages = PAGE.number(span.start())..span.end().div_ceil(PAGE.bytes());
-        for page in pages.take(most.min(self.entries.len())) {
-            self.entry(page, access, way).store(id, Release);
+    pub(super) fn swap_ways(&self, address: usize, access: Access) {
+        let [first, second] = [0, 1].map(|way| self.entry(PAGE.number(address), access, way));
+        second.store(first.swap(second.load(Acquire), AcqRel), Release);
+    }
+
+    /// Where the page of `address` starts.
+    #[inline(always)]
+    pub(super) fn page_of(address: usize) -> usize {
+        address & !(PAGE.bytes() - 1)
+    }
+
+    /// Points the first way of the first `most` pages of `span` at `id`.
+    #[inline(always)]
+    pub(super) fn set(&self, span: Span, most: usize, access: Access, id: u32) {
+        let (first, last) = (PAGE.number(span.start()), PAGE.number(span.end() - 1));
+        for page in first..first + (last - first).min(most.min(self.mask)) + 1 {
+            self.entry(page, access, 0).store(id, Release);
         }
     }
 }

@@ -46,6 +46,13 @@ impl<K: Copy> Lease<'_, K> {
         self.hold.region.access()
     }
 
+    /// Whether its region counts it, and no slot holds it.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn is_counted(&self) -> bool {
+        self.hold.slot.is_none()
+    }
+
     /// A second lease on the same region, even if that was invalidated since. It is counted in
     /// the region, and so leaves the reader's slots to short-lived leases.
     pub fn try_clone(&self) -> Result<Self, Error> {

@@ -118,13 +118,20 @@ impl Phase {
 
     #[inline(always)]
     fn list(self, clock: List) -> Option<List> {
-        match self {
-            Self::Free => Some(List::Free),
-            Self::Cached => Some(clock),
-            Self::Garbage => Some(List::Garbage),
-            Self::SingleUse | Self::Held | Self::Leaving | Self::Stuck => Some(List::Detached),
-            _ => None,
-        }
+        const LISTS: [Option<List>; 12] = {
+            use Phase::*;
+            let (mut lists, detached) = ([None; _], Some(List::Detached));
+            [lists[Free as usize], lists[Garbage as usize]] =
+                [Some(List::Free), Some(List::Garbage)];
+            [
+                lists[SingleUse as usize],
+                lists[Held as usize],
+                lists[Leaving as usize],
+                lists[Stuck as usize],
+            ] = [detached; 4];
+            lists
+        };
+        if self == Self::Cached { Some(clock) } else { LISTS[self as usize] }
     }
 }
 
@@ -263,17 +270,15 @@ impl<'s> CacheMetadata<'s> {
     /// Moves `id` to the back of the list for `phase`, and out of the tree if it has to leave.
     #[inline(always)]
     pub(super) fn set_phase(&mut self, id: u32, phase: Phase) {
-        let old = core::mem::replace(&mut self.record(id).phase, phase);
-        let clock = self.record(id).clock;
-        if let Some(list) = old.list(clock) {
+        let record = self.record(id);
+        let (old, list) = (core::mem::replace(&mut record.phase, phase), phase.list(record.clock));
+        if let Some(list) = old.list(record.clock) {
             self.unlink(list, id);
         }
         if !phase.is_in_tree() && old.is_in_tree() {
             self.tree.remove(id);
         }
-        if let Some(list) = phase.list(clock) {
-            self.append(list, id);
-        }
+        list.inspect(|&list| self.append(list, id));
     }
 
     /// Moves a region from the surplus to the back of the ordinary clock.

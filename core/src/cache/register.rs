@@ -15,7 +15,7 @@ use super::region::{
     CHECKED, CLOSED, EXPOSED, FENCED, LAGGING, RETIRED, conflicts_with, rights_flags,
 };
 use super::statistics::Reason;
-use super::{Cache, Error, Guard, Lease, Limit, Misses, Notice, Pin, Unwatched};
+use super::{Cache, Error, Guard, Limit, Misses, Notice, Pin, Unwatched};
 use crate::{Access, DeviceError, Lock, Registrar, Span};
 
 /// Pages of a new region that get their hint at once. The rest get it on first use.
@@ -25,13 +25,14 @@ const HINTED_PAGES: usize = 1 << 16;
 pub(super) struct Miss {
     pub(super) pages: Span,
     pub(super) access: Access,
+    pub(super) plan: Plan,
+    /// Whether that is more than was asked for.
+    pub(super) is_wide: bool,
     pub(super) pin: Pin,
     pub(super) target: Option<Target>,
     pub(super) backing: Backing,
     /// Whether there may be regions to absorb.
     pub(super) has_neighbours: bool,
-    /// Whether it is better to wait for another thread's registration.
-    pub(super) waits: bool,
     pub(super) reason: Reason,
 }
 
@@ -42,20 +43,15 @@ pub(super) struct Plan {
     pub(super) access: Access,
 }
 
-impl Miss {
-    pub(super) fn plain(&self) -> Plan {
-        Plan { pages: self.pages, access: self.access }
-    }
-}
-
 impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// Registers more than `miss` asks for if that is worthwhile, and otherwise or after a failure just that.
+    /// Returns the region, with a lease counted for the caller.
     #[inline(always)]
     pub(super) fn register<'c>(
         &'c self,
         mut metadata: Guard<'c, 's, L>,
         miss: &mut Miss,
-    ) -> Result<Lease<'c, R::Key>, Error> {
+    ) -> Result<u32, Error> {
         let (bytes, most) = (miss.pages.len(), self.max_region_bytes);
         if bytes > most {
             return Err(Error::TooLarge { bytes, limit: Limit::RegionBytes(most) });
@@ -67,25 +63,20 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             // A failure is counted and sent to the host. It is not this pin's.
             let _ = self.collect_garbage(&mut metadata);
         }
-        miss.has_neighbours &= miss.backing == Backing::Pinned && miss.pin.is_cached();
         metadata.merge_credit =
             metadata.merge_credit.saturating_add(miss.backing.charge(miss.pages));
-        let mut plan = miss.plain();
-        if miss.has_neighbours {
-            plan = self.merged(&mut metadata, miss);
-        } else if let Some(target) =
-            miss.target.filter(|it| self.stays(miss) && it.whole.len() <= most)
-        {
-            plan.pages = target.whole;
-        }
-        loop {
-            match self.attempt(metadata, miss, plan) {
-                Err(_) if plan != miss.plain() => {
-                    (metadata, plan) = (self.current_metadata()?, miss.plain())
+        if miss.has_neighbours || miss.target.is_some() {
+            let plain = miss.plan;
+            miss.plan = self.widen(&mut metadata, miss);
+            if miss.plan != plain {
+                miss.is_wide = true;
+                if let Ok(id) = self.attempt(metadata, miss) {
+                    return Ok(id);
                 }
-                result => return result,
+                (metadata, miss.plan, miss.is_wide) = (self.current_metadata()?, plain, false);
             }
         }
+        self.attempt(metadata, miss)
     }
 
     /// Whether its region outlasts its leases, until it is evicted.
@@ -93,30 +84,27 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         miss.pin.is_cached() && (self.config.leave_pinned || matches!(miss.pin, Pin::Kept))
     }
 
-    #[inline(always)]
-    fn attempt<'c>(
-        &'c self,
-        mut metadata: Guard<'c, 's, L>,
-        miss: &mut Miss,
-        plan: Plan,
-    ) -> Result<Lease<'c, R::Key>, Error> {
-        let id = self.reserve(&mut metadata, miss, plan)?;
+    #[inline(never)]
+    fn attempt(&self, mut metadata: Guard<'_, 's, L>, miss: &mut Miss) -> Result<u32, Error> {
+        let id = self.reserve(&mut metadata, miss)?;
         let (freed, events, is_vouched) =
-            (metadata.freed, metadata.events, metadata.vouches_for(plan.pages));
+            (metadata.freed, metadata.events, metadata.vouches_for(miss.plan.pages));
+        let (mut terms, mut since) = (Terms::Notice(Notice::Prompt), 0);
         // After a failure, or if the monitor or the registrar panics, the id is free again.
         let mut reserved = guard(&mut metadata, |metadata| self.free(metadata, id));
-        let (key, terms, since) = Guard::unlocked(&mut reserved, || {
+        let key = Guard::unlocked(&mut reserved, || {
             self.environment.host.before_registering();
-            let since = self.now();
-            let prompt = Terms::Notice(Notice::Prompt);
-            let terms = if is_vouched { Ok(prompt) } else { self.vouch(miss, plan.pages) };
-            if let Err(why) = terms {
-                (plan == miss.plain()).then_some(()).ok_or(Error::NotCached)?;
-                (miss.pin, miss.reason) = (Pin::Uncached, reason_for(why));
-                // It will serve nobody else, so nobody should wait for it.
-                self.metadata()?.set_phase(id, Phase::SingleUse);
+            since = self.now();
+            match if is_vouched { Ok(terms) } else { self.vouch(miss) } {
+                Ok(given) => terms = given,
+                Err(_) if miss.is_wide => return Err(Error::NotCached),
+                Err(why) => {
+                    (miss.pin, miss.reason) = (Pin::Uncached, reason_for(why));
+                    // It will serve nobody else, so nobody should wait for it.
+                    self.metadata()?.set_phase(id, Phase::SingleUse);
+                }
             }
-            Ok((self.register_evicting(miss, plan, freed)?, terms.unwrap_or(prompt), since))
+            self.call_registrar(miss).or_else(|cause| self.retry(miss, cause, freed))
         })?;
         ScopeGuard::into_inner(reserved);
 
@@ -125,7 +113,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         {
             metadata.vouched = Some(span);
         }
-        let is_open = self.publish(&mut metadata, id, key, miss, plan, terms);
+        let is_open = self.publish(&mut metadata, id, key, miss, terms);
         if metadata.len(List::Garbage) != 0 {
             // If the registrar panics, the lease ends, and a later collection takes the region.
             let mut metadata = guard(&mut metadata, |metadata| {
@@ -137,41 +125,39 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             ScopeGuard::into_inner(metadata);
         }
         drop(metadata);
-        // SAFETY: the key was published with this lease counted.
-        let lease = unsafe { self.hold(self.region(id), None).confirm() };
         if is_open {
-            self.index.set(plan.pages, HINTED_PAGES, miss.access, 0, id);
+            self.add_hints(id, miss.plan.pages, HINTED_PAGES, miss.access);
         }
         if let Some(observer) = self.environment.observer {
-            let mut reason = Misses::default();
+            // SAFETY: the key was published with this lease counted.
+            let (lease, mut reason) =
+                (unsafe { self.hold(self.region(id), None).confirm() }, Misses::default());
             *(miss.reason)(&mut reason) = 1;
-            observer.registered(miss.pages, plan.pages, reason, since);
+            observer.registered(miss.pages, miss.plan.pages, reason, since);
+            core::mem::forget(lease);
         }
-        Ok(lease)
+        Ok(id)
     }
 
     /// Calls the registrar once, in the way that this kind of memory needs.
     #[inline(always)]
-    pub(super) fn call_registrar(&self, miss: &Miss, plan: Plan) -> Result<R::Key, DeviceError> {
-        let register =
-            |dmabuf| self.registrar.register_device_memory(plan.pages, plan.access, dmabuf);
-        match (miss.pin, miss.target.zip(self.environment.device_memory)) {
-            _ if miss.backing != Backing::Device => {
-                self.registrar.register(plan.pages, plan.access)
-            }
-            (Pin::DmaBuf(buffer), _) => register(Some(buffer)),
-            (_, target) => {
-                let mut exported = Err(DeviceError::Unsupported);
-                let mut take = |dmabuf| {
-                    exported = exported.or_else(|_| register(Some(dmabuf)));
-                    exported.map(drop)
-                };
-                target.map(|(target, memory)| memory.export(plan.pages, target.inside, &mut take));
-                exported.or_else(|it| {
-                    if it == DeviceError::OutOfResources { Err(it) } else { register(None) }
-                })
-            }
+    pub(super) fn call_registrar(&self, miss: &Miss) -> Result<R::Key, DeviceError> {
+        let Plan { pages, access } = miss.plan;
+        if miss.backing != Backing::Device {
+            return self.registrar.register(pages, access);
         }
+        core::hint::cold_path();
+        let register = |dmabuf| self.registrar.register_device_memory(pages, access, dmabuf);
+        let Some((target, memory)) = miss.target.zip(self.environment.device_memory) else {
+            return register(if let Pin::DmaBuf(buffer) = miss.pin { Some(buffer) } else { None });
+        };
+        let mut exported = Err(DeviceError::Unsupported);
+        memory.export(pages, target.inside, &mut |dmabuf| {
+            exported = exported.or_else(|_| register(Some(dmabuf)));
+            exported.map(drop)
+        });
+        exported
+            .or_else(|it| if it == DeviceError::OutOfResources { Err(it) } else { register(None) })
     }
 
     /// Makes the reserved region `id` a registered one with one lease, and returns whether it takes
@@ -186,9 +172,9 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         id: u32,
         key: R::Key,
         miss: &Miss,
-        plan: Plan,
         terms: Terms,
     ) -> bool {
+        let plan = miss.plan;
         let phase = match metadata.phase(id) {
             Phase::SingleUse => Phase::Held,
             _ if self.stays(miss) => Phase::Cached,
@@ -196,7 +182,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             _ => Phase::Lasting,
         };
         if phase == Phase::Cached && miss.has_neighbours {
-            let mut from = plan.pages.start();
+            let mut from = 0;
             while self.absorb_next(metadata, plan, &mut from, false) {}
         }
         if phase == Phase::Cached
@@ -210,7 +196,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             self.begin_lasting(metadata, id);
         }
 
-        let check = Self::check_for(miss, plan.pages, terms);
+        let check = Self::check_for(miss, terms);
         if check.is_some() {
             metadata.checked_hull =
                 Some(metadata.checked_hull.unwrap_or(plan.pages).hull(plan.pages));
@@ -245,9 +231,18 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         self.max_region_bytes.min(self.budget().limit() / 4)
     }
 
-    /// Extends `miss` over its batch, over the valid regions that it should replace, and over nothing else.
+    /// Extends `miss` over its allocation of device memory, or else over its batch and the valid regions
+    /// that it should replace, and over nothing else.
     #[inline(never)]
-    fn merged(&self, metadata: &mut CacheMetadata<'_>, miss: &Miss) -> Plan {
+    fn widen(&self, metadata: &mut CacheMetadata<'_>, miss: &mut Miss) -> Plan {
+        miss.has_neighbours &= miss.backing == Backing::Pinned && miss.pin.is_cached();
+        if !miss.has_neighbours {
+            let fits = |whole: &Span| self.stays(miss) && whole.len() <= self.max_region_bytes;
+            return Plan {
+                pages: miss.target.map(|it| it.whole).filter(fits).unwrap_or(miss.pages),
+                ..miss.plan
+            };
+        }
         let asked = if let Pin::Within(all) = miss.pin { all.hull(miss.pages) } else { miss.pages };
         let largest = self.largest_merge().min(asked.len().saturating_add(metadata.merge_credit));
         let mut plan = Plan { pages: asked, access: miss.access };
@@ -299,7 +294,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                 && flags & conflicts_with(self.region(id).access()) == 0
                 && !(spares_leased && self.is_leased(metadata, id))
         };
-        let rest = Span::between(*from, plan.pages.end());
+        let rest = Span::between(plan.pages.start().max(*from), plan.pages.end());
         let Some((id, span)) = rest.and_then(|it| metadata.tree.overlapping(it).find(is_absorbed))
         else {
             return false;

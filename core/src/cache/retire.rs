@@ -59,8 +59,15 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     /// Whether a closed region certainly has no lease.
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_idle(&self, metadata: &mut CacheMetadata<'_>, id: u32) -> bool {
+        // Slots first, as in `is_leased`.
+        (metadata.record(id).marked_in == 0 || self.is_in_no_slot(metadata, id))
+            && self.region(id).state() < ONE_LEASE
+    }
+
+    #[inline(never)]
+    fn is_in_no_slot(&self, metadata: &mut CacheMetadata<'_>, id: u32) -> bool {
         if metadata.record(id).marked_in == metadata.epoch && !self.read_slots(metadata) {
             return false;
         }
@@ -72,8 +79,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             slot if self.slots.holds(slot, id) => return false,
             _ => *holder = 0,
         }
-        // Slots first, as in `is_leased`.
-        self.region(id).state() < ONE_LEASE
+        true
     }
 
     /// Notes which regions are in slots, and starts a new epoch. That serves every region whose
@@ -162,7 +168,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     /// Stops counting a region that was registered.
-    #[inline]
+    #[inline(always)]
     fn forget(&self, metadata: &mut CacheMetadata<'_>, id: u32) {
         metadata.freed = metadata.freed.wrapping_add(1);
         metadata.statistics.regions -= 1;
@@ -171,7 +177,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     /// Returns the id and the charge of a region that the registrar does not hold.
-    #[inline]
+    #[inline(always)]
     pub(super) fn free(&self, metadata: &mut CacheMetadata<'_>, id: u32) {
         self.region(id).vacate();
         self.budget().refund(self.charge(metadata, id));

@@ -65,9 +65,12 @@ impl Ring {
         self.cursor.store(slot.next.load(Relaxed), Relaxed);
     }
 
+    /// Returns the count before.
     #[inline(always)]
-    pub(super) fn count_hit(&self) {
-        self.hits.store(self.hits.load(Relaxed).wrapping_add(1), Relaxed);
+    pub(super) fn count_hit(&self) -> usize {
+        let hits = self.hits.load(Relaxed);
+        self.hits.store(hits.wrapping_add(1), Relaxed);
+        hits
     }
 }
 

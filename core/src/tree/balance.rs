@@ -15,8 +15,11 @@ impl Editor<'_> {
         while let Some(node) = self.nodes.get_mut(at as usize) {
             node.reach = node.reach.max(end);
             parent = at;
-            side = if start < node.start { LEFT } else { RIGHT };
-            at = node.children[side];
+            // A branch is faster than a selection here, since buffers come in ascending or descending runs.
+            (side, at) = match start < node.start {
+                true => (core::hint::black_box(LEFT), node.children[LEFT]),
+                false => (RIGHT, node.children[RIGHT]),
+            };
         }
         *self.node(id) =
             Node { start, end, reach: end, children: [NIL; 2], parent, lean: Lean::Even };

@@ -42,11 +42,12 @@ struct pindown_gate_ {
     size_t drained, reviewed;
 };
 
-/* The start of a context. Its first two fields are the same in every version, and the first private
- * word of a lease is their sum. */
+/* The start of a context. Every version has `version` here, and only this one has at `stamp` the first
+ * private word of its leases. */
 struct __attribute__((__may_alias__)) pindown_layout_ {
-    uint64_t version, id;
+    uint64_t version;
     const struct pindown_thread_ *directory;
+    uint64_t stamp;
     struct pindown_ring_ *rings;
     struct pindown_slot_ *slots;
     const struct pindown_gate_ *gate;
@@ -109,7 +110,7 @@ PINDOWN_HIT_INLINE_ int pindown_pin(pindown *context_, const void *address_, siz
     out_->keys = region_->keys;
     out_->region_start = (void *)start_;
     out_->region_length = size_;
-    out_->internal[0] = cache_->id + PINDOWN_HIT_VERSION_;
+    out_->internal[0] = cache_->stamp;
     out_->internal[1] = (size_t)slot_;
     out_->internal[2] = (size_t)region_;
     out_->internal[3] = slot_->generation;
@@ -133,7 +134,7 @@ PINDOWN_HIT_INLINE_ void pindown_unpin(pindown *context_, pindown_lease *lease_)
 
     if (!lease_)
         return;
-    PINDOWN_HIT_UNLESS_(cache_ && lease_->internal[0] == cache_->id + PINDOWN_HIT_VERSION_);
+    PINDOWN_HIT_UNLESS_(cache_ && lease_->internal[0] == cache_->stamp);
     slot_ = (struct pindown_slot_ *)lease_->internal[1];
     region_ = (const struct pindown_region_ *)lease_->internal[2];
     generation_ = PINDOWN_HIT_LOAD_(slot_->generation, RELAXED);

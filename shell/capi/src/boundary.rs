@@ -69,14 +69,14 @@ impl From<CacheError> for Failure {
 }
 
 /// Runs the body of a call, and returns its code. A `pthread_cancel` waits until it is over.
-#[inline]
+#[inline(always)]
 pub(crate) fn call(body: impl FnOnce() -> Outcome) -> c_int {
     let _uncancellable = Uncancellable::new();
     quick_call(body)
 }
 
 /// Does [`call`] for a body that reaches no cancellation point, or defers cancellation before it does.
-#[inline]
+#[inline(always)]
 pub(crate) fn quick_call(body: impl FnOnce() -> Outcome) -> c_int {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => 0,
@@ -86,7 +86,7 @@ pub(crate) fn quick_call(body: impl FnOnce() -> Outcome) -> c_int {
 }
 
 /// Runs the body of a call with a result, which is all zeros after a failure.
-#[inline]
+#[inline(always)]
 pub(crate) fn call_for<T: Copy>(
     out: Option<&mut MaybeUninit<T>>,
     body: impl FnOnce() -> Outcome<T>,
@@ -104,7 +104,7 @@ pub(crate) fn call_to_open<T: Copy>(
 }
 
 /// Does [`call_for`] as a [`quick_call`].
-#[inline]
+#[inline(always)]
 pub(crate) fn quick_call_for<T: Copy>(
     out: Option<&mut MaybeUninit<T>>,
     body: impl FnOnce() -> Outcome<T>,

@@ -20,11 +20,12 @@ use crate::reserve;
 /// A device or several, their registration caches, and pools of registered memory.
 #[repr(C)]
 pub(crate) struct Handle {
-    /// `pindown_hit.h` reads the first two fields, and the next two if it knows this version of them.
+    /// The inlined pin reads `directory` and `cache` only if it knows this version of them.
     version: u64,
-    /// A multiple of 256, and no other handle's, although a later one may have the same address.
-    id: u64,
     directory: usize,
+    /// The first private word of its leases, and of no other handle's, although a later one may have the
+    /// same address. The inlined unpin takes only such a lease, so another version has something else here.
+    pub(crate) stamp: u64,
     cache: [usize; 8],
     /// They borrow `context`, so they come before that and are dropped first.
     pools: Mutex<Pools>,
@@ -44,12 +45,6 @@ type Pools = BTreeMap<String, Box<PoolHandle>>;
 const HIT_VERSION: u64 = 2;
 
 impl Handle {
-    /// The first private word of its leases.
-    #[inline]
-    pub(crate) fn stamp(&self) -> u64 {
-        self.id + HIT_VERSION
-    }
-
     pub(crate) fn pools(&self) -> Outcome<MutexGuard<'_, Pools>> {
         // In a forked child, a thread that is gone may hold the lock.
         if self.context.is_inherited() {
@@ -76,19 +71,19 @@ impl Drop for Freed {
 
 fn opened(settings: &Settings, context: Result<Context, Error>) -> Outcome<*mut Handle> {
     /// Relaxed: it guards no memory.
-    static NEXT_ID: AtomicU64 = AtomicU64::new(256);
+    static NEXT_STAMP: AtomicU64 = AtomicU64::new(1);
     let context = context?;
     let layout = unstable::hit_layout(&context);
     let (directory, cache) = layout.unwrap_or_default();
     Ok(Box::into_raw(Box::new(Handle {
         version: if layout.is_some() { HIT_VERSION } else { 0 },
         directory,
+        stamp: NEXT_STAMP.fetch_add(1, Relaxed),
         cache,
         pools: Mutex::default(),
         context,
         fork_support: settings.fork_support,
         transfers: 0.into(),
-        id: NEXT_ID.fetch_add(256, Relaxed),
         is_closing: false.into(),
     })))
 }

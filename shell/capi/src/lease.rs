@@ -54,7 +54,7 @@ impl Ticket {
         })?;
         let (region_start, internal) = (
             ptr::with_exposed_provenance_mut(region.start()),
-            [handle.stamp(), first, second, third, 0],
+            [handle.stamp, first, second, third, 0],
         );
         Ok(Self { keys, region_start, region_length: region.len(), internal })
     }
@@ -152,12 +152,10 @@ extern "C" fn pin_slowly(
     out: Out<'_>,
     retry: Retry<'_>,
 ) -> c_int {
-    // It writes its result in place, since each copy of a ticket stalls on the last.
-    call(|| {
-        let out = given(out, "the place for the result")?.write(Ticket::NONE);
+    call_for(out, move || {
         let handle = given(context, "the context")?;
         let request = Request::new(address.expose_provenance(), length, rights(access)?);
-        Ticket::new(handle, embed::pin_slow(&handle.context, request, retry)?).map(|it| *out = it)
+        Ticket::new(handle, embed::pin_slow(&handle.context, request, retry)?)
     })
 }
 
@@ -166,7 +164,7 @@ extern "C" fn pin_slowly(
 #[unsafe(no_mangle)]
 extern "C" fn pindown_unpin(context: Option<&Handle>, lease: Option<&mut Ticket>) {
     match (context, lease) {
-        (Some(handle), Some(lease)) if lease.internal[0] == handle.stamp() => {
+        (Some(handle), Some(lease)) if lease.internal[0] == handle.stamp => {
             // SAFETY: the words came from `Ticket::new`, for this context.
             match unsafe { embed::release_fast(lease.raw()) } {
                 Release::Done => lease.internal[0] = 0,

@@ -57,7 +57,28 @@ impl User {
     /// Leases a region on the first rail: the fast half of a pin, and then the slow half.
     #[inline(always)]
     pub(crate) fn pin(&self, request: Request) -> Result<Lease<'_>, CacheError> {
-        self.pin_fast(readers::current(), request).or_else(|retry| self.pin_slow(request, retry))
+        /// The cold part. It takes the request in pieces, which the fast half has in registers.
+        #[cold]
+        #[inline(never)]
+        fn slow<'c>(
+            caches: &'c User,
+            (address, len): (usize, usize),
+            access: Access,
+            retry: Retry<'_>,
+        ) -> Result<Lease<'c>, CacheError> {
+            caches.pin_slow(Request::new(address, len, access), retry)
+        }
+        self.pin_fast(readers::current(), request).or_else(|retry| {
+            // Taken apart, so that the fast half's lease need not be in memory.
+            let mut lease =
+                ManuallyDrop::new(slow(self, request.buffer(), request.access(), retry)?);
+            // SAFETY: `lease` is never dropped, and its `inner` is not used again.
+            Ok(self.wrap(
+                unsafe { ManuallyDrop::take(&mut lease.inner) },
+                request,
+                lease.is_tracked,
+            ))
+        })
     }
 
     /// Under `check_leases` no reader has slots, so a lease that this gives need not be tracked.
@@ -76,21 +97,8 @@ impl User {
         request: Request,
         retry: Retry<'_>,
     ) -> Result<Lease<'_>, CacheError> {
-        /// The cold part. It takes the request in pieces, which the fast half has in registers.
-        #[cold]
-        #[inline(never)]
-        fn slow<'c>(
-            caches: &'c User,
-            (address, len): (usize, usize),
-            access: Access,
-            retry: Retry<'_>,
-        ) -> Result<(CoreLease<'c>, bool), CacheError> {
-            let request = Request::new(address, len, access);
-            let lease = hit::pin_slow(caches.first(), readers::assigned(), request, retry);
-            Ok((caches.noted(lease)?, caches.track(address, len)))
-        }
-        let (inner, is_tracked) = slow(self, request.buffer(), request.access(), retry)?;
-        Ok(self.wrap(inner, request, is_tracked))
+        let lease = hit::pin_slow(self.first(), readers::assigned(), request, retry);
+        Ok(self.lease(self.noted(lease)?, request))
     }
 
     /// Does any other kind of `pin`, on any rail.
@@ -106,7 +114,7 @@ impl User {
         Ok(self.lease(self.noted(lease)?, request))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lease<'c>(&'c self, inner: CoreLease<'c>, request: Request) -> Lease<'c> {
         self.wrap(inner, request, self.track(request.buffer().0, request.buffer().1))
     }
@@ -125,7 +133,10 @@ impl<'c> Lease<'c> {
     }
 
     #[inline(always)]
-    pub(crate) fn into_raw(self, reader: Reader) -> Result<RawLease, Self> {
+    pub(crate) fn into_raw(self) -> Result<RawLease, Self> {
+        // Only a counted lease needs one.
+        let reader =
+            if self.inner.is_counted() { readers::current_in_library() } else { Reader::SHARED };
         let mut this = ManuallyDrop::new(self);
         // SAFETY: `this` is never dropped, and its `inner` is not used again.
         let inner = unsafe { ManuallyDrop::take(&mut this.inner) };
