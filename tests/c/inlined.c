@@ -140,8 +140,9 @@ static void it_serves_any_number_of_leases_that_another_thread_releases(void)
         calls = 0;
         for (int index = 0; index < IN_FLIGHT; index++)
             CHECK(!pindown_pin(context, buffer, 1, 0, &in_flight[index]) && in_flight[index].keys.rkey == cached);
-        /* At first there is one call each time that the slots double. */
-        CHECK(calls <= (round < 2 ? 10 : 0) && pindown_evict(context, 0) == ENOENT);
+        /* There is a call each time that the slots double, and one each time that half of them have been used. */
+        CHECK(calls <= (round ? 2 : 10));
+        CHECK(pindown_evict(context, 0) == ENOENT);
         CHECK(!pthread_create(&thread, NULL, release_all, NULL) && !pthread_join(thread, NULL));
         warm(buffer, 0);
     }

@@ -14,7 +14,7 @@ pub fn system_calls_of(work: impl Fn() + Sync) -> Vec<libc::c_long> {
     const NOT_YET: i64 = i64::MIN;
     let (listener, is_counting) = (AtomicI64::new(NOT_YET), AtomicBool::new(false));
     // The worker may be stopped while it holds a lock of `malloc`, so the list gets its room now.
-    let mut calls = Vec::with_capacity(1000);
+    let mut calls = Vec::with_capacity(100_000);
     thread::scope(|scope| {
         let worker = scope.spawn(|| {
             work();

@@ -5,10 +5,11 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::Mutex;
 
-use pindown_core::cache::{Cache, Config, Environment, Reader};
+use pindown_core::cache::{Cache, Config, Environment, Notice, Reader, Unwatched};
 use pindown_core::journal::{Entry, Event, Journal};
-use pindown_core::unstable::{AddressSpace, Kind, Record, System};
+use pindown_core::unstable::{AddressSpace, Classifier, Kind, Record, System, Terms};
 use pindown_core::{Access, PageSize, Span, SpinLock, Storage};
 
 use crate::Script;
@@ -71,6 +72,20 @@ impl System for Machine<'_, '_> {
     }
 }
 
+/// Gives the answer that it was handed, once, and otherwise refuses.
+#[derive(Default)]
+struct Prompted(Mutex<Option<Terms>>);
+
+impl Classifier for Prompted {
+    fn watch(&self, _: Span, _: bool) -> Result<Terms, Unwatched> {
+        self.0.lock().unwrap().take().ok_or(Unwatched::Refused)
+    }
+
+    fn is_current(&self, _: Span, _: u64) -> bool {
+        unreachable!("no region has a check")
+    }
+}
+
 fn page(index: usize) -> Span {
     Span::new((1 + index) * PAGE, PAGE).unwrap()
 }
@@ -81,7 +96,9 @@ pub fn check(bytes: &[u8]) {
     let mut script = Script(bytes);
     let (capacity, goes_round) = (script.one_of(&[1, 2, 3, PAGES]), script.flag());
     let (ring, mut environment) = (Journal::<[Entry; 8]>::new(), Environment::BARE);
+    let classifier = Prompted::default();
     environment.journal = &ring;
+    environment.classifier = Some(&classifier);
     let mut metadata = Vec::new();
     let mut storage = Box::new_uninit_slice(Space::storage_bytes(capacity));
     let config = Config::new(PageSize::KIB_4, 64, usize::MAX);
@@ -152,10 +169,28 @@ pub fn check(bytes: &[u8]) {
                 }
             }
             7.. if is_mapped && held.is_none() => {
+                let is_kept = |terms| {
+                    *classifier.0.lock().unwrap() = terms;
+                    let before = cache.statistics().unwrap().misses.unwatchable;
+                    drop(cache.pin(Reader::SHARED, span.start(), span.len(), Access::empty()));
+                    cache.statistics().unwrap().misses.unwatchable == before
+                };
+                let was_new = machine.all(span, |page| !page.is_pinned);
+                let is_ordinary = |page: Page| page.mapping == Some((Kind::Ordinary, true));
                 let mut record = space.lock().unwrap();
                 record.note_miss(span);
-                if record.is_watched(span) || record.watch_known(span, span) || record.watch(span) {
-                    drop(cache.pin(Reader::SHARED, span.start(), span.len(), Access::empty()));
+                // An earlier answer for a whole range may spare the question.
+                let is_spared = is_kept(None);
+                assert!(!is_spared || !was_new || machine.all(span, is_ordinary));
+                if is_spared
+                    || record
+                        .ordinary_run(span, true)
+                        .is_some_and(|run| is_kept(Some(Terms::Within(run))))
+                    || (record.is_watched(span)
+                        || record.watch_known(span, span)
+                        || record.watch(span))
+                        && is_kept(Some(Terms::Notice(Notice::Prompt)))
+                {
                     machine.edit(span, |page| page.is_pinned = true);
                 }
             }

@@ -1,7 +1,9 @@
 //! The cache against a list of registrations and a simulated device, with faults and tiny limits.
+#![allow(unsafe_code, reason = "releases raw leases")]
 
+use pindown_core::cache::hit::{self, RawLease, Release};
 use pindown_core::cache::{
-    Cache, Config, Environment, Error, Lease, Monitor, Notice, Reader, Unwatched,
+    Cache, Config, Environment, Error, Lease, Monitor, Notice, Reader, Request, Unwatched,
 };
 use pindown_core::journal::{Entry, Event, Journal};
 use pindown_core::sim::{self, FaultRates, Faulty, Key};
@@ -65,6 +67,7 @@ struct Model<'c, 's> {
     is_exact: bool,
     known: Vec<Known>,
     leases: Vec<Lease<'c, Key>>,
+    raw_leases: Vec<(RawLease, Key)>,
     served: u64,
     /// The bytes that pins have asked for, and those that were registered for them.
     asked: usize,
@@ -84,7 +87,7 @@ pub fn check(bytes: &[u8]) {
     config.leave_pinned = script.below(5) != 0;
     config.widen_rights = script.flag();
     config.index_pages = script.one_of(&[1, 8, 64]);
-    config.max_readers = 2;
+    (config.max_readers, config.spare_slots) = (2, script.one_of(&[0, 16, 200]));
 
     let is_exact = script.flag();
     let device = Device::new(base, page);
@@ -109,15 +112,15 @@ pub fn check(bytes: &[u8]) {
 
     let mut storage = Vec::new();
     let cache = rig::cache(&registrar, config, environment, &mut storage);
-    let (known, leases) = (Vec::new(), Vec::new());
     let mut model = Model {
         cache: &cache,
         device: &device,
         monitor: &monitor,
         config,
         is_exact,
-        known,
-        leases,
+        known: Vec::new(),
+        leases: Vec::new(),
+        raw_leases: Vec::new(),
         served: 0,
         asked: 0,
         registered: 0,
@@ -132,7 +135,10 @@ pub fn check(bytes: &[u8]) {
         statistics.peak_regions <= config.max_regions && statistics.peak_bytes <= config.max_bytes
     );
     assert_eq!((statistics.regions, statistics.bytes), (device.regions(), device.bytes()));
+    assert_eq!(hit::has_leases(&cache), model.held().next().is_some());
+    model.release_all();
     drop(model);
+    assert!(!hit::has_leases(&cache));
     registrar.inner.set_rates(FaultRates::default());
     if bytes.len().is_multiple_of(2) {
         cache.flush().unwrap();
@@ -149,7 +155,29 @@ impl Model<'_, '_> {
         let longest = script.one_of(&[2, 8, 40]);
         let buffer = Span::new(start, 1 + script.below(longest) * quarter).unwrap();
         match script.below(32) {
-            0..14 => self.request(Way::Pin, buffer, script),
+            0..12 => self.request(Way::Pin, buffer, script),
+            12 if script.below(4) == 0 => {
+                // Many in flight: a pin with the usual rights by reader 0, whose lease is kept.
+                (0..script.below(64))
+                    .for_each(|_| self.request(Way::Pin, buffer, &mut Script(&[1, 2, 0, 1])))
+            }
+            12 => self.batch(buffer, script),
+            13 if !self.leases.is_empty() => {
+                let lease = self.leases.swap_remove(script.below(self.leases.len().min(256)));
+                let key = lease.key();
+                match hit::into_raw(script.one_of(&[rig::reader(0), Reader::SHARED]), lease) {
+                    Ok(raw) => self.raw_leases.push((raw, key)),
+                    Err(lease) => {
+                        assert!(self.config.spare_slots < 200 || self.held().count() > 8);
+                        self.leases.push(lease)
+                    }
+                }
+            }
+            17 if !self.raw_leases.is_empty() => {
+                let index = script.below(self.raw_leases.len().min(256));
+                let (raw, _) = self.raw_leases.swap_remove(index);
+                self.release(raw);
+            }
             14 | 15 => self.request(Way::Lookup, buffer, script),
             16 => {
                 let way = script.one_of(&[Way::Uncached, Way::Persistent]);
@@ -166,16 +194,13 @@ impl Model<'_, '_> {
                 assert!(self.known.iter().all(|known| known.is_valid || self.is_leased(known.key)));
             }
             31 if script.below(8) == 0 => self.go_round(base, script.byte()),
-            31 => self.leases.clear(),
+            31 => self.release_all(),
             _ => {}
         }
         self.learn(None);
 
         let is_registered = |key| self.known.iter().any(|known| known.key == key);
-        assert!(
-            self.leases.iter().all(|lease| is_registered(lease.key())),
-            "a leased key was deregistered"
-        );
+        assert!(self.held().all(is_registered), "a leased key was deregistered");
         assert!(
             self.device.regions() <= self.config.max_regions
                 && self.device.bytes() <= self.config.max_bytes
@@ -199,8 +224,54 @@ impl Model<'_, '_> {
         }
     }
 
+    /// Pins pieces of `buffer` as one batch, with a gap or other rights now and then.
+    fn batch(&mut self, buffer: Span, script: &mut Script<'_>) {
+        let (page, mut requests) = (self.config.page_size, Vec::new());
+        for start in (buffer.start()..buffer.end()).step_by(page.bytes() / 2) {
+            let access =
+                script.one_of(&[Access::REMOTE_WRITE, Access::REMOTE_READ, Access::REMOTE_WRITE]);
+            let access = if script.below(4) == 0 { access } else { Access::REMOTE_WRITE };
+            requests.extend((script.below(4) != 3).then_some(Request::new(start, 1, access)));
+        }
+        self.asked += requests.len() * page.bytes();
+        let (cache, mut leases) = (self.cache, Vec::new());
+        let result = cache.pin_batch(rig::reader(0), &requests, |request, lease| {
+            let (piece, access) = (Span::new(request.buffer().0, 1).unwrap(), request.access());
+            let is_alike = |it: &&Request| it.access() == access;
+            let alike =
+                requests.iter().filter(is_alike).map(|it| Span::new(it.buffer().0, 1).unwrap());
+            self.learn(Some((Way::Pin, &alike.collect::<Vec<_>>())));
+            assert_eq!(self.device.transfer(lease.key(), piece, access), Ok(()));
+            assert!(self.serves(lease.access(), access));
+            self.served += 1;
+            leases.push(request);
+            self.leases.push(lease);
+        });
+        assert!(requests.starts_with(&leases) && result.is_ok() == (leases == requests));
+    }
+
+    fn release(&self, raw: RawLease) {
+        // SAFETY: it is this cache's, and there is one thread.
+        unsafe {
+            match hit::release_fast::<Key>(raw) {
+                Release::Unfinished => hit::release_slow(self.cache, raw),
+                outcome => assert_eq!(outcome, Release::Done),
+            }
+            assert_eq!(hit::release_fast::<Key>(raw), Release::NotHeld);
+        }
+    }
+
+    fn release_all(&mut self) {
+        self.leases.clear();
+        std::mem::take(&mut self.raw_leases).into_iter().for_each(|(raw, _)| self.release(raw));
+    }
+
+    fn held(&self) -> impl Iterator<Item = Key> {
+        self.leases.iter().map(Lease::key).chain(self.raw_leases.iter().map(|&(_, key)| key))
+    }
+
     fn is_leased(&self, key: Key) -> bool {
-        self.leases.iter().any(|lease| lease.key() == key)
+        self.held().any(|held| held == key)
     }
 
     fn serves(&self, has: Access, asked: Access) -> bool {
@@ -210,7 +281,7 @@ impl Model<'_, '_> {
     }
 
     /// Takes in the registrar's calls, made for `request` if any. Returns whether one registered.
-    fn learn(&mut self, request: Option<(Way, Span)>) -> bool {
+    fn learn(&mut self, request: Option<(Way, &[Span])>) -> bool {
         let valid: Vec<_> =
             self.known.iter().filter(|known| known.is_valid).map(|known| known.pages).collect();
         let idle = self.known.iter().filter(|known| !self.is_leased(known.key));
@@ -235,7 +306,7 @@ impl Model<'_, '_> {
                             span.overlaps(Span::new(page, self.config.page_size.bytes()).unwrap())
                         };
                         assert!(
-                            !self.is_exact || holds(&asked) || valid.iter().any(holds),
+                            !self.is_exact || asked.iter().any(holds) || valid.iter().any(holds),
                             "a page was guessed"
                         );
                     }
@@ -244,13 +315,16 @@ impl Model<'_, '_> {
                         self.registered <= 2 * self.asked,
                         "merges have more than doubled the bytes"
                     );
-                    let asked = asked.to_pages(self.config.page_size).unwrap();
+                    let is_asked = |page| {
+                        let page = Span::new(page, self.config.page_size.bytes()).unwrap();
+                        asked.iter().any(|it| it.overlaps(page))
+                    };
                     let is_idle_and_holds = |page| {
                         idle.iter().any(|span: &Span| (span.start()..span.end()).contains(&page))
                     };
                     let mut added = (pages.start()..pages.end())
                         .step_by(self.config.page_size.bytes())
-                        .filter(|page| !(asked.start()..asked.end()).contains(page));
+                        .filter(|&page| !is_asked(page));
                     assert!(added.all(is_idle_and_holds), "a leased region was registered again");
                     let is_persistent = way == Way::Persistent;
                     let is_valid =
@@ -297,7 +371,7 @@ impl Model<'_, '_> {
             Way::Uncached => self.cache.pin_uncached(address, len, access).map(Some),
             Way::Persistent => self.cache.pin_persistent(address, len, access).map(Some),
         };
-        let has_registered = self.learn(Some((way, buffer)));
+        let has_registered = self.learn(Some((way, &[buffer])));
         assert!(!(way == Way::Lookup && has_registered));
         if self.is_exact && must_hit && matches!(way, Way::Pin | Way::Lookup) {
             assert!(matches!(result, Ok(Some(_))) && !has_registered, "a valid region was missed");

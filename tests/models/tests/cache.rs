@@ -6,6 +6,7 @@ use std::thread;
 
 use pindown_core::cache::{
     Budget, Cache, Config, Environment, Error, Limit, Monitor, Notice, Reader, Request, Unwatched,
+    hit,
 };
 use pindown_core::rails::{Link, Network, Policy, Rails};
 use pindown_core::sim::{Device, FaultRates, Faulty, TransferError};
@@ -343,4 +344,23 @@ fn rails_with_monitors_of_their_own_each_ask_theirs() {
         drop(Rails::new(&network, &caches).choose_rails(reader(0), 0, request).unwrap());
     }
     assert_eq!(monitors.each_ref().map(|it| it.0.load(SeqCst)), [1, 1]);
+}
+
+#[test]
+fn neighbours_that_share_pages_take_the_fast_hit_in_whatever_order_they_came() {
+    for is_descending in [false, true] {
+        let (device, mut storage, mut environment) = (device(), Vec::new(), Environment::BARE);
+        environment.host = &OneThread;
+        let cache = rig::cache(&device, limits(64, 256), environment, &mut storage);
+        // Each starts in the page in which the one below it ends.
+        let request = |index| Request::new(BASE + 100 + index * 3 * PAGE, 3 * PAGE, WRITE);
+        let mut order: Vec<_> = (0..20).collect();
+        order.sort_by_key(|&index| if is_descending { 20 - index } else { index });
+        let pin = |&index: &usize| cache.pin(reader(0), request(index).buffer().0, 3 * PAGE, WRITE);
+        // Leased, so that they are not merged.
+        let leases: Vec<_> = order.iter().chain(&order).map(pin).collect();
+        drop(leases);
+        assert!((0..20).all(|index| hit::pin_fast(&cache, reader(0), request(index)).is_ok()));
+        assert_eq!(device.regions(), 20);
+    }
 }

@@ -139,10 +139,10 @@ fn transfer(cache: &Model, lease: Lease<'_, usize>) -> usize {
 /// Runs `model` on a cache in which key 0 has been hit, with a barrier and without.
 fn check_cache(model: fn(&'static Model)) {
     for has_barrier in [true, false] {
-        check(80, has_barrier, move |machine| {
+        check(100, has_barrier, move |machine| {
             let (mut config, mut environment) =
                 (Config::new(PageSize::KIB_4, 3, usize::MAX), Environment::BARE);
-            (config.max_readers, environment.host) = (1, machine);
+            (config.max_readers, config.spare_slots, environment.host) = (1, 1, machine);
             let storage = Storage::new(bytes(config.storage_bytes::<usize>()));
             let cache = leaked(Model::new(Card::new(), config, environment, storage).unwrap());
             (0..3).for_each(|_| drop(pin(cache)));
@@ -169,6 +169,55 @@ fn a_hit_against_invalidation() {
         user.join().unwrap();
         // One of the two was last, and has deregistered it.
         assert!(cache.registrar().has_ended(0) && transfer(cache, pin(cache)) != 0);
+    });
+}
+
+#[test]
+fn a_hit_in_a_new_chunk_of_slots_against_invalidation() {
+    check_cache(|cache| {
+        let user = thread::spawn(|| {
+            let (first, second) = (pin(cache), pin(cache));
+            drop(first);
+            transfer(cache, second);
+        });
+        cache.invalidate(Span::ALL);
+        cache.collect().unwrap();
+        user.join().unwrap();
+        assert!(cache.registrar().has_ended(0));
+    });
+}
+
+#[test]
+fn two_slots_that_hold_a_retired_region_are_freed_at_once() {
+    check_cache(|cache| {
+        let (first, second) = (pin(cache), pin(cache));
+        assert!(!first.is_counted() && !second.is_counted());
+        cache.invalidate(Span::ALL);
+        let holder = thread::spawn(|| transfer(cache, first));
+        cache.collect().unwrap();
+        transfer(cache, second);
+        holder.join().unwrap();
+        assert!(cache.registrar().has_ended(0));
+    });
+}
+
+#[test]
+fn a_raw_lease_that_is_counted_against_invalidation() {
+    check_cache(|cache| {
+        let raw = hit::into_raw(reader(0), pin(cache).try_clone().unwrap()).unwrap();
+        let holder = thread::spawn(move || {
+            assert!(!cache.registrar().has_ended(0));
+            // SAFETY: the lease is this thread's.
+            unsafe {
+                assert_eq!(hit::release_fast::<usize>(raw), hit::Release::Unfinished);
+                hit::release_slow(cache, raw);
+            }
+        });
+        transfer(cache, pin(cache));
+        cache.invalidate(Span::ALL);
+        cache.collect().unwrap();
+        holder.join().unwrap();
+        assert!(cache.registrar().has_ended(0));
     });
 }
 
