@@ -5,7 +5,7 @@ use std::sync::{Arc, Once};
 
 use pindown_core::cache::{DeviceMemory, Location};
 use pindown_core::{DeviceError, DmaBuf, Span};
-use pindown_hal::{Cuda, error, with_ample_stack};
+use pindown_hal::{Cuda, Hooks, error, with_ample_stack};
 
 use crate::diagnostics::Fallbacks;
 use crate::settings::{Monitor, Settings};
@@ -48,7 +48,10 @@ impl Vendors {
 
 impl DeviceMemory for Vendors {
     fn is_active(&self) -> bool {
-        !self.has_hooks || Cuda::may_be_loaded() || self.own.iter().any(|it| it.is_active())
+        !self.has_hooks
+            || Hooks::are_lost()
+            || Cuda::may_be_loaded()
+            || self.own.iter().any(|it| it.is_active())
     }
 
     fn locate(&self, address: usize) -> Location {

@@ -88,6 +88,7 @@ static const struct {
     CASE(under_dlopen, miss, open_and_close),
     CASE(under_dlopen, miss, start_child),
     CASE(under_the_runtimes_lock, miss, start_child),
+    CASE(under_the_runtimes_lock, open_and_close, start_child),
 };
 
 int main(int argc, char **argv)

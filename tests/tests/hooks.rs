@@ -225,10 +225,10 @@ fn a_forked_child_gets_hooks_of_its_own_and_clone_still_works() {
 }
 
 #[cfg(target_arch = "x86_64")]
-fn overwrite_munmap(code: &[u8]) {
+fn overwrite(function: *const (), code: &[u8]) {
     use std::os::unix::fs::FileExt;
     let memory = std::fs::OpenOptions::new().write(true).open("/proc/self/mem").unwrap();
-    memory.write_all_at(code, libc::munmap as *const () as u64).unwrap();
+    memory.write_all_at(code, function as u64).unwrap();
 }
 
 #[test]
@@ -238,13 +238,13 @@ fn a_patch_that_goes_round_mprotect_is_noticed_before_the_next_hit() {
         let (context, buffer) = (open(Monitor::Hooks).unwrap(), Buffer::new(1));
         let keys = [(); 3].map(|()| buffer.pin(&context).unwrap().keys());
         // mov eax, 11; syscall; ret. That can be hooked in its turn.
-        overwrite_munmap(&[0xB8, 11, 0, 0, 0, 0x0F, 0x05, 0xC3, 0xCC]);
+        overwrite(libc::munmap as _, &[0xB8, 11, 0, 0, 0, 0x0F, 0x05, 0xC3, 0xCC]);
         assert_ne!(buffer.pin(&context).unwrap().keys(), keys[2]);
         let keys = [(); 3].map(|()| buffer.pin(&context).unwrap().keys());
         assert_eq!((context.statistics().unwrap().monitor, keys[0]), (Monitor::Hooks, keys[2]));
 
         // push 11; pop rax; syscall; ret. That cannot.
-        overwrite_munmap(&[0x6A, 11, 0x58, 0x0F, 0x05, 0xC3, 0xCC]);
+        overwrite(libc::munmap as _, &[0x6A, 11, 0x58, 0x0F, 0x05, 0xC3, 0xCC]);
         pindown_tests::forbid(libc::SYS_userfaultfd, libc::EPERM);
         assert_ne!(buffer.pin(&context).unwrap().keys(), keys[2]);
         let statistics = context.statistics().unwrap();
@@ -254,6 +254,22 @@ fn a_patch_that_goes_round_mprotect_is_noticed_before_the_next_hit() {
                 && statistics.fallbacks.iter().any(|it| it.contains("overwritten"))
         );
         assert!(open(Monitor::Hooks).unwrap_err().to_string().contains("overwritten"));
+    });
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_patch_of_another_function_is_noticed_by_the_next_miss() {
+    isolated(|| {
+        let (context, address) = (open(Monitor::Hooks).unwrap(), Way::Libc.map(4));
+        key(&context, address);
+        // mov eax, 28; syscall; ret.
+        overwrite(libc::madvise as _, &[0xB8, 28, 0, 0, 0, 0x0F, 0x05, 0xC3, 0xCC]);
+        let other = address + 2 * page();
+        let old = [(); 2].map(|()| key(&context, other));
+        // SAFETY: the page is ours.
+        unsafe { Way::Libc.discard(other) };
+        assert!(!old.contains(&key(&context, other)));
     });
 }
 

@@ -41,6 +41,20 @@ fn a_batch_registers_adjoining_buffers_together_in_any_order() {
 }
 
 #[test]
+fn a_batch_fits_where_its_pins_would_one_by_one() {
+    let mut settings = under(Monitor::Manual);
+    settings.max_bytes = Some(16 * page());
+    let (context, buffer) = (numbering(&settings), Buffer::new(16));
+    let request = |pages, access| Request::new(buffer.at(0).addr(), pages * page(), access);
+    let local = [request(10, Access::LOCAL_WRITE), request(10, Access::empty())];
+    for batch in [[request(16, WRITE), request(1, WRITE)], local] {
+        drop(context.pin(buffer.at(0), 1, WRITE).unwrap());
+        assert_eq!(context.pin_batch(&batch).unwrap().len(), 2);
+        context.flush().unwrap();
+    }
+}
+
+#[test]
 fn leases_in_flight_keep_their_regions_until_another_thread_releases_them() {
     let mut settings = under(Monitor::Manual);
     settings.max_regions = Some(100);

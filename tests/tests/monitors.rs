@@ -229,8 +229,8 @@ fn memory_can_be_freed_under_the_caches_lock(monitor: Monitor) {
 
 /// Unwatched, these would merge into one mapping.
 fn many_small_mappings_never_reach_the_kernels_limit(monitor: Monitor) {
-    let (context, limit) = (numbering(&under(monitor)), host::max_map_count());
-    for _ in 0..limit.min(100_000) + 1000 {
+    let (contexts, limit) = ([(); 16].map(|()| numbering(&under(monitor))), host::max_map_count());
+    let pin_new = |context: &Context| {
         // SAFETY: a new mapping, whose first byte is written.
         let address = unsafe {
             let address = libc::mmap(
@@ -246,9 +246,13 @@ fn many_small_mappings_never_reach_the_kernels_limit(monitor: Monitor) {
             address
         };
         drop(context.pin(address.cast(), 1, WRITE).unwrap());
+    };
+    // Neither a context nor a thread sees enough of them to notice alone.
+    for context in contexts.iter().cycle().take((limit.min(100_000) + 1000) / 40) {
+        std::thread::scope(|scope| drop(scope.spawn(|| (0..40).for_each(|_| pin_new(context)))));
     }
     assert!(mapping_count() < limit / 4 * 3);
-    assert!(context.statistics().unwrap().cache.regions > 1000, "too little was cached");
+    assert!(contexts[0].statistics().unwrap().cache.regions > 100, "too little was cached");
 }
 
 fn a_miss_does_not_read_the_list_of_mappings(monitor: Monitor) {

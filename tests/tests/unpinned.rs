@@ -8,7 +8,7 @@ use std::sync::{Arc, Barrier, Mutex};
 
 use pindown::{
     Access, Backend, CacheError, Context, Device, DeviceError, DeviceMemory, DmaBuf, ErrorKind,
-    Hints, Keys, Location, Monitor, Registrar, Span, Switch,
+    Hints, Keys, Location, Monitor, Registrar, Request, Span, Switch,
 };
 use pindown_tests::{Buffer, Numbering, isolated, numbering, page, settings, under};
 
@@ -138,6 +138,16 @@ impl DeviceMemory for Vendor {
             false => Location::Host,
         }
     }
+}
+
+#[test]
+fn a_batch_does_not_merge_the_hosts_memory_with_a_devices() {
+    let (buffer, mut settings) = (Buffer::new(2), under(Monitor::Manual));
+    settings.add_device_memory(Arc::new(Vendor(buffer.span(1, 1), 1.into())));
+    let context = numbering(&settings);
+    let batch = [0, 1].map(|it| Request::new(buffer.at(it).addr(), page(), Access::REMOTE_WRITE));
+    let leases = context.pin_batch(&batch).unwrap();
+    assert!(leases.iter().map(|it| it.region()).eq([buffer.span(0, 1), buffer.span(1, 1)]));
 }
 
 #[test]

@@ -112,8 +112,11 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         while let Some((&first, rest)) = requests.split_first() {
             let mut all = self.pages(first)?;
             let join = |&&next: &&Request| {
-                let pages = self.pages(next).ok().filter(|_| next.access == first.access);
-                let pages = pages.filter(|it| (all.start()..=all.end()).contains(&it.start()));
+                let adjoins = next.access == first.access && next.address >= all.start();
+                let miss = adjoins.then(|| self.classify(next, &Pin::Cached).ok()).flatten();
+                let pages = miss
+                    .filter(|it| it.target.is_none() && it.pages.start() <= all.end())
+                    .map(|it| it.pages);
                 let joined = pages.map(|it| it.hull(all)).filter(|it| it.len() <= largest);
                 joined.map(|joined| all = joined).is_some()
             };
@@ -356,7 +359,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             }
         }
         if best.is_none() && pin.is_cached() {
-            miss.has_neighbours = partial || rights || will_serve || matches!(pin, Pin::Within(_));
+            miss.has_neighbours |= partial || rights || will_serve;
             miss.reason = match (rights, partial) {
                 (true, _) => |misses| &mut misses.rights,
                 (_, true) => |misses| &mut misses.partial,

@@ -29,7 +29,7 @@ pub struct Config {
     /// collide hit more slowly. Default: 16 for each region.
     pub index_pages: usize,
     /// Further slots, at 16 bytes each, for the readers that keep more than 8 leases in flight.
-    /// Those take up to four for each lease. At most 2^30. Default: 0.
+    /// Those take up to four for each lease. A quarter is kept for raw leases. At most 2^30. Default: 0.
     pub spare_slots: usize,
 }
 

@@ -89,7 +89,7 @@ pub trait Monitor: Sync {
 
     /// Records in the journal whatever a change of the [`canary`](Self::canary) means.
     ///
-    /// No key goes out until it returns.
+    /// No key goes out until it returns. It may also be called when nothing has changed.
     fn review(&self) {}
 }
 

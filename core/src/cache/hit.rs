@@ -48,8 +48,9 @@
 use core::ptr;
 
 use super::lease::{Hold, after_uncount, free_slot, release_fenced};
+use super::metadata::NONE;
 use super::region::{ASKS, CLOSED, FENCED, ONE_LEASE, Region, UNTOUCHED, conflicts_with};
-use super::slots::Slot;
+use super::slots::{EVERY_SLOT, Slot};
 use super::{Cache, CaughtUp, Error, Lease, Pin, Reader, Request};
 use crate::sync::{Relaxed, SeqCst, compiler_fence, fence};
 use crate::{Lock, Registrar};
@@ -79,7 +80,8 @@ pub fn pin_fast<'c, R: Registrar, L: Lock>(
     let slot = cache.slots.next_if_free(ring).ok_or(Retry::NONE)?;
     let region = cache.mark(slot, cache.index.get(address, access, 0));
     if !region.serves(address, len, conflicts_with(access) | CLOSED | UNTOUCHED | FENCED | ASKS) {
-        return Err(Retry(Some(slot)));
+        // With no mark the slot is still free, and may be another lease's before the retry.
+        return Err(Retry(Some(slot).filter(|it| it.id() != NONE)));
     }
     ring.pass(slot);
     ring.count_hit();
@@ -196,8 +198,8 @@ pub struct RawLease(pub [u64; 3]);
 /// Set beside the generation of a raw lease that is counted in its region.
 const COUNTED: u64 = 1 << u32::BITS;
 
-/// Turns a lease into numbers, or gives it back if the cache has no slot left for the calling
-/// thread's `reader`.
+/// Turns a lease into numbers, or gives it back if the cache has no slot left. `reader` is the
+/// calling thread's.
 ///
 /// A lease from [`pin_fast`] is never given back.
 #[inline(always)]
@@ -284,13 +286,13 @@ pub fn into_region<K: Copy>(lease: Lease<'_, K>) -> Result<u64, Error> {
 #[inline]
 pub unsafe fn release_region<R: Registrar, L: Lock>(cache: &Cache<'_, R, L>, region: u64) -> bool {
     let region = cache.regions.get(cache.id_at(region as usize));
-    region.and_then(|it| Some(after_uncount(it, it.try_uncount()?, cache))).is_some()
+    region.and_then(|it| it.try_uncount().map(|state| after_uncount(it, state, cache))).is_some()
 }
 
 /// Whether any lease is held, raw or not. Ask before dropping the cache.
 pub fn has_leases<R: Registrar, L: Lock>(cache: &Cache<'_, R, L>) -> bool {
     cache.metadata().is_ok_and(|metadata| {
-        cache.slots.held().next().is_some()
+        cache.slots.held(EVERY_SLOT).next().is_some()
             || cache.regions[..metadata.unused as usize].iter().any(|it| it.state() >= ONE_LEASE)
     })
 }

@@ -3,7 +3,7 @@
 //! Evicting the oldest region then evicts the one that is needed next, and nothing ever hits. That
 //! shows as evicted regions that come back in the order in which they went, each after about the same
 //! number of evictions: the *period*. It is enough to remember a sample of them, chosen by address.
-//! `victim.rs` then keeps what it has, and lets the loop's surplus take turns in the room that is left.
+//! `evict.rs` then keeps what it has, and lets the loop's surplus take turns in the room that is left.
 
 use crate::Span;
 

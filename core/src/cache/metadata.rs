@@ -142,8 +142,8 @@ pub(super) struct Record {
     next: u32,
     /// The epoch in which slots must last be assumed to have changed unseen; 0 if it was never hit.
     pub(super) marked_in: u32,
-    /// The slot that held it at some barrier, and has not been seen to let go since. Otherwise 0, or `SEVERAL`.
-    pub(super) holder: u32,
+    /// The first and the last slot that held it at some barrier, and may do so still. Otherwise zeros.
+    pub(super) holders: [u32; 2],
     pub(super) phase: Phase,
     pub(super) backing: Backing,
     /// What it takes to invalidate it.
@@ -249,7 +249,7 @@ impl<'s> CacheMetadata<'s> {
     pub(super) fn reserve(&mut self, pages: Span, pin: &Pin, backing: Backing) -> Option<u32> {
         let id = self.first(List::Free).unwrap_or(self.unused);
         let record = self.records.get_mut(id as usize)?;
-        (record.marked_in, record.holder, record.backing) = (0, 0, backing);
+        (record.marked_in, record.holders, record.backing) = (0, [0; 2], backing);
         record.clock = if backing == Backing::Pinned { List::Clock } else { List::UnpinnedClock };
         record.yields_to = match (pin, backing) {
             (Pin::Owned { .. }, _) => Authority::Owner,

@@ -95,7 +95,9 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let key = Guard::unlocked(&mut reserved, || {
             self.environment.host.before_registering();
             since = self.now();
-            match if is_vouched { Ok(terms) } else { self.vouch(miss) } {
+            // Either way, a miss has the monitor look at more than its canary.
+            let renew = || (self.environment.monitor.review(), terms).1;
+            match if is_vouched { Ok(renew()) } else { self.vouch(miss) } {
                 Ok(given) => terms = given,
                 Err(_) if miss.is_wide => return Err(Error::NotCached),
                 Err(why) => {

@@ -7,15 +7,13 @@ use super::environment::End;
 use super::lease::LeaseSource;
 use super::metadata::{CacheMetadata, List, NONE, Phase, Record};
 use super::region::{CLOSED, ONE_LEASE, PARKED, RETIRED, Region, UNTOUCHED};
-use super::slots::{Slot, TICKET};
+use super::slots::{EVERY_SLOT, Slot, TICKET};
 use super::{Cache, Error, Guard, Reader};
 use crate::sync::{SeqCst, fence};
 use crate::{Lock, Registrar};
 
 /// How many pauses to wait for another thread's deregistration.
 pub(super) const MAX_PAUSES: u32 = 10_000;
-/// Stands for more than one slot.
-const SEVERAL: u32 = u32::MAX;
 
 impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// Sets `flags`, which include `UNTOUCHED`, and notes whether hits may have left marks.
@@ -54,7 +52,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let was_hit = self.region(id).state() & UNTOUCHED == 0
             || metadata.records[id as usize].marked_in != 0;
         // Slots first: a lease that is cloned is counted before its slot is freed.
-        was_hit && self.slots.held().any(|(_, held)| held == id)
+        was_hit && self.slots.held(EVERY_SLOT).any(|(_, held)| held == id)
             || self.region(id).state() >= ONE_LEASE
     }
 
@@ -72,14 +70,13 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             return false;
         }
         // No slot has taken it since the last barrier, so only one that had it then may have it now.
-        let holder = &mut metadata.record(id).holder;
-        match *holder {
-            0 => {}
-            SEVERAL if self.slots.held().any(|(_, held)| held == id) => return false,
-            slot if self.slots.holds(slot, id) => return false,
-            _ => *holder = 0,
+        let holders = &mut metadata.record(id).holders;
+        if holders[0] != 0 && !self.slots.holds(holders[0], id) {
+            let next =
+                self.slots.held(*holders).find(|&(slot, held)| held == id && slot <= holders[1]);
+            *holders = next.map_or([0; 2], |(slot, _)| [slot, holders[1]]);
         }
-        true
+        holders[0] == 0
     }
 
     /// Notes which regions are in slots, and starts a new epoch. That serves every region whose
@@ -92,15 +89,16 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             return false;
         }
         metadata.epoch = metadata.epoch.checked_add(1).unwrap_or(1);
-        for (slot, id) in self.slots.held() {
-            let Record { holder, marked_in, .. } = metadata.record(id);
-            let has_another =
-                *holder == SEVERAL || *holder != slot && self.slots.holds(*holder, id);
+        let note = |&(slot, id): &(u32, u32)| {
+            let Record { holders, marked_in, .. } = metadata.record(id);
+            let [first, last] = *holders;
             // A mark on a region that was never hit is a failing hit's, or is seen by a later barrier.
             if *marked_in != 0 {
-                *holder = if has_another { SEVERAL } else { slot };
+                let is_alone = first == last && !self.slots.holds(first, id);
+                *holders = if is_alone { [slot; 2] } else { [first.min(slot), last.max(slot)] };
             }
-        }
+        };
+        self.slots.trim(self.slots.held(EVERY_SLOT).inspect(note).count());
         true
     }
 
@@ -203,11 +201,9 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
 impl<R: Registrar, L: Lock> LeaseSource<R::Key> for Cache<'_, R, L> {
     fn ticket(&self, reader: Reader) -> Option<&Slot> {
-        let take = |ring| self.slots.take(ring, true).inspect(|slot| slot.mark(TICKET));
-        match self.slots.ring(reader) {
-            Some(ring) => take(ring),
-            None => self.metadata().ok().and_then(|_locked| take(self.slots.shared)),
-        }
+        let take = |ring, insists| self.slots.take(ring, insists).inspect(|slot| slot.mark(TICKET));
+        let own = self.slots.ring(reader).and_then(|ring| take(ring, false));
+        own.or_else(|| self.metadata().ok().and_then(|_locked| take(self.slots.shared, true)))
     }
 
     fn after_release(&self, region: &Region<R::Key>) {

@@ -1,6 +1,7 @@
 //! The fork handlers: what they release in the parent, and what they close in a child.
 #![allow(unsafe_code, reason = "installs fork handlers")]
 
+use std::ffi::c_int;
 use std::fmt;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -20,7 +21,7 @@ static FORKS: FutexLock = FutexLock::UNLOCKED;
 static FORKING: AtomicUsize = AtomicUsize::new(0);
 static VISITS: AtomicUsize = AtomicUsize::new(0);
 /// How many pauses a fork gives those calls: about a second.
-const MAX_PAUSES: u32 = 10_000;
+pub(super) const MAX_PAUSES: u32 = 10_000;
 
 /// Announces a call of the loader, whose lock a child would inherit.
 ///
@@ -138,11 +139,55 @@ impl fmt::Debug for BeforeFork {
     }
 }
 
+/// Handlers run in the reverse of the order in which they were installed. Those that keep pindown waiting go
+/// in when it is loaded, so that a fork has all of the program's locks before it stops pindown.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static AT_LOAD: extern "C" fn() = {
+    extern "C" fn install() {
+        // An allocator installs its own at its first use. They have to come later, since a fork waits for
+        // threads that allocate.
+        let _ = std::hint::black_box(&mut Vec::<u8>::new()).try_reserve(1);
+        // A failure comes up again at the first open.
+        let _ = install_inner_handlers();
+    }
+    install
+};
+
+/// Installs `handlers`, unless the flag says so. A child inherits both. Relaxed: it guards no memory.
+fn install_once(
+    flag: &AtomicBool,
+    [before, parent, child]: [Option<unsafe extern "C" fn()>; 3],
+) -> c_int {
+    // SAFETY: the child's handler uses only atomics and system calls, which are allowed after a fork.
+    let code = if flag.swap(true, Relaxed) {
+        0
+    } else {
+        unsafe { libc::pthread_atfork(before, parent, child) }
+    };
+    flag.store(code == 0, Relaxed);
+    code
+}
+
 pub(super) fn install_handlers() -> Result<(), Error> {
-    /// A child inherits the handlers with the flag. Relaxed: it guards no memory.
+    static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
+    extern "C" fn prepare() {
+        BeforeFork::run_all();
+    }
+    // A linker keeps only those objects of an archive that are named.
+    std::hint::black_box(&AT_LOAD);
+    match install_inner_handlers().max(install_once(&IS_INSTALLED, [Some(prepare), None, None])) {
+        0 => Ok(()),
+        code => {
+            let cause = std::io::Error::from_raw_os_error(code);
+            Err(Error::system("install fork handlers", cause, "free some memory"))
+        }
+    }
+}
+
+fn install_inner_handlers() -> c_int {
     static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
     extern "C" fn before() {
-        BeforeFork::run_all();
         FORKING.fetch_add(1, SeqCst);
         (0..MAX_PAUSES).take_while(|_| VISITS.load(SeqCst) != 0).for_each(host::pause);
         std::mem::forget(HeldForks::new());
@@ -164,16 +209,5 @@ pub(super) fn install_handlers() -> Result<(), Error> {
         locked(&UNINHERITED).clear();
         Process::existing().inspect(|process| process.disown());
     }
-    if IS_INSTALLED.swap(true, Relaxed) {
-        return Ok(());
-    }
-    // SAFETY: the child's handler uses only atomics and system calls, which are allowed after a fork.
-    match unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) } {
-        0 => Ok(()),
-        code => {
-            IS_INSTALLED.store(false, Relaxed);
-            let cause = std::io::Error::from_raw_os_error(code);
-            Err(Error::system("install fork handlers", cause, "free some memory"))
-        }
-    }
+    install_once(&IS_INSTALLED, [Some(before), Some(in_parent), Some(in_child)])
 }

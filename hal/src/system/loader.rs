@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use pindown_core::Span;
 
-use super::fork::LoaderVisit;
+use super::fork::{LoaderVisit, MAX_PAUSES};
 use crate::host;
 
 /// Relaxed: whoever pins memory has learnt of it after it was mapped.
@@ -92,15 +92,16 @@ pub(crate) fn has_loaded(part: &[u8]) -> Option<bool> {
 }
 
 /// Where the program or the library starts whose code or data `pages` are, if there is one.
-/// While a thread forks, there seems to be none.
+/// If a fork takes over a second, there seems to be none.
 pub fn loaded_object_at(pages: Span) -> Option<usize> {
     let mut start = None;
-    for_each(|object| {
+    let mut visit = |object: Object<'_>| {
         let segments =
             || object.segments(libc::PT_LOAD).filter_map(|(it, _)| it.to_pages(host::page_size()));
         start =
             segments().next().filter(|_| segments().any(|it| it.covers(pages))).map(Span::start);
         start.is_some()
-    })?;
+    };
+    (0..MAX_PAUSES).take_while(|_| for_each(&mut visit).is_none()).for_each(host::pause);
     start
 }

@@ -91,7 +91,7 @@ PINDOWN_HIT_INLINE_ int pindown_pin(pindown *context_, const void *address_, siz
     gate_ = cache_->gate;
     PINDOWN_HIT_UNLESS_(PINDOWN_HIT_LOAD_(gate_->reviewed, ACQUIRE) == PINDOWN_HIT_LOAD_(*cache_->canary, RELAXED));
     PINDOWN_HIT_UNLESS_(PINDOWN_HIT_LOAD_(gate_->drained, ACQUIRE) == PINDOWN_HIT_LOAD_(*cache_->journal_head, RELAXED));
-    slot_ = &cache_->slots[ring_->cursor];
+    slot_ = &cache_->slots[PINDOWN_HIT_LOAD_(ring_->cursor, RELAXED)];
     PINDOWN_HIT_UNLESS_(!PINDOWN_HIT_LOAD_(slot_->id, ACQUIRE));
 
     id_ = PINDOWN_HIT_LOAD_(cache_->index[(((size_t)address_ >> 12) + remote_ * 0x9E3779u) & cache_->index_mask], ACQUIRE);
@@ -104,7 +104,7 @@ PINDOWN_HIT_INLINE_ int pindown_pin(pindown *context_, const void *address_, siz
     size_ = PINDOWN_HIT_LOAD_(region_->length, RELAXED);
     offset_ = (size_t)address_ - start_;
     PINDOWN_HIT_UNLESS_(offset_ <= size_ && length_ - 1 < size_ - offset_);
-    ring_->cursor = slot_->next;
+    PINDOWN_HIT_STORE_(ring_->cursor, slot_->next, RELAXED);
     PINDOWN_HIT_STORE_(ring_->hits, ring_->hits + 1, RELAXED);
 
     out_->keys = region_->keys;

@@ -195,9 +195,10 @@ extern "C" fn finish_unpin(handle: &Handle, lease: &mut Ticket) {
 extern "C" fn log_mistake(context: Option<&Handle>) {
     if context.is_none_or(|handle| !handle.context.is_inherited()) {
         call(|| {
-            Ok(log::warn!(
+            log::warn!(
                 "a lease has been released already, or is another context's; unpin each once"
-            ))
+            );
+            Ok(())
         });
     }
 }

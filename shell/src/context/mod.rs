@@ -221,15 +221,22 @@ impl Context {
     /// Buffers that miss, adjoin and have the same rights are registered together, in whatever order they come.
     pub fn pin_batch(&self, requests: &[Request]) -> Result<Vec<Lease<'_>>, CacheError> {
         let (cache, reader, mut caught_up) = (self.caches.first(), readers::assigned(), None);
-        let look_up = |&it| cache.acquire(reader, it, &Pin::Lookup, &mut caught_up).ok();
-        let mut leases: Vec<_> = requests.iter().map(look_up).collect();
+        let mut acquire = |request, pin| cache.acquire(reader, request, &pin, &mut caught_up);
+        let mut leases: Vec<_> = requests.iter().map(|&it| acquire(it, Pin::Lookup).ok()).collect();
         let mut places: Vec<_> = (0..leases.len()).filter(|&it| leases[it].is_none()).collect();
-        places.sort_unstable_by_key(|&it| (requests[it].access().bits(), requests[it].buffer()));
+        places.sort_by_key(|&it| (requests[it].access().bits(), requests[it].buffer().0));
         let missing: Vec<_> = places.iter().map(|&it| requests[it]).collect();
         let mut places = places.into_iter();
-        let outcome = cache.pin_batch(reader, &missing, |_, lease| {
+        let mut outcome = cache.pin_batch(reader, &missing, |_, lease| {
             places.next().map(|place| leases[place].insert(lease));
         });
+        // In the caller's order, one region may serve what has just taken two.
+        if matches!(outcome, Err(CacheError::Exhausted { .. })) {
+            leases.clear();
+            outcome = requests
+                .iter()
+                .try_for_each(|&it| acquire(it, Pin::Cached).map(|it| leases.push(Some(it))));
+        }
         self.caches.noted(outcome.map_err(|error| {
             let held = leases.iter().flatten().map(|it| (it.region(), it.access().bits()));
             let mut held: Vec<_> = held.collect();

@@ -2,55 +2,56 @@
 //!
 //! A watched mapping no longer merges with its neighbours, so each watch can cost two mappings.
 
+use std::ops::ControlFlow;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-use pindown_hal::{Census, error, host};
+use pindown_hal::{Census, Mappings, error, host};
 
 use crate::diagnostics::Fallbacks;
+
+/// For the whole process. Relaxed: they guard no memory, and a late value costs a few watches.
+static WATCHES_UNTIL_COUNT: AtomicUsize = AtomicUsize::new(0);
+static IS_CROWDED: AtomicBool = AtomicBool::new(false);
 
 /// Says no to watches while the process has over half of the mappings that it may have.
 ///
 /// It counts them once in a sixteenth of the limit of watches, and each watch does a bounded part of that.
 #[derive(Debug, Default)]
-pub(super) struct Headroom {
-    /// The watches until the next count, and the count that is under way.
-    counting: Mutex<(usize, Option<Census>)>,
-    /// Relaxed: it guards no memory, and a late value costs a few watches.
-    is_crowded: AtomicBool,
-}
+pub(super) struct Headroom(Mutex<Option<Census>>);
 
 impl Headroom {
-    /// Makes a whole count, so that the first watch need not wait for one.
-    pub(super) fn count(&self, fallbacks: &Fallbacks) {
-        while self.step(fallbacks) {}
+    /// Makes a whole count if one is due, so that the first watch need not wait for one.
+    pub(super) fn count(&self, mappings: &Mappings, fallbacks: &Fallbacks) {
+        while self.step(mappings, fallbacks) {}
     }
 
-    pub(super) fn allows_watch(&self, fallbacks: &Fallbacks) -> bool {
-        self.step(fallbacks);
-        !self.is_crowded.load(Relaxed)
+    pub(super) fn allows_watch(&self, mappings: &Mappings, fallbacks: &Fallbacks) -> bool {
+        self.step(mappings, fallbacks);
+        !IS_CROWDED.load(Relaxed)
     }
 
     /// Returns whether a count is under way.
-    fn step(&self, fallbacks: &Fallbacks) -> bool {
-        let Ok(mut counting) = self.counting.try_lock() else { return false };
-        if let Some(watches) = counting.0.checked_sub(1) {
-            counting.0 = watches;
-            return false;
-        }
-        let count =
-            match counting.1.take().map_or_else(Census::new, Ok).map(|mut it| (it.step(), it)) {
-                Ok((Ok(None), census)) => return counting.1.replace(census).is_none(),
-                // The thread that began it has ended, so the next watch begins again.
-                Ok((Err(_), _)) => return false,
-                Ok((Ok(Some(count)), _)) => count,
-                Err(_) => usize::MAX,
-            };
+    fn step(&self, mappings: &Mappings, fallbacks: &Fallbacks) -> bool {
+        let left = WATCHES_UNTIL_COUNT.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+        let Ok(mut unfinished) = self.0.try_lock() else { return false };
+        let (begun, Err(_)) = (unfinished.take(), left) else { return false };
+        let count = match begun.map_or_else(Census::new, Ok).and_then(|mut it| Ok((it.step()?, it)))
+        {
+            Ok((None, census)) => return unfinished.replace(census).is_none(),
+            Ok((Some(count @ 1..), _)) => count,
+            _ => {
+                let mut count = 0;
+                let counted =
+                    mappings.visit_all(|_| (count += 1, ControlFlow::<()>::Continue(())).1);
+                counted.map_or(usize::MAX, |_| count)
+            }
+        };
         let limit = host::max_map_count();
-        counting.0 = limit / 16;
-        drop(counting);
+        WATCHES_UNTIL_COUNT.store(limit / 16, Relaxed);
+        drop(unfinished);
         let is_crowded = count > limit / 2;
-        if !self.is_crowded.swap(is_crowded, Relaxed) && is_crowded {
+        if !IS_CROWDED.swap(is_crowded, Relaxed) && is_crowded {
             fallbacks.report(error!(
                 Unavailable,
                 "not watching more memory: the process has over half of the {limit} mappings that \

@@ -40,7 +40,7 @@ pub(super) fn watch(
     (pages, scope): (Span, Scope),
     is_known: bool,
 ) -> Result<(), Unwatched> {
-    if !sources.headroom.allows_watch(&sources.fallbacks) {
+    if !sources.headroom.allows_watch(&sources.mappings, &sources.fallbacks) {
         return Err(Unwatched::Refused);
     }
     let attempt = || {

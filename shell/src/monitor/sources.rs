@@ -74,7 +74,7 @@ impl Sources {
         }
         let headroom = Headroom::default();
         if userfaultfd.is_some() {
-            headroom.count(fallbacks);
+            headroom.count(&mappings, fallbacks);
         }
         Ok(Some(Self {
             hooks,

@@ -1,7 +1,6 @@
 //! The cache against a list of registrations and a simulated device, with faults and tiny limits.
-#![allow(unsafe_code, reason = "releases raw leases")]
 
-use pindown_core::cache::hit::{self, RawLease, Release};
+use pindown_core::cache::hit::{self, RawLease};
 use pindown_core::cache::{
     Cache, Config, Environment, Error, Lease, Monitor, Notice, Reader, Request, Unwatched,
 };
@@ -176,7 +175,7 @@ impl Model<'_, '_> {
             17 if !self.raw_leases.is_empty() => {
                 let index = script.below(self.raw_leases.len().min(256));
                 let (raw, _) = self.raw_leases.swap_remove(index);
-                self.release(raw);
+                rig::release(self.cache, raw);
             }
             14 | 15 => self.request(Way::Lookup, buffer, script),
             16 => {
@@ -250,20 +249,11 @@ impl Model<'_, '_> {
         assert!(requests.starts_with(&leases) && result.is_ok() == (leases == requests));
     }
 
-    fn release(&self, raw: RawLease) {
-        // SAFETY: it is this cache's, and there is one thread.
-        unsafe {
-            match hit::release_fast::<Key>(raw) {
-                Release::Unfinished => hit::release_slow(self.cache, raw),
-                outcome => assert_eq!(outcome, Release::Done),
-            }
-            assert_eq!(hit::release_fast::<Key>(raw), Release::NotHeld);
-        }
-    }
-
     fn release_all(&mut self) {
         self.leases.clear();
-        std::mem::take(&mut self.raw_leases).into_iter().for_each(|(raw, _)| self.release(raw));
+        std::mem::take(&mut self.raw_leases)
+            .into_iter()
+            .for_each(|(raw, _)| rig::release(self.cache, raw));
     }
 
     fn held(&self) -> impl Iterator<Item = Key> {

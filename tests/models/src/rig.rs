@@ -3,6 +3,7 @@
 
 use std::sync::Mutex;
 
+use pindown_core::cache::hit::{self, RawLease, Release};
 use pindown_core::cache::{Cache, Config, Environment, Host, Reader};
 use pindown_core::{Access, DeviceError, DeviceLimits, Registrar, Span, Storage};
 
@@ -27,6 +28,18 @@ pub fn lasting_cache<'s, R: Registrar>(registrar: R, config: Config) -> Cache<'s
 pub fn reader(number: usize) -> Reader {
     // SAFETY: as stated above. This crate is only for tests.
     unsafe { Reader::new(number) }
+}
+
+/// Releases `raw`, which is this cache's, and checks that a second release is refused.
+pub fn release<R: Registrar>(cache: &Cache<'_, R>, raw: RawLease) {
+    // SAFETY: as stated above, and no other thread has it.
+    unsafe {
+        match hit::release_fast::<R::Key>(raw) {
+            Release::Unfinished => hit::release_slow(cache, raw),
+            outcome => assert_eq!(outcome, Release::Done),
+        }
+        assert_eq!(hit::release_fast::<R::Key>(raw), Release::NotHeld);
+    }
 }
 
 /// A host for tests with one thread, which reach the unfenced hit through it.

@@ -350,8 +350,9 @@ fn rails_with_monitors_of_their_own_each_ask_theirs() {
 fn neighbours_that_share_pages_take_the_fast_hit_in_whatever_order_they_came() {
     for is_descending in [false, true] {
         let (device, mut storage, mut environment) = (device(), Vec::new(), Environment::BARE);
-        environment.host = &OneThread;
-        let cache = rig::cache(&device, limits(64, 256), environment, &mut storage);
+        let mut config = limits(64, 256);
+        (config.spare_slots, environment.host) = (256, &OneThread);
+        let cache = rig::cache(&device, config, environment, &mut storage);
         // Each starts in the page in which the one below it ends.
         let request = |index| Request::new(BASE + 100 + index * 3 * PAGE, 3 * PAGE, WRITE);
         let mut order: Vec<_> = (0..20).collect();
@@ -363,4 +364,39 @@ fn neighbours_that_share_pages_take_the_fast_hit_in_whatever_order_they_came() {
         assert!((0..20).all(|index| hit::pin_fast(&cache, reader(0), request(index)).is_ok()));
         assert_eq!(device.regions(), 20);
     }
+}
+
+#[test]
+fn slots_that_one_reader_has_stopped_using_go_to_another() {
+    let (device, mut storage, mut environment) = (device(), Vec::new(), Environment::BARE);
+    let mut config = limits(8, 8);
+    (config.spare_slots, environment.host) = (4096, &OneThread);
+    let cache = rig::cache(&device, config, environment, &mut storage);
+    let pin = |number| cache.pin(reader(number), BASE, 1, WRITE).unwrap();
+    let slots_of = |number| {
+        let leases: Vec<_> = (0..4000).map(|_| pin(number)).collect();
+        leases.iter().filter(|lease| !lease.is_counted()).count()
+    };
+    assert_eq!((slots_of(0), slots_of(1)), (3072 + 16, 16));
+    // Meanwhile, raw leases have the last quarter.
+    let raw = (0..).map_while(|_| hit::into_raw(reader(1), pin(1)).ok()).collect::<Vec<_>>();
+    assert_eq!(raw.len(), 16 + 16 + 1024);
+    raw.into_iter().for_each(|raw| rig::release(&cache, raw));
+
+    cache.flush().unwrap();
+    (0..2).for_each(|_| drop(pin(0)));
+    assert!(slots_of(1) >= 3072);
+}
+
+#[test]
+fn a_failed_hit_that_is_finished_late_frees_no_other_leases_slot() {
+    let (device, mut storage, mut environment) = (device(), Vec::new(), Environment::BARE);
+    environment.host = &OneThread;
+    let cache = rig::cache(&device, limits(8, 8), environment, &mut storage);
+    (0..2).for_each(|_| drop(pin(&cache, pages(0, 1))));
+    let request = Request::new(BASE + 4 * PAGE, 1, WRITE);
+    let retry = hit::pin_fast(&cache, reader(0), request).unwrap_err();
+    let _lease = pin(&cache, pages(0, 1));
+    drop(hit::pin_slow(&cache, reader(0), request, retry));
+    assert!(matches!(cache.flush(), Err(Error::Leased { regions: 1, .. })));
 }

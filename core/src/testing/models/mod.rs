@@ -188,6 +188,16 @@ fn a_hit_in_a_new_chunk_of_slots_against_invalidation() {
 }
 
 #[test]
+fn a_hit_against_a_request_to_give_slots_back() {
+    check_cache(|cache| {
+        drop((pin(cache), pin(cache)));
+        let user = thread::spawn(|| [(); 2].map(|()| transfer(cache, pin(cache))));
+        cache.evict().unwrap();
+        user.join().unwrap();
+    });
+}
+
+#[test]
 fn two_slots_that_hold_a_retired_region_are_freed_at_once() {
     check_cache(|cache| {
         let (first, second) = (pin(cache), pin(cache));

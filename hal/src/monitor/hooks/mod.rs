@@ -156,6 +156,12 @@ impl Hooks {
         }
     }
 
+    /// Whether another library has overwritten them for good. It only reads flags.
+    #[inline]
+    pub fn are_lost() -> bool {
+        Self::existing().is_some_and(|hooks| hooks.loss.get().is_some())
+    }
+
     fn loss(&'static self) -> Option<Health> {
         self.loss.get().map(|reason| Health::Lost(reason))
     }
@@ -164,6 +170,7 @@ impl Hooks {
     fn review(&'static self) -> Health {
         let Ok(tracker) = Tracker::current() else { return Health::Unsure };
         tracker.journal().record(Event::Suspected(Span::ALL));
+        crate::system::loader::note_mapping();
         let Some(_turn) = Libc::await_turn() else { return Health::Unsure };
         if self.loss.get().is_none() && !self.are_unchanged() {
             self.is_trusted.store(false, SeqCst);

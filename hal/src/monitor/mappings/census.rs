@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::{self, Read};
 
-use super::PATH;
 use crate::system::descriptor::KeptFile;
 use crate::system::thread::Uncancellable;
 
@@ -18,10 +17,10 @@ pub struct Census {
 }
 
 impl Census {
-    /// Starts one.
+    /// Starts one, which any thread can go on with. Once the first thread has ended, it fails or counts 0.
     pub fn new() -> io::Result<Self> {
         let _uncancellable = Uncancellable::new();
-        Ok(Self { list: File::open(PATH).and_then(KeptFile::new)?, count: 0 })
+        Ok(Self { list: File::open("/proc/self/maps").and_then(KeptFile::new)?, count: 0 })
     }
 
     /// Goes on, and gives the count once it is complete.
