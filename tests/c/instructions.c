@@ -36,10 +36,10 @@ static const struct row {
     size_t misses_each;
     long inlined_limit, called_limit;
 } rows[] = {
-    {"hit", hit, 0, 9999, 9999},
-    {"miss with an eviction", miss, 1, 9999, 9999},
-    {"miss at descending addresses", miss_descending, 1, 9999, 9999},
-    {"hit with 1,000 leases in flight", hit_in_flight, 0, 9999, 9999},
+    {"hit", hit, 0, 95, 148},
+    {"miss with an eviction", miss, 1, 2625, 2625},
+    {"miss at descending addresses", miss_descending, 1, 2680, 2680},
+    {"hit with 1,000 leases in flight", hit_in_flight, 0, 139, 163},
 };
 
 static long count(const struct row *row)
