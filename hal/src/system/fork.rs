@@ -155,16 +155,13 @@ static AT_LOAD: extern "C" fn() = {
 };
 
 /// Installs `handlers`, unless the flag says so. A child inherits both. Relaxed: it guards no memory.
-fn install_once(
-    flag: &AtomicBool,
-    [before, parent, child]: [Option<unsafe extern "C" fn()>; 3],
-) -> c_int {
+fn install_once(flag: &AtomicBool, handlers: [Option<extern "C" fn()>; 3]) -> c_int {
+    if flag.swap(true, Relaxed) {
+        return 0;
+    }
+    let [before, parent, child] = handlers.map(|it| it.map(|it| it as unsafe extern "C" fn()));
     // SAFETY: the child's handler uses only atomics and system calls, which are allowed after a fork.
-    let code = if flag.swap(true, Relaxed) {
-        0
-    } else {
-        unsafe { libc::pthread_atfork(before, parent, child) }
-    };
+    let code = unsafe { libc::pthread_atfork(before, parent, child) };
     flag.store(code == 0, Relaxed);
     code
 }
