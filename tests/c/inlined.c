@@ -166,8 +166,12 @@ static void *hit_beside_the_others(void *buffer)
 {
     uint64_t cached = warm(buffer, 0);
     pthread_barrier_wait(&all_threads);
-    calls = 0;
-    CHECK(key(buffer, LENGTH, 0) == cached && calls == 0);
+    /* Another thread's exit releases memory, which may send one pin to the library. */
+    int tries = 0;
+    do {
+        calls = 0;
+        CHECK(key(buffer, LENGTH, 0) == cached && ++tries < 100000);
+    } while (calls);
     return NULL;
 }
 
