@@ -69,8 +69,8 @@ struct Model<'c, 's> {
     raw_leases: Vec<(RawLease, Key)>,
     served: u64,
     /// The bytes that pins have asked for, and those that were registered for them.
-    asked: usize,
-    registered: usize,
+    asked: u64,
+    registered: u64,
 }
 
 /// Replays `bytes`.
@@ -232,7 +232,7 @@ impl Model<'_, '_> {
             let access = if script.below(4) == 0 { access } else { Access::REMOTE_WRITE };
             requests.extend((script.below(4) != 3).then_some(Request::new(start, 1, access)));
         }
-        self.asked += requests.len() * page.bytes();
+        self.asked += (requests.len() * page.bytes()) as u64;
         let (cache, mut leases) = (self.cache, Vec::new());
         let result = cache.pin_batch(rig::reader(0), &requests, |request, lease| {
             let (piece, access) = (Span::new(request.buffer().0, 1).unwrap(), request.access());
@@ -300,7 +300,7 @@ impl Model<'_, '_> {
                             "a page was guessed"
                         );
                     }
-                    self.registered += pages.len();
+                    self.registered += pages.len() as u64;
                     assert!(
                         self.registered <= 2 * self.asked,
                         "merges have more than doubled the bytes"
@@ -354,7 +354,7 @@ impl Model<'_, '_> {
 
         let (address, len) = (buffer.start(), buffer.len());
         let bytes = buffer.to_pages(self.config.page_size).unwrap().len();
-        self.asked += if way == Way::Lookup { 0 } else { bytes };
+        self.asked += if way == Way::Lookup { 0 } else { bytes as u64 };
         let result = match way {
             Way::Pin => self.cache.pin(reader, address, len, access).map(Some),
             Way::Lookup => self.cache.lookup(reader, address, len, access),
