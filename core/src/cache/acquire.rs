@@ -95,7 +95,10 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         access: Access,
     ) -> Result<Lease<'_, R::Key>, Error> {
         let request = Request { address, len, access };
-        hit::pin_fast(self, reader, request).or_else(|it| hit::pin_slow(self, reader, request, it))
+        match hit::pin_fast(self, reader, request) {
+            Ok(lease) => Ok(lease),
+            Err(retry) => hit::pin_slow(self, reader, request, retry),
+        }
     }
 
     /// Pins each of `requests` in turn, and has the monitor catch up only once for them all.

@@ -68,17 +68,17 @@ impl User {
         ) -> Result<Lease<'c>, CacheError> {
             caches.pin_slow(Request::new(address, len, access), retry)
         }
-        self.pin_fast(readers::current(), request).or_else(|retry| {
-            // Taken apart, so that the fast half's lease need not be in memory.
-            let mut lease =
-                ManuallyDrop::new(slow(self, request.buffer(), request.access(), retry)?);
-            // SAFETY: `lease` is never dropped, and its `inner` is not used again.
-            Ok(self.wrap(
-                unsafe { ManuallyDrop::take(&mut lease.inner) },
-                request,
-                lease.is_tracked,
-            ))
-        })
+        // With no closure, and the lease taken apart, the fast half keeps everything in registers.
+        let (inner, is_tracked) = match hit::pin_fast(self.first(), readers::current(), request) {
+            Ok(inner) => (inner, false),
+            Err(retry) => {
+                let mut lease =
+                    ManuallyDrop::new(slow(self, request.buffer(), request.access(), retry)?);
+                // SAFETY: `lease` is never dropped, and its `inner` is not used again.
+                (unsafe { ManuallyDrop::take(&mut lease.inner) }, lease.is_tracked)
+            }
+        };
+        Ok(self.wrap(inner, request, is_tracked))
     }
 
     /// Under `check_leases` no reader has slots, so a lease that this gives need not be tracked.
