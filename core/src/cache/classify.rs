@@ -68,17 +68,7 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         let reason: Reason =
             if pin.is_cached() { |it| &mut it.absent } else { |it| &mut it.requested };
         let (plan, has_neighbours) = (Plan { pages, access }, matches!(pin, Pin::Within(_)));
-        Ok(Miss {
-            pages,
-            access,
-            plan,
-            is_wide: false,
-            pin,
-            target,
-            backing,
-            has_neighbours,
-            reason,
-        })
+        Ok(Miss { pages, access, plan, pin, target, backing, has_neighbours, reason })
     }
 
     #[inline(always)]

@@ -55,7 +55,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                 break id;
             }
             // Only a pending region keeps a merge valid while the lock is let go.
-            (!miss.is_wide).then_some(()).ok_or(Error::NotCached)?;
+            (!miss.is_wide()).then_some(()).ok_or(Error::NotCached)?;
             self.make_room_for(
                 metadata,
                 miss,
@@ -117,7 +117,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         mut freed: usize,
     ) -> Result<R::Key, Error> {
         let (pages, mut batch, mut round, mut was_alone) = (miss.plan.pages, 1_usize, 0, false);
-        while cause == DeviceError::OutOfResources && !miss.is_wide {
+        while cause == DeviceError::OutOfResources && !miss.is_wide() {
             if miss.backing != Backing::Device {
                 self.registrar.check(pages).map_err(|cause| Error::Register { pages, cause })?;
             }

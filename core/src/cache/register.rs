@@ -26,14 +26,19 @@ pub(super) struct Miss {
     pub(super) pages: Span,
     pub(super) access: Access,
     pub(super) plan: Plan,
-    /// Whether that is more than was asked for.
-    pub(super) is_wide: bool,
     pub(super) pin: Pin,
     pub(super) target: Option<Target>,
     pub(super) backing: Backing,
     /// Whether there may be regions to absorb.
     pub(super) has_neighbours: bool,
     pub(super) reason: Reason,
+}
+
+impl Miss {
+    /// Whether the plan is for more than was asked for.
+    pub(super) fn is_wide(&self) -> bool {
+        self.plan != Plan { pages: self.pages, access: self.access }
+    }
 }
 
 /// What to register.
@@ -68,12 +73,11 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         if miss.has_neighbours || miss.target.is_some() {
             let plain = miss.plan;
             miss.plan = self.widen(&mut metadata, miss);
-            if miss.plan != plain {
-                miss.is_wide = true;
+            if miss.is_wide() {
                 if let Ok(id) = self.attempt(metadata, miss) {
                     return Ok(id);
                 }
-                (metadata, miss.plan, miss.is_wide) = (self.current_metadata()?, plain, false);
+                (metadata, miss.plan) = (self.current_metadata()?, plain);
             }
         }
         self.attempt(metadata, miss)
@@ -99,7 +103,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             let renew = || (self.environment.monitor.review(), terms).1;
             match if is_vouched { Ok(renew()) } else { self.vouch(miss) } {
                 Ok(given) => terms = given,
-                Err(_) if miss.is_wide => return Err(Error::NotCached),
+                Err(_) if miss.is_wide() => return Err(Error::NotCached),
                 Err(why) => {
                     (miss.pin, miss.reason) = (Pin::Uncached, reason_for(why));
                     // It will serve nobody else, so nobody should wait for it.

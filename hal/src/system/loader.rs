@@ -44,7 +44,7 @@ impl Object<'_> {
     }
 }
 
-/// Shows `visit` each object until it returns `true`. The caller holds none of pindown's locks.
+/// Shows `visit` each object until it returns `true`. Only a repair of the hooks may call it under a lock of pindown's.
 ///
 /// While a thread forks it gives `None`, since the child would inherit the lock that this holds.
 pub(crate) fn for_each<F: FnMut(Object<'_>) -> bool>(mut visit: F) -> Option<()> {
