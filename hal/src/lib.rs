@@ -28,7 +28,9 @@ pub use launch::environment as launcher;
 #[cfg(feature = "pmix")]
 pub use launch::pmix::Pmix;
 pub use monitor::files::{FileChanges, FileVersion, MappedFile};
-pub use monitor::hooks::{Health, Hooks, keep_freed_memory};
+pub use monitor::hazard::Hazard;
+pub use monitor::holes::Holes;
+pub use monitor::hooks::Hooks;
 pub use monitor::mappings::{Census, FileView, Mapping, Mappings};
 pub use monitor::tracker::{Subscription, Tracker};
 pub use monitor::userfaultfd::Userfaultfd;
@@ -36,6 +38,7 @@ pub use probe::Endpoint;
 pub use probe::loopback::Loopback;
 #[cfg(feature = "verbs")]
 pub use probe::queue_pair::QueuePair;
+pub use probe::round_libc::{RawCode, inline_call};
 pub use publish::{Publication, Publisher};
 pub use registrar::fabric::Fabric;
 pub use registrar::fixed_buffers::FixedBuffers;

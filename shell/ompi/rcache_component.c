@@ -70,13 +70,12 @@ static int close_component(void)
 
 static int open_context(const pindown_rail *first, pindown **context)
 {
-    /* Hooks alone see more than Open MPI's own do, so they are better than caching nothing. */
     bool has_chosen = getenv("PINDOWN_MONITOR") || getenv("PINDOWN_CONFIG");
     bool stays = opal_leave_pinned != 0 || opal_leave_pinned_pipeline;
     char *settings;
     /* Like grdma, it serves a request from a region that has more rights. */
-    if (asprintf(&settings, "widen_rights=on,%s%s%s", has_chosen ? "" : "monitor=fastest,",
-                 stays ? "" : "leave_pinned=off,", user_settings ? user_settings : "") < 0)
+    if (asprintf(&settings, "widen_rights=on,%s%s", stays ? "" : "leave_pinned=off,",
+                 user_settings ? user_settings : "") < 0)
         return ENOMEM;
     int code = pindown_open_rails(settings, first, 1, sizeof *first, context);
     free(settings);

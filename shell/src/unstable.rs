@@ -5,7 +5,7 @@ use crate::{Context, Error, SymmetricHeap, readers};
 
 /// What the hit that C programs inline reads: the directory of threads, and the first rail's cache.
 /// There is no such hit under `check_leases`.
-pub fn hit_layout(context: &Context) -> Option<(usize, [usize; 8])> {
+pub fn hit_layout(context: &Context) -> Option<(usize, [usize; 9])> {
     let layout =
         (readers::DIRECTORY.as_ptr().expose_provenance(), context.caches.first().hit_layout());
     context.caches.leased.is_none().then_some(layout)

@@ -170,7 +170,7 @@ int main(int argc, char **argv)
     CUcontext primary;
     CUdeviceptr memory, host = (CUdeviceptr)fresh(NULL);
     pindown_device card = {.registrar = counting, .register_dmabuf = on_dmabuf};
-    snprintf(settings, sizeof settings, "max_bytes=8m,%s", argc > 1 ? argv[1] : "monitor=fastest");
+    snprintf(settings, sizeof settings, "max_bytes=8m,%s", argc > 1 ? argv[1] : "monitor=auto");
     pindown_rail rail = {.device = &card, .device_size = sizeof card};
     CHECK(!pindown_open_rails(settings, &rail, 1, sizeof rail, &context));
     double before = nanoseconds_for_a_hit(host);

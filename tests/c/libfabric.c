@@ -47,6 +47,6 @@ int main(int argc, char **argv)
     CHECK(their_key(domain, buffer) == old && !munmap(buffer, LENGTH));
     CHECK(their_key(domain, memset(fresh(buffer), 1, LENGTH)) != old);
     CHECK(pindown_lookup(context, buffer, LENGTH, 0, &lease) == ENOENT);
-    CHECK(has_monitor(context, "layered"));
+    CHECK(has_monitor(context, "hooks"));
     return 0;
 }

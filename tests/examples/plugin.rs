@@ -31,3 +31,13 @@ pub unsafe extern "C" fn plugin_open(settings: *const c_char) -> bool {
 pub extern "C" fn plugin_key(address: usize) -> u32 {
     pindown_tests::key(CONTEXT.lock().unwrap().as_ref().unwrap(), address)
 }
+
+/// Drops the page at `address`, without libc.
+///
+/// # Safety
+/// Nothing needs its contents.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn plugin_discard(address: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { pindown_tests::Way::Inline.discard(address) }
+}

@@ -13,8 +13,12 @@ pub enum Way {
     Libc,
     /// By libc's `syscall`.
     Syscall,
-    /// By an inline instruction, which no hook sees.
+    /// By an instruction in compiled code, which the survey hooks.
     Inline,
+    /// By code that cannot be hooked, which the first such call maps.
+    Raw,
+    /// By an instruction that neither the hooks nor the survey see, like one that is made at run time.
+    Unseen,
 }
 
 impl Way {
@@ -76,7 +80,9 @@ impl Way {
         // SAFETY: the caller's promise.
         unsafe {
             match self {
-                Self::Inline => {
+                Self::Inline => pindown_hal::inline_call(number, [a, b, c, d, e, 0]),
+                Self::Raw => pindown_hal::RawCode::load().unwrap().call(number, [a, b, c, d, e, 0]),
+                Self::Unseen => {
                     pindown_hal::raw(number, [a, b, c, d, e]).map_or(-1, |it| it as isize)
                 }
                 _ => libc::syscall(number, a, b, c, d, e, 0_usize) as isize,

@@ -106,6 +106,11 @@ pub fn forbid_mapping_queries() {
     refuse(&[(0, libc::SYS_ioctl as u32), (24, PROCMAP_QUERY)], libc::ENOTTY);
 }
 
+/// Makes `MADV_POPULATE_READ` fail in the calling thread, as it does before Linux 5.14.
+pub fn forbid_populating() {
+    refuse(&[(0, libc::SYS_madvise as u32), (32, libc::MADV_POPULATE_READ as u32)], libc::EINVAL);
+}
+
 /// How many mappings the process has.
 pub fn mapping_count() -> usize {
     fs::read_to_string("/proc/self/maps").unwrap().lines().count()

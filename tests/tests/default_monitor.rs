@@ -37,8 +37,8 @@ fn assert_gets(settings: &Settings, monitor: Monitor, patches: bool) {
 }
 
 #[test]
-fn with_no_settings_every_kind_of_libcs_memory_hits_with_no_system_call() {
-    needs!(Userfaultfd, SeccompListener);
+fn with_no_settings_every_kind_of_memory_hits_with_no_system_call() {
+    needs!(SeccompListener);
     isolated(|| {
         static mut STATIC: [u8; 1 << 18] = [0; _];
         let (older, on_stack) = (Buffer::new(1), [1_u8; 100]);
@@ -49,6 +49,8 @@ fn with_no_settings_every_kind_of_libcs_memory_hits_with_no_system_call() {
             older.at(0).addr(),
             Way::Libc.map(1),
             Way::Syscall.map(1),
+            Way::Inline.map(1),
+            std::ptr::from_ref(pindown_tests::shared_counter()).addr(),
             small.as_ptr().addr(),
             large.as_ptr().addr(),
             on_stack.as_ptr().addr(),
@@ -57,86 +59,40 @@ fn with_no_settings_every_kind_of_libcs_memory_hits_with_no_system_call() {
             let first = key(&context, address);
             assert_eq!(system_calls_of(|| assert_eq!(key(&context, address), first)), []);
         }
-        assert_eq!(context.statistics().unwrap().monitor, Monitor::Layered);
+        assert_eq!(context.statistics().unwrap().monitor, Monitor::Hooks);
     });
 }
 
 #[test]
-fn releases_that_go_round_libc_are_still_seen() {
-    needs!(Userfaultfd);
-    isolated(|| {
-        let releases: [fn(usize); 2] = [
-            // SAFETY: the page is the test's.
-            |address| unsafe { Way::Inline.discard(address) },
-            // SAFETY: as above.
-            |address| unsafe { (Way::Inline.unmap(address, 1), Way::Inline.map_at(address, 1)).0 },
-        ];
-        let context = numbering(&Settings::default());
-        for release in releases {
-            let address = Way::Libc.map(1);
-            assert!(is_hit_unchecked(&context, address));
-            let old = key(&context, address);
-            release(address);
-            assert_ne!(key(&context, address), old);
-        }
-        // The unmap has shown that libc's memory cannot be trusted.
-        assert!(!is_hit_unchecked(&context, Way::Libc.map(1)));
-        assert!(
-            context.statistics().unwrap().fallbacks.iter().any(|it| it.contains("goes round libc"))
-        );
-    });
-}
-
-#[test]
-fn a_file_that_was_put_over_libcs_memory_round_libc_is_not_cached() {
-    needs!(Userfaultfd);
-    isolated(|| {
-        let context = numbering(&Settings::default());
-        let (address, flags) =
-            (Way::Libc.map(1), libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_FIXED);
-        // SAFETY: the page is ours.
-        unsafe {
-            pindown_hal::raw(libc::SYS_mmap, [address, page(), 3, flags as usize, usize::MAX])
-                .unwrap()
-        };
-        assert!(!is_cached(&context, address));
-        assert!(is_cached(&context, Way::Libc.map(1)), "nothing at all is cached");
-    });
-}
-
-#[test]
-fn in_a_container_only_fastest_takes_hooks_alone() {
+fn in_a_container_the_default_takes_hooks_alone() {
     isolated(|| {
         confine();
-        assert_gets(&Settings::default(), Monitor::None, false);
+        assert_gets(&Settings::default(), Monitor::Hooks, true);
         assert_gets(&parsed("monitor=fastest"), Monitor::Hooks, true);
         assert_gets(&parsed("use_mem_hooks=auto"), Monitor::Hooks, true);
-        assert_gets(&parsed("monitor=fastest,use_mem_hooks=off"), Monitor::None, false);
-        let fallbacks = numbering(&Settings::default()).statistics().unwrap().fallbacks;
-        assert!(fallbacks[0].contains("monitor=fastest"));
+        assert_gets(&parsed("use_mem_hooks=off"), Monitor::None, false);
+        assert!(in_child(|| assert!(
+            numbering(&Settings::default()).statistics().unwrap().fallbacks.is_empty()
+        )));
         assert!(
             Context::with_device(Device::custom(Numbering::new()), &parsed("monitor=layered"))
                 .is_err()
         );
         pindown_tests::forbid(libc::SYS_membarrier, libc::EPERM);
-        assert_gets(&parsed("monitor=fastest"), Monitor::None, false);
+        assert_gets(&Settings::default(), Monitor::None, false);
     });
 }
 
 #[test]
-fn two_copies_of_pindown_share_a_mapping_and_neither_goes_stale() {
-    needs!(Userfaultfd);
+fn two_copies_of_pindown_cache_the_same_page_and_neither_goes_stale() {
     isolated(|| {
-        let (context, buffer) = (numbering(&Settings::default()), Buffer::new(2));
+        let (context, address) = (numbering(&Settings::default()), Way::Libc.map(1));
         let (_, their_key) = Library::plugin_with(c"");
-        let [ours, theirs] = [0, 1].map(|index| buffer.at(index).addr());
-        let keys = || [key(&context, ours), their_key(theirs)];
+        let keys = || [key(&context, address), their_key(address)];
         let old = keys();
-        assert_eq!(keys(), old);
-        // Only one userfaultfd can watch a page.
-        assert!(their_key(ours) != their_key(ours) && keys() == old);
-        // SAFETY: the pages are ours.
-        [ours, theirs].into_iter().for_each(|address| unsafe { Way::Inline.discard(address) });
+        assert_eq!((keys(), context.statistics().unwrap().monitor), (old, Monitor::Hooks));
+        // SAFETY: the page is ours.
+        unsafe { Way::Inline.discard(address) };
         assert!(keys().iter().zip(old).all(|(&new, old)| new != old));
     });
 }
@@ -168,11 +124,8 @@ impl Watcher for Arena {
 fn the_programs_own_watcher_comes_first_and_the_monitor_takes_the_rest() {
     isolated(|| {
         for (monitor, at_work) in
-            [(Monitor::None, Monitor::Manual), (Monitor::Auto, Monitor::Layered)]
+            [(Monitor::None, Monitor::Manual), (Monitor::Auto, Monitor::Hooks)]
         {
-            if monitor == Monitor::Auto {
-                needs!(Userfaultfd);
-            }
             // No monitor of pindown's would cache this.
             let (own, other, mut settings) = (Buffer::new(1), Buffer::new(1), under(monitor));
             own.protect(libc::PROT_NONE);
@@ -206,7 +159,8 @@ fn an_allocator_that_goes_round_libc_never_gets_an_old_key() {
         let mut older = Some(std::hint::black_box(Vec::<u8>::with_capacity(8 << 20)));
         for (monitor, caches) in [(Monitor::Hooks, false), (Monitor::Auto, true)] {
             let (context, mut newest) = (numbering(&under(monitor)), None);
-            assert!(context.statistics().unwrap().fallbacks[0].contains("malloc"));
+            let fallbacks = context.statistics().unwrap().fallbacks;
+            assert!(!caches || fallbacks[0].contains("libasan"), "{fallbacks:?}");
             for _ in 0..50 {
                 let block = older
                     .take()
@@ -228,14 +182,15 @@ mod checked {
         needs!(Userfaultfd);
         isolated(|| {
             for (text, monitor, patches) in [
-                ("", Monitor::Layered, true),
-                ("use_mem_hooks=off,use_mem_hooks=default", Monitor::Layered, true),
-                ("monitor=fastest", Monitor::Layered, true),
+                ("", Monitor::Hooks, true),
+                ("use_mem_hooks=off,use_mem_hooks=default", Monitor::Hooks, true),
+                ("monitor=fastest", Monitor::Hooks, true),
                 ("use_mem_hooks=off", Monitor::Userfaultfd, false),
                 ("mpool_base_use_mem_hooks=0", Monitor::Userfaultfd, false),
                 ("monitor=userfaultfd", Monitor::Userfaultfd, false),
                 ("monitor=manual", Monitor::Manual, false),
                 ("monitor=none", Monitor::None, false),
+                ("monitor=layered", Monitor::Layered, true),
                 ("monitor=both", Monitor::Both, true),
                 ("use_mem_hooks=on", Monitor::Both, true),
                 ("use_mem_hooks=auto", Monitor::Both, true),
@@ -259,27 +214,49 @@ mod checked {
     fn memory_of_unknown_origin_is_checked_and_leaves_the_rest_unchecked() {
         needs!(Userfaultfd);
         isolated(|| {
-            let context = numbering(&Settings::default());
-            let [known, unknown] = [Way::Libc.map(1), Way::Inline.map(1)];
+            let context = numbering(&under(Monitor::Layered));
+            let [known, unknown] = [Way::Libc.map(1), Way::Unseen.map(1)];
             assert!(is_cached(&context, unknown) && !is_hit_unchecked(&context, unknown));
             let old = key(&context, unknown);
             // SAFETY: the page is ours.
-            unsafe { (Way::Inline.unmap(unknown, 1), Way::Inline.map_at(unknown, 1)) };
+            unsafe { (Way::Unseen.unmap(unknown, 1), Way::Unseen.map_at(unknown, 1)) };
             assert!(key(&context, unknown) != old && is_hit_unchecked(&context, known));
         });
     }
 
     #[test]
-    fn after_an_unmap_round_libc_everything_is_cached_and_checked() {
+    fn with_code_that_cannot_be_hooked_everything_is_cached_and_checked() {
         needs!(Userfaultfd);
         isolated(|| {
-            let (context, buffer) = (numbering(&Settings::default()), Buffer::new(2));
-            key(&context, buffer.at(0).addr());
+            let releases: [fn(usize); 2] = [
+                // SAFETY: the page is the test's.
+                |address| unsafe { Way::Raw.discard(address) },
+                // SAFETY: as above.
+                |address| unsafe { (Way::Raw.unmap(address, 1), Way::Raw.map_at(address, 1)).0 },
+            ];
+            // The first release comes before anyone has looked at that code.
+            let context = numbering(&Settings::default());
+            for release in releases.into_iter().cycle().take(3) {
+                let address = Way::Libc.map(1);
+                let old = key(&context, address);
+                release(address);
+                assert_ne!(key(&context, address), old);
+                assert!(is_cached(&context, address) && !is_hit_unchecked(&context, address));
+            }
+            let statistics = context.statistics().unwrap();
+            assert!(
+                statistics.monitor == Monitor::Both && statistics.fallbacks[0].contains("raw-code")
+            );
+
+            let (address, flags) =
+                (Way::Libc.map(1), libc::MAP_SHARED | libc::MAP_ANONYMOUS | libc::MAP_FIXED);
+            let arguments = [address, page(), 3, flags as usize, usize::MAX, 0];
             // SAFETY: the page is ours.
-            unsafe { Way::Inline.map_at(buffer.at(1).addr(), 1) };
-            assert!(is_cached(&context, buffer.at(0).addr()));
-            assert!(!is_hit_unchecked(&context, buffer.at(0).addr()));
-            assert_eq!(context.statistics().unwrap().monitor, Monitor::Both);
+            unsafe { pindown_hal::RawCode::load().unwrap().call(libc::SYS_mmap, arguments) };
+            assert!(
+                !is_cached(&context, address),
+                "shared memory is taken for what it has replaced"
+            );
         });
     }
 }
@@ -289,16 +266,25 @@ mod linux_5_10 {
 
     #[test]
     #[ignore = "needs Linux 5.10: tests/run kernels"]
-    fn only_memory_of_known_origin_is_cached_and_mprotect_ends_its_region() {
+    fn mprotect_ends_a_region_and_code_that_cannot_be_hooked_ends_caching() {
         isolated(|| {
             assert_gets(&parsed("monitor=userfaultfd"), Monitor::None, false);
             let (context, buffer) = (numbering(&Settings::default()), Buffer::new(1));
-            assert!(!is_cached(&context, Way::Inline.map(1)));
-            assert!(context.statistics().unwrap().fallbacks[0].contains("pending unmap"));
             assert!(is_monitored(&context, &buffer));
             let old = key(&context, buffer.at(0).addr());
             buffer.protect(libc::PROT_READ);
             assert_ne!(key(&context, buffer.at(0).addr()), old);
+            assert!(
+                !is_cached(&context, Way::Raw.map(1)) && !is_cached(&context, Way::Libc.map(1))
+            );
+            assert!(
+                context
+                    .statistics()
+                    .unwrap()
+                    .fallbacks
+                    .iter()
+                    .any(|it| it.contains("pending unmap"))
+            );
         });
     }
 

@@ -157,7 +157,7 @@ fn truncation_and_holes_by_another_process_give_a_new_key(monitor: Monitor) {
 }
 
 fn another_file_or_another_part_at_the_same_address_gives_a_new_key(monitor: Monitor) {
-    for way in [Way::Libc, if monitor == Monitor::Hooks { Way::Libc } else { Way::Inline }] {
+    for way in [Way::Libc, if monitor == Monitor::Hooks { Way::Libc } else { Way::Unseen }] {
         for (directory, rights, sharing) in cached_kinds(monitor) {
             assert!(in_child(|| {
                 let (context, files) =
@@ -175,7 +175,7 @@ fn another_file_or_another_part_at_the_same_address_gives_a_new_key(monitor: Mon
 
 fn a_persistent_region_outlasts_changes_to_its_file_but_not_an_unmap(monitor: Monitor) {
     let context = numbering(&under(monitor));
-    let way = if monitor == Monitor::Hooks || !is_recent() { Way::Libc } else { Way::Inline };
+    let way = if monitor == Monitor::Hooks || !is_recent() { Way::Libc } else { Way::Unseen };
     for (directory, sharing) in [(MEMORY, MAP_SHARED), (DISK, MAP_SHARED), (DISK, MAP_PRIVATE)] {
         let files = [(); 2].map(|()| Named::new(directory));
         let address = files[0].map(PROT_READ, sharing);
@@ -259,8 +259,8 @@ under_monitors!(layered Layered, userfaultfd Userfaultfd, hooks Hooks: [
     a_static_array_hits_until_its_pages_are_dropped,
 ]);
 
-fn fastest() -> Context {
-    numbering(&under(Monitor::Fastest))
+fn default() -> Context {
+    numbering(&under(Monitor::Auto))
 }
 
 #[test]
@@ -268,10 +268,11 @@ fn without_the_query_a_read_only_file_is_still_cached_exactly() {
     needs!(Userfaultfd);
     isolated(|| {
         forbid_mapping_queries();
-        let (context, file) = (fastest(), Named::new(MEMORY));
+        pindown_hal::RawCode::load().unwrap();
+        let (context, file) = (default(), Named::new(MEMORY));
         let address = file.map(PROT_READ, MAP_SHARED);
         let old = cached_key(&context, address);
-        map(Way::Inline, address, &file.open(PROT_READ), (PROT_READ, MAP_SHARED), 1);
+        map(Way::Unseen, address, &file.open(PROT_READ), (PROT_READ, MAP_SHARED), 1);
         assert_ne!(cached_key(&context, address), old);
 
         // In a long list, the look would cost more than a registration.
@@ -286,7 +287,7 @@ fn without_the_query_a_read_only_file_is_still_cached_exactly() {
 fn a_file_that_is_mapped_over_a_static_array_is_watched_like_any_other() {
     static mut ARRAY: [u8; 1 << 20] = [0; _];
     isolated(|| {
-        let (context, file) = (fastest(), Named::new(MEMORY));
+        let (context, file) = (default(), Named::new(MEMORY));
         let address = (&raw mut ARRAY).addr().next_multiple_of(page());
         map(Way::Libc, address, &file.open(WRITABLE), (WRITABLE, MAP_SHARED), 0);
         let old = cached_key(&context, address);
@@ -300,7 +301,7 @@ fn without_inotify_a_file_is_registered_for_each_use() {
     isolated(|| {
         forbid(libc::SYS_inotify_init1, libc::EMFILE);
         let file = Named::new(MEMORY);
-        assert!(!is_cached(&fastest(), file.map(WRITABLE, MAP_SHARED)));
+        assert!(!is_cached(&default(), file.map(WRITABLE, MAP_SHARED)));
     });
 }
 
@@ -310,7 +311,7 @@ fn a_librarys_static_array_hits() {
         let library = Library::plugin();
         // SAFETY: that is its type.
         let address = unsafe { library.get::<*mut u8>(c"PLUGIN_DATA") }.addr();
-        cached_key(&fastest(), address);
+        cached_key(&default(), address);
     });
 }
 
@@ -318,7 +319,7 @@ fn a_librarys_static_array_hits() {
 fn a_hit_on_a_tensor_makes_one_system_call() {
     needs!(Userfaultfd, SeccompListener);
     isolated(|| {
-        let (context, file) = (fastest(), Named::new(MEMORY));
+        let (context, file) = (default(), Named::new(MEMORY));
         let address = file.map(WRITABLE, MAP_SHARED);
         cached_key(&context, address);
         let calls = system_calls_of(|| _ = key(&context, address));
@@ -333,7 +334,7 @@ fn a_hit_on_a_tensor_makes_one_system_call() {
 #[test]
 fn a_memfd_is_cached_only_if_it_is_sealed_against_holes() {
     isolated(|| {
-        let context = fastest();
+        let context = default();
         let sealed = |seals: i32| {
             // SAFETY: the descriptor is new.
             let file = unsafe {
@@ -364,7 +365,7 @@ fn a_memfd_is_cached_only_if_it_is_sealed_against_holes() {
 fn an_ordinary_user_finds_a_nameless_file_through_its_descriptor() {
     isolated(|| {
         pindown_tests::limit_memlock(1 << 20);
-        let (context, named) = (fastest(), [(); 2].map(|()| Named::new(MEMORY)));
+        let (context, named) = (default(), [(); 2].map(|()| Named::new(MEMORY)));
         let ([kept, closed], file) =
             (named.each_ref().map(|it| it.map(WRITABLE, MAP_SHARED)), named[0].open(WRITABLE));
         drop(named);
@@ -377,7 +378,7 @@ fn an_ordinary_user_finds_a_nameless_file_through_its_descriptor() {
 #[test]
 fn the_programs_lock_on_the_file_stays() {
     isolated(|| {
-        let (context, named) = (fastest(), Named::new(MEMORY));
+        let (context, named) = (default(), Named::new(MEMORY));
         let file = named.open(WRITABLE);
         // SAFETY: the file is the test's own.
         let locks = || unsafe { libc::lockf(file.as_raw_fd(), libc::F_TLOCK, 0) } == 0;
@@ -390,7 +391,7 @@ fn the_programs_lock_on_the_file_stays() {
 #[test]
 fn a_region_over_two_files_ends_when_either_changes() {
     isolated(|| {
-        let (context, files) = (fastest(), [(); 2].map(|()| Named::new(MEMORY)));
+        let (context, files) = (default(), [(); 2].map(|()| Named::new(MEMORY)));
         let start = Way::Libc.map(2 * PAGES);
         for (file, index) in files.iter().zip(0..) {
             map(
@@ -414,7 +415,7 @@ fn a_region_over_two_files_ends_when_either_changes() {
 #[test]
 fn more_files_than_watches_and_a_closed_queue_leave_no_stale_key() {
     isolated(|| {
-        let (context, first) = (fastest(), Named::new(MEMORY));
+        let (context, first) = (default(), Named::new(MEMORY));
         let address = first.map(WRITABLE, MAP_SHARED);
         let old = cached_key(&context, address);
         let others = [(); 1100].map(|()| {
@@ -442,7 +443,7 @@ fn more_files_than_watches_and_a_closed_queue_leave_no_stale_key() {
 #[test]
 fn no_thread_gets_a_key_from_before_a_truncation_that_has_returned() {
     isolated(|| {
-        let (context, file) = (fastest(), Named::new(MEMORY));
+        let (context, file) = (default(), Named::new(MEMORY));
         let (address, handle, left) =
             (file.map(WRITABLE, MAP_SHARED), file.open(WRITABLE), AtomicU32::new(500));
         let race = || {

@@ -141,11 +141,11 @@ fn the_parent_can_close_and_unmap_while_a_child_lives_even_after_a_raw_clone() {
 #[test]
 fn under_a_kernel_that_does_not_copy_a_fork_invalidates_everything() {
     isolated(|| {
-        const UNAME26: libc::c_ulong = 0x0002_0000;
         let (settings, buffer) = (settings(Backend::Auto, Monitor::Manual), Buffer::new(1));
+        // SAFETY: it only makes the kernel give its version as 2.6, which must not matter.
+        unsafe { libc::personality(0x0002_0000) };
         let modern = numbering(&settings);
-        // SAFETY: it only makes the kernel give its version as 2.6.
-        unsafe { libc::personality(UNAME26) };
+        pindown_tests::forbid_populating();
         let old = numbering(&settings);
         let keys = || [&modern, &old].map(|context| buffer.pin(context).unwrap().keys().lkey);
         assert_eq!([keys(), keys()], [[0, 0]; 2]);

@@ -67,7 +67,7 @@ fn each_of_libcs_ways_to_release_is_seen() {
         };
         // SAFETY: all the pages are this test's own, and none is used afterwards.
         unsafe {
-            for way in [Way::Libc, Way::Syscall] {
+            for way in [Way::Libc, Way::Syscall, Way::Inline] {
                 let address = way.map(1);
                 assert!(is_seen(address, &|| way.discard(address)));
                 assert!(is_seen(address, &|| _ = way.map_at(address, 1)));
@@ -89,12 +89,12 @@ fn each_of_libcs_ways_to_release_is_seen() {
 }
 
 #[test]
-fn memory_that_libc_did_not_map_is_not_cached() {
+fn memory_that_no_hook_saw_being_mapped_is_not_cached() {
     isolated(|| {
-        let (older, context) = (Way::Inline.map(1), open(Monitor::Hooks).unwrap());
-        let [newer, reused] = [Way::Inline.map(1), Way::Libc.map(1)];
+        let (older, context) = (Way::Unseen.map(1), open(Monitor::Hooks).unwrap());
+        let [newer, reused] = [Way::Unseen.map(1), Way::Libc.map(1)];
         // SAFETY: the page is ours.
-        unsafe { (Way::Libc.unmap(reused, 1), Way::Inline.map_at(reused, 1)) };
+        unsafe { (Way::Libc.unmap(reused, 1), Way::Unseen.map_at(reused, 1)) };
         assert_eq!([older, newer, reused].map(|it| is_cached(&context, it)), [true, false, false]);
         assert_eq!(context.statistics().unwrap().cache.misses.unwatchable, 4);
     });
@@ -141,24 +141,23 @@ fn detaching_a_segment_leaves_its_neighbour_cached() {
 }
 
 #[test]
-fn a_thread_that_is_stopped_inside_a_hook_costs_no_key_and_not_the_heap() {
+fn a_thread_that_is_stopped_inside_a_hook_leaves_no_stale_key_and_all_memory_cached() {
     isolated(|| {
         let (context, [kept, replaced]) =
             (open(Monitor::Hooks).unwrap(), [(); 2].map(|()| Buffer::new(1)));
         // SAFETY: no other thread moves the break.
         let heap = unsafe { libc::sbrk(2 * page() as isize) }.addr() + page();
-        for (calls, are_origins_kept) in [(100, true), (5000, false)] {
+        // The second is more than the record can take in afterwards.
+        for calls in [100, 5000] {
             let old = key(&context, replaced.at(0).addr());
             let record = pindown_hal::Tracker::current().unwrap().record();
             thread::scope(|scope| _ = scope.spawn(|| (0..calls).for_each(|_| replaced.replace())));
             drop(record);
             assert_ne!(key(&context, replaced.at(0).addr()), old);
-            assert_eq!(is_cached(&context, kept.at(0).addr()), are_origins_kept);
-            let fallbacks = context.statistics().unwrap().fallbacks;
-            assert_eq!(fallbacks.iter().any(|it| it.contains("was stopped")), !are_origins_kept);
+            assert!([&kept, &replaced].iter().all(|it| is_cached(&context, it.at(0).addr())));
+            assert_eq!(context.statistics().unwrap().fallbacks, [""; 0]);
         }
-        // qemu-user does not name the heap in its list of mappings.
-        assert!(is_cached(&context, heap) || std::env::var_os("TEST_RUNNER").is_some());
+        assert!(is_cached(&context, heap));
     });
 }
 
@@ -199,8 +198,6 @@ fn a_signal_handler_may_map_and_unmap_in_the_middle_of_a_hook() {
                 }
             }
             assert!(interrupted > 0, "no signal arrived during a hooked call");
-            // If the last signal met the record locked, its mapping is of unknown origin.
-            replace_victim(0);
             assert!(is_cached(&context, VICTIM.load(Relaxed)));
         });
     });

@@ -58,7 +58,7 @@ fn closing_every_descriptor_hangs_no_unmap_and_leaves_no_stale_key(monitor: Moni
     let old = key(&context, address);
     assert_eq!(key(&context, address), old);
     let is_untouched = take_over_descriptors();
-    let way = if monitor == Monitor::Hooks { Way::Libc } else { Way::Inline };
+    let way = if monitor == Monitor::Hooks { Way::Libc } else { Way::Unseen };
     // SAFETY: the page is the test's own.
     unsafe { (way.unmap(address, 1), way.map_at(address, 1)) };
     assert_ne!(key(&context, address), old);
@@ -155,7 +155,7 @@ fn addresses_are_taken_in_proportion_to_use() {
             assert!(in_child(|| {
                 let before = status_bytes(field);
                 set_limit(resource, before + 512 * MIB);
-                let context = numbering(&under(Monitor::Fastest));
+                let context = numbering(&under(Monitor::Auto));
                 context.allocate(100, &Hints::default()).unwrap();
                 let taken = status_bytes(field) - before;
                 assert!(taken < 64 * MIB, "{taken}");
@@ -174,7 +174,7 @@ fn a_program_that_locks_all_it_maps_does_not_lock_the_tables() {
         // SAFETY: it changes only an attribute of this process.
         assert_eq!(unsafe { libc::mlockall(libc::MCL_FUTURE) }, 0);
         let (before, buffer) = (status_bytes("VmRSS"), Buffer::new(1));
-        let context = numbering(&under(Monitor::Fastest));
+        let context = numbering(&under(Monitor::Auto));
         assert!(is_monitored(&context, &buffer));
         context.allocate(100, &Hints::default()).unwrap();
         let taken = status_bytes("VmRSS") - before;

@@ -77,7 +77,7 @@ fn no_miss_reads_the_whole_list_of_mappings() {
     needs!(Userfaultfd, SeccompListener);
     isolated(|| {
         const COUNT: usize = 6000;
-        let (context, buffer) = (numbering(&under(Monitor::Auto)), Buffer::new(2 * COUNT));
+        let (context, buffer) = (numbering(&under(Monitor::Layered)), Buffer::new(2 * COUNT));
         for index in 0..COUNT {
             // SAFETY: the pages are ours, and no reference points into them.
             assert_eq!(unsafe { libc::mprotect(buffer.at(2 * index + 1).cast(), page(), 0) }, 0);

@@ -36,7 +36,7 @@ fn rounds() -> impl Iterator<Item = usize> {
 
 fn no_key_is_older_than_its_mapping(monitor: Monitor) {
     let context = Context::with_device(Device::custom(Counting), &under(monitor)).unwrap();
-    let churn = |map: Way, unmap: Way| {
+    let churn = &|map: Way, unmap: Way| {
         for _ in rounds() {
             let (oldest, address) = (NEXT.load(SeqCst), map.map(4));
             assert!((0..2).all(|_| key(&context, address) >= oldest), "{map:?}, {unmap:?}");
@@ -44,16 +44,16 @@ fn no_key_is_older_than_its_mapping(monitor: Monitor) {
             unsafe { unmap.unmap(address, 4) };
         }
     };
-    // The last makes `layered` check every hit from then on.
-    for (map, unmap) in [
-        (Way::Libc, Way::Libc),
-        (Way::Syscall, Way::Syscall),
-        (Way::Inline, Way::Libc),
-        (Way::Inline, Way::Inline),
-        (Way::Libc, Way::Inline),
-    ] {
-        assert_eq!(context.statistics().unwrap().monitor, monitor, "before {map:?}, {unmap:?}");
-        thread::scope(|scope| (0..3).for_each(|_| _ = scope.spawn(|| churn(map, unmap))));
+    let race = |(map, unmap)| {
+        thread::scope(|scope| (0..3).for_each(|_| _ = scope.spawn(move || churn(map, unmap))))
+    };
+    [Way::Libc, Way::Syscall, Way::Inline].map(|way| (way, way)).into_iter().for_each(race);
+    assert_eq!(context.statistics().unwrap().monitor, monitor);
+    // Even the process's very first unmap round the hooks, with nothing but such calls racing it.
+    if monitor != Monitor::Hooks {
+        [(Way::Libc, Way::Raw), (Way::Raw, Way::Raw), (Way::Raw, Way::Libc)]
+            .into_iter()
+            .for_each(race);
     }
     // A cache that kept nothing could not give an old key.
     assert!(context.statistics().unwrap().cache.hits > 0);
@@ -87,10 +87,10 @@ fn contexts_come_and_go_while_memory_is_released(monitor: Monitor) {
 }
 
 #[test]
-fn by_default_other_threads_releases_never_cost_a_hit_its_key_or_a_system_call() {
+fn under_layered_other_threads_releases_never_cost_a_hit_its_key_or_a_system_call() {
     needs!(Userfaultfd);
     pindown_tests::isolated(|| {
-        let (context, buffer) = (numbering(&under(Monitor::Auto)), Buffer::new(8));
+        let (context, buffer) = (numbering(&under(Monitor::Layered)), Buffer::new(8));
         let (first, is_over) = (key(&context, buffer.at(0).addr()), AtomicBool::new(false));
         let purge = |index, way: Way| {
             while !is_over.load(SeqCst) {
@@ -103,7 +103,7 @@ fn by_default_other_threads_releases_never_cost_a_hit_its_key_or_a_system_call()
             rounds().all(|_| key(&context, buffer.at(0).addr()) == first)
         };
         thread::scope(|scope| {
-            for (index, way) in [(1, Way::Libc), (3, Way::Syscall), (5, Way::Inline)] {
+            for (index, way) in [(1, Way::Libc), (3, Way::Syscall), (5, Way::Unseen)] {
                 scope.spawn(move || purge(index, way));
             }
             let outcome = scope.spawn(hit).join();
@@ -114,11 +114,11 @@ fn by_default_other_threads_releases_never_cost_a_hit_its_key_or_a_system_call()
 }
 
 #[test]
-fn by_default_a_program_that_only_uses_libc_never_loses_its_unchecked_hits() {
+fn under_layered_a_program_that_only_uses_libc_never_loses_its_unchecked_hits() {
     needs!(Userfaultfd);
     pindown_tests::isolated(|| {
         // The second watches whole mappings, with whatever is being unmapped in them.
-        let contexts = [Monitor::Auto, Monitor::Userfaultfd].map(|it| numbering(&under(it)));
+        let contexts = [Monitor::Layered, Monitor::Userfaultfd].map(|it| numbering(&under(it)));
         let churn = |context: &Context| {
             for round in rounds().chain(rounds()) {
                 let address = Way::Libc.map(4);

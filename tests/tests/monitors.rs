@@ -79,8 +79,14 @@ fn a_mapping_can_grow_after_its_middle_was_pinned(monitor: Monitor) {
     assert_ne!(grown, libc::MAP_FAILED);
 }
 
+/// A page of a memfd, in which any process that has it can punch a hole unseen.
 fn shared_page() -> *mut u8 {
-    ptr::from_ref(pindown_tests::shared_counter()).cast_mut().cast()
+    // SAFETY: a new file, and a new mapping of it.
+    unsafe {
+        let file = libc::syscall(libc::SYS_memfd_create, c"test".as_ptr(), 0) as i32;
+        libc::ftruncate(file, page() as _);
+        libc::mmap(ptr::null_mut(), page(), 3, libc::MAP_SHARED, file, 0).cast()
+    }
 }
 
 fn unsafe_kinds_of_mapping_are_registered_per_use_unless_vouched_for(monitor: Monitor) {
@@ -261,10 +267,10 @@ fn a_miss_does_not_read_the_list_of_mappings(monitor: Monitor) {
         counters.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap()
     };
     forbid_mapping_queries();
+    let older = ptr::from_ref(pindown_tests::shared_counter()).addr();
     let context = numbering(&under(monitor));
     let block = std::hint::black_box(vec![1_u8; 20_000]);
-    let buffers =
-        [Way::Libc.map(3), Way::Inline.map(3), block.as_ptr().addr(), shared_page().addr()];
+    let buffers = [Way::Libc.map(3), Way::Unseen.map(3), block.as_ptr().addr(), older];
     let before = bytes_read();
     let are_cached = buffers.map(|address| is_cached(&context, address));
     assert!(bytes_read() - before < 200);
@@ -281,7 +287,7 @@ fn releases_of_other_memory_leave_the_cache_alone(monitor: Monitor) {
         unsafe {
             way.unmap(other, 1);
             way.discard(buffer.at(1).addr());
-            Way::Inline.discard(buffer.at(1).addr());
+            Way::Unseen.discard(buffer.at(1).addr());
         }
     }
     // SAFETY: a new segment, below the buffer like every new mapping, which is not used.
@@ -350,8 +356,9 @@ fn under_userfaultfd_foreign_memory_is_registered_afresh_if_the_check_fails() {
 }
 
 #[test]
-fn without_userfaultfd_auto_caches_nothing_and_says_why() {
+fn without_userfaultfd_code_that_cannot_be_hooked_ends_caching_and_is_named() {
     isolated(|| {
+        pindown_hal::RawCode::load().unwrap();
         forbid(libc::SYS_userfaultfd, libc::EPERM);
         let mut settings = under(Monitor::Auto);
         let context = numbering(&settings);
@@ -361,7 +368,7 @@ fn without_userfaultfd_auto_caches_nothing_and_says_why() {
             (statistics.monitor, statistics.leave_pinned, statistics.cache.misses.no_monitor),
             (Monitor::None, false, 2)
         );
-        assert!(statistics.fallbacks[0].contains("userfaultfd"));
+        assert!(["userfaultfd", "raw-code"].iter().all(|it| statistics.fallbacks[0].contains(it)));
 
         let open =
             |settings: &Settings| Context::with_device(Device::custom(Numbering::new()), settings);
@@ -369,7 +376,7 @@ fn without_userfaultfd_auto_caches_nothing_and_says_why() {
         settings.leave_pinned = Switch::On;
         settings.disable_sbrk = Switch::On;
         assert!(open(&settings).unwrap_err().to_string().contains("needs a working monitor"));
-        settings.use_mem_hooks = Switch::On;
+        settings.monitor = Monitor::Hooks;
         assert_eq!(open(&settings).unwrap().statistics().unwrap().monitor, Monitor::Hooks);
     });
 }
@@ -414,7 +421,9 @@ fn under_userfaultfd_a_reader_that_finds_its_descriptor_closed_leaves_no_stale_k
         unsafe { libc::dup2(other.as_raw_fd(), number) };
         assert_ne!(kept.pin(&context).unwrap().keys(), old);
 
-        let later = numbering(&under(Monitor::Auto)).statistics().unwrap();
+        let mut settings = under(Monitor::Auto);
+        settings.use_mem_hooks = Switch::Off;
+        let later = numbering(&settings).statistics().unwrap();
         assert!(later.monitor == Monitor::None && later.fallbacks[0].contains("has failed"));
         drop(context);
         assert!(is_monitored(&numbering(&under(Monitor::Userfaultfd)), &kept));

@@ -243,7 +243,7 @@ fn an_added_rail_takes_its_share_and_a_zero_based_one_gives_offsets() {
 #[test]
 fn an_added_rail_hears_of_releases() {
     pindown_tests::isolated(|| {
-        let context = pindown_tests::numbering(&settings(Backend::Auto, Monitor::Fastest));
+        let context = pindown_tests::numbering(&settings(Backend::Auto, Monitor::Auto));
         let (buffer, number) = (pindown_tests::Buffer::new(1), context.add_rail(rail(0)).unwrap());
         let key = || context.pin_on(number, buffer.at(0), 1, READ).unwrap().lease().unwrap().keys();
         let old = key();

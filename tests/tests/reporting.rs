@@ -13,7 +13,7 @@ use pindown_tests::{
 };
 
 fn everything_on(report: impl Into<PathBuf>) -> Settings {
-    let mut settings = under(Monitor::Fastest);
+    let mut settings = under(Monitor::Auto);
     (settings.log, settings.report, settings.publish) =
         (LogLevel::Debug, Some(report.into()), true);
     settings

@@ -200,7 +200,7 @@ fn a_miss_shares_the_region_that_came_while_it_asked_the_vendors() {
 #[test]
 fn on_demand_regions_outlast_a_remap_and_the_budget_but_not_a_revoke() {
     isolated(|| {
-        let (mut settings, buffer) = (under(Monitor::Fastest), Buffer::new(64));
+        let (mut settings, buffer) = (under(Monitor::Auto), Buffer::new(64));
         (settings.on_demand, settings.max_bytes) = (Switch::On, Some(2 * page()));
         let card = Card { has_on_demand: true, ..Card::default() };
         let context = Context::with_device(Device::custom(card), &settings).unwrap();

@@ -156,19 +156,12 @@ fn grow_break(context: &Context) {
 }
 
 #[test]
-fn a_buffer_that_is_mapped_pinned_and_unmapped_in_a_loop_is_watched_from_the_start() {
-    needs!(Userfaultfd);
+fn the_default_watches_nothing_and_starts_no_thread() {
     isolated(|| {
-        let context = numbering(&under(Monitor::Auto));
-        for (was_expected, is_pinned) in
-            [(false, true), (true, true), (true, false), (false, false)]
-        {
-            let address = alone(4);
-            assert_eq!(is_watched(address), was_expected);
-            assert!(!is_pinned || is_cached(&context, address));
-            // SAFETY: the pages are ours.
-            unsafe { Way::Libc.unmap(address, 4) };
-        }
+        let threads = pindown_tests::entries("/proc/self/task");
+        let (context, address) = (numbering(&under(Monitor::Auto)), alone(4));
+        assert!(is_cached(&context, address) && !is_watched(address));
+        assert_eq!(pindown_tests::entries("/proc/self/task"), threads);
     });
 }
 
@@ -176,7 +169,7 @@ fn a_buffer_that_is_mapped_pinned_and_unmapped_in_a_loop_is_watched_from_the_sta
 fn blocks_with_mappings_of_their_own_still_merge() {
     needs!(Userfaultfd);
     isolated_with(&[("MALLOC_MMAP_THRESHOLD_", "65536")], || {
-        grow_heap(&numbering(&under(Monitor::Auto)), 200_000);
+        grow_heap(&numbering(&under(Monitor::Layered)), 200_000);
     });
 }
 
@@ -185,7 +178,7 @@ fn blocks_with_mappings_of_their_own_still_merge() {
 fn heaps_stay_a_few_mappings_under_mlockall() {
     needs!(Userfaultfd);
     isolated(|| {
-        let context = numbering(&under(Monitor::Auto));
+        let context = numbering(&under(Monitor::Layered));
         // SAFETY: it changes no contents.
         assert_eq!(unsafe { libc::mlockall(libc::MCL_FUTURE) }, 0);
         grow_break(&context);
@@ -197,7 +190,7 @@ fn heaps_stay_a_few_mappings_under_mlockall() {
 fn a_mapping_that_was_extended_or_partly_replaced_can_grow() {
     needs!(Userfaultfd);
     isolated(|| {
-        let (context, address) = (numbering(&under(Monitor::Auto)), alone(4));
+        let (context, address) = (numbering(&under(Monitor::Layered)), alone(4));
         touch(address, 4);
         assert!(is_cached(&context, address));
         for (first, way) in [(4, Way::Libc), (5, Way::Syscall), (2, Way::Libc)] {
@@ -219,7 +212,7 @@ fn a_mapping_that_was_extended_or_partly_replaced_can_grow() {
 fn the_programs_own_userfaultfd_gets_what_it_asks_for() {
     needs!(Userfaultfd);
     isolated(|| {
-        let (context, buffer) = (numbering(&under(Monitor::Auto)), Buffer::new(3));
+        let (context, buffer) = (numbering(&under(Monitor::Layered)), Buffer::new(3));
         let [kept, taken] = [0, 2].map(|index| buffer.at(index).addr());
         touch(kept, 3);
         let old = [kept, taken].map(|address| key(&context, address));

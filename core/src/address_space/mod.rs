@@ -4,7 +4,8 @@
 //! on a hit, since the hooks will see it go, or else see its address being mapped again.
 //!
 //! Hooks run inside `malloc` and signal handlers, so they cannot count on getting the lock. One
-//! that does not get it notes its range in a small journal, and the next holder forgets that range.
+//! that does not get it notes its range in a small journal, and the next holder marks that range
+//! as one to ask the kernel about. So no hook has to wait, and nothing depends on how long it has.
 
 mod ranges;
 mod record;
@@ -20,7 +21,7 @@ use crate::{Lock, Span, Storage};
 /// Enough for what other threads do while a collector has stopped the lock's holder.
 type Missed = Journal<[Entry; 4096]>;
 
-/// A [`Record`] that threads share. It only ever tries its lock, which may wait for a while.
+/// A [`Record`] that threads share. It only ever tries its lock.
 pub struct AddressSpace<'s, S, L: Lock> {
     /// With how much of `missed` it has taken in.
     record: Mutex<L, (Record<'s, S>, Cursor)>,
@@ -64,7 +65,7 @@ impl<'s, S: System, L: Lock> AddressSpace<'s, S, L> {
     }
 
     /// Runs `change` on the record. If that cannot be had, the caches get `event` instead, and
-    /// all that was known of its pages is forgotten.
+    /// the kind of its pages is forgotten.
     #[inline]
     pub fn change<T>(
         &self,
@@ -78,13 +79,13 @@ impl<'s, S: System, L: Lock> AddressSpace<'s, S, L> {
         outcome
     }
 
-    /// Reports `event` without the lock, and has all that was known of its pages forgotten.
+    /// Reports `event` without the lock, and has the kind of its pages forgotten.
     #[cold]
     pub fn miss(&self, event: Event) {
         let (Event::Released(span) | Event::Mapped(span) | Event::Suspected(span)) = event else {
             return;
         };
-        // First, so that a region that comes too late for the event finds its pages unknown.
+        // First, so that a region that comes too late for the event finds its pages in doubt.
         self.missed.record(Event::Suspected(span));
         self.journal.record(event);
     }

@@ -41,12 +41,6 @@ impl<'s> Ranges<'s> {
         self.first_run(span)?.intersection(span)
     }
 
-    /// The smallest span that holds every part of `span` that is in the set.
-    #[inline]
-    pub(super) fn hull_within(&self, span: Span) -> Option<Span> {
-        self.tree.overlapping(span).map(|(_, run)| run).reduce(Span::hull)?.intersection(span)
-    }
-
     /// The gap between runs that holds all of `span`.
     pub(super) fn gap_around(&self, span: Span) -> Option<Span> {
         let above = self.first_run(Span::between(span.start(), usize::MAX)?);

@@ -28,6 +28,8 @@ pub enum Kind {
     Ordinary,
     /// It would be ordinary, but is `PROT_NONE`.
     Inaccessible,
+    /// Anonymous and shared, and so known only to this process and its descendants.
+    Shared,
     /// Anything else. Only the kernel can say more.
     Other,
 }
@@ -52,22 +54,17 @@ pub struct Record<'s, S> {
     /// These two mean something only inside `known`. `other` wins.
     other: Ranges<'s>,
     inaccessible: Ranges<'s>,
+    /// It means something only inside `other`.
+    shared: Ranges<'s>,
     /// The last byte of each System V segment, since detaching one names no length.
     segment_ends: Ranges<'s>,
     watched: Ranges<'s>,
-    /// What hooks are unmapping now, and how many more such calls there was no room for.
-    in_flight: (heapless::Vec<Span, 32>, usize),
-    /// Where the latest miss was.
-    last_miss: usize,
-    /// The length of the watched mapping that it was in, if that has just been unmapped.
-    expected: Option<usize>,
-    is_bypassed: bool,
     has_lost_all: bool,
 }
 
 impl<'s, S: System> Record<'s, S> {
     pub(super) const fn storage_bytes(capacity: usize) -> usize {
-        Ranges::storage_bytes(capacity).saturating_mul(5)
+        Ranges::storage_bytes(capacity).saturating_mul(6)
     }
 
     pub(super) fn new(system: S, capacity: usize, storage: &mut Storage<'s>) -> Option<Self> {
@@ -79,10 +76,7 @@ impl<'s, S: System> Record<'s, S> {
             inaccessible: ranges()?,
             watched: ranges()?,
             segment_ends: ranges()?,
-            in_flight: Default::default(),
-            last_miss: 0,
-            expected: None,
-            is_bypassed: false,
+            shared: ranges()?,
             has_lost_all: false,
         })
     }
@@ -90,10 +84,9 @@ impl<'s, S: System> Record<'s, S> {
     /// What `span` is, if all of it is of known origin. Of a mixture, it gives the worst.
     pub fn origin(&self, span: Span) -> Option<Kind> {
         self.known.run_around(span)?;
-        Some(match () {
-            () if self.other.overlaps(span) => Kind::Other,
-            () if self.inaccessible.overlaps(span) => Kind::Inaccessible,
-            () => Kind::Ordinary,
+        Some(match (self.other.overlaps(span), self.inaccessible.overlaps(span)) {
+            (true, false) if self.shared.run_around(span).is_some() => Kind::Shared,
+            (is_other, is_inaccessible) => Kind::of(!is_other, !is_inaccessible),
         })
     }
 
@@ -105,16 +98,6 @@ impl<'s, S: System> Record<'s, S> {
         }
         run.intersection(self.other.gap_around(pages)?)?
             .intersection(self.inaccessible.gap_around(pages)?)
-    }
-
-    /// Notes that `pages` are being registered.
-    pub fn note_miss(&mut self, pages: Span) {
-        self.last_miss = pages.start();
-    }
-
-    /// Whether memory of known origin has ever been unmapped round the hooks.
-    pub fn is_bypassed(&self) -> bool {
-        self.is_bypassed
     }
 
     /// Whether every origin has been forgotten since this was last asked.
@@ -137,15 +120,9 @@ impl<'s, S: System> Record<'s, S> {
         self.system.report(event);
     }
 
-    /// A hook is about to unmap `span`. [`unmapped`](Self::unmapped) has to follow.
-    /// It returns what the memory was, to restore if the call fails.
+    /// A hook is about to unmap `span`. It returns what the memory was, to restore if the call fails.
     pub fn unmapping(&mut self, span: Span) -> Option<Kind> {
-        self.in_flight.1 += usize::from(self.in_flight.0.push(span).is_err());
         self.report(Event::Released(span));
-        if (span.start()..span.end()).contains(&self.last_miss) {
-            self.expected = self.watched.run_around(span).map(|_| span.len());
-            self.last_miss = 0;
-        }
         // Ending the watch first spares the call a report to wait for.
         self.end_watches(span);
         let origin = self.origin(span);
@@ -157,31 +134,15 @@ impl<'s, S: System> Record<'s, S> {
         origin
     }
 
-    /// Notes that an unmap has returned, and so any report of it has been read.
-    pub fn unmapped(&mut self, span: Span) {
-        match self.in_flight.0.iter().position(|&it| it == span) {
-            Some(index) => _ = self.in_flight.0.swap_remove(index),
-            None => self.in_flight.1 = self.in_flight.1.saturating_sub(1),
-        }
-    }
-
     /// A hook has mapped `span`, or has failed to unmap it.
     ///
     /// Whatever is cached there is older, and was released round the hooks.
     pub fn mapped(&mut self, span: Span, kind: Option<Kind>) {
-        let watched = self.watched.hull_within(span);
-        // The report of that release may still come, and must not look like a bypass if it was none.
-        let unreported = watched.filter(|&part| !self.known.overlaps(part));
         self.report(Event::Released(span));
-        watched.inspect(|&part| self.end_watches(part));
+        self.end_watches(span);
         let Some(kind) = kind else { return self.forget(span) };
         self.adopt(span, kind);
-        unreported.inspect(|&part| self.forget(part));
-        if kind == Kind::Ordinary && self.expected.take_if(|len| *len == span.len()).is_some() {
-            // A buffer that is allocated, pinned and freed in a loop. Watched from the start, it
-            // cannot change its kind unseen, so the miss need not ask the kernel.
-            self.watch(span);
-        } else if kind == Kind::Ordinary {
+        if kind == Kind::Ordinary {
             self.join_neighbours(span);
         }
     }
@@ -221,9 +182,17 @@ impl<'s, S: System> Record<'s, S> {
     /// A hook may have replaced `span` by memory of another kind.
     pub fn doubt(&mut self, span: Span) {
         self.report(Event::Suspected(span));
+        // What is lost for want of room is merely of another kind too.
+        let _ = self.shared.remove(span);
         if !self.other.insert(span) {
             self.forget_origin(span);
         }
+    }
+
+    /// Notes that a child may have the shared memory that is mapped by now, and lack some hooks.
+    pub fn forget_sharers(&mut self) {
+        // No run is long enough to be split.
+        let _ = self.shared.remove(Span::ALL);
     }
 
     /// Notes that `span` is a System V segment.
@@ -238,16 +207,9 @@ impl<'s, S: System> Record<'s, S> {
         self.segment_ends.first_part(above).map_or(above, |last| last.hull(first_page))
     }
 
-    /// The kernel has reported that `span` was unmapped, or moved away. With `hooks_work`, memory
-    /// that is still of known origin shows that something goes round them.
-    pub fn unmap_reported(&mut self, span: Span, hooks_work: bool) {
+    /// The kernel has reported that `span` was unmapped, or moved away.
+    pub fn unmap_reported(&mut self, span: Span) {
         self.report(Event::Released(span));
-        // A miss may have watched what a hook was unmapping, and libc may have mapped it again.
-        let is_hooked = self.in_flight.1 != 0 || self.in_flight.0.iter().any(|it| it.covers(span));
-        if hooks_work && !is_hooked && !self.is_bypassed && self.known.overlaps(span) {
-            self.is_bypassed = true;
-            self.report(Event::Suspected(Span::ALL));
-        }
         // Not `end_watches`: the addresses may be another mapping's by now.
         self.forget_watches(span);
         self.forget(span);
@@ -271,16 +233,17 @@ impl<'s, S: System> Record<'s, S> {
         }
     }
 
-    /// Forgets all that is known of `span`, and ends its regions and watches.
+    /// A hook has changed `span` without the record, so only the kernel can say what is there now.
     pub(super) fn lose_track(&mut self, span: Span) {
-        // The missed change may have been the end of one of those calls.
-        self.in_flight.0.retain(|&it| !span.covers(it));
-        if span == Span::ALL {
-            (self.in_flight.1, self.has_lost_all) = (0, true);
-        }
         self.report(Event::Suspected(span));
-        self.end_watches(span);
-        self.forget(span);
+        // Ending them could split a mapping that is still there.
+        self.forget_watches(span);
+        if span == Span::ALL {
+            self.has_lost_all = true;
+            self.forget(span);
+        } else {
+            self.adopt(span, Kind::Other);
+        }
     }
 
     /// Counts `span` as being of known origin from now on.
@@ -291,14 +254,16 @@ impl<'s, S: System> Record<'s, S> {
 
     /// Corrects the kind of whatever is known in `span`.
     pub fn set_kind(&mut self, span: Span, kind: Kind) {
-        let mut lost = [None; 2];
-        let sets = [(&mut self.other, Kind::Other), (&mut self.inaccessible, Kind::Inaccessible)];
-        for ((set, its_kind), lost) in sets.into_iter().zip(&mut lost) {
-            *lost = match kind == its_kind {
-                true => (!set.insert(span)).then_some(span),
-                false => set.remove(span),
-            };
-        }
+        let put = |set: &mut Ranges<'_>, belongs| match belongs {
+            true => (!set.insert(span)).then_some(span),
+            false => set.remove(span),
+        };
+        // What is lost for want of room is merely of another kind.
+        put(&mut self.shared, kind == Kind::Shared);
+        let lost = [
+            put(&mut self.other, matches!(kind, Kind::Shared | Kind::Other)),
+            put(&mut self.inaccessible, kind == Kind::Inaccessible),
+        ];
         lost.into_iter().flatten().for_each(|lost| self.forget_origin(lost));
         // No run is long enough to be split.
         let _ = self.segment_ends.remove(span);
@@ -364,7 +329,7 @@ impl<'s, S: System> Record<'s, S> {
     pub fn join_neighbours(&mut self, span: Span) {
         let mut rest = Some(span).filter(|&span| self.watched.touches(span));
         while let Some(gap) = rest.and_then(|rest| self.watched.first_gap(rest)) {
-            if self.origin(gap).is_some_and(|kind| kind != Kind::Other) {
+            if matches!(self.origin(gap), Some(Kind::Ordinary | Kind::Inaccessible)) {
                 self.watch(gap);
             }
             rest = after(gap, span);
@@ -379,6 +344,6 @@ impl<'s, S: System> Record<'s, S> {
 
 impl<S> core::fmt::Debug for Record<'_, S> {
     fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
-        f.debug_struct("Record").field("is_bypassed", &self.is_bypassed).finish_non_exhaustive()
+        f.debug_struct("Record").finish_non_exhaustive()
     }
 }

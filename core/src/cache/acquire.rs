@@ -239,6 +239,8 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     ) -> Result<u32, Error> {
         let request = Request { address, len, access };
         let mut miss = self.classify(request, pin)?;
+        let searches = !matches!(pin, Pin::Owned { .. });
+        miss.is_unsettled = searches && !self.is_gate_open() && self.stays_unsettled();
         let mut metadata = self.current_metadata()?;
         // Most misses are on the host's memory, in pages that no region touches.
         let is_plain = pin.is_cached() && miss.target.is_none();
@@ -351,7 +353,9 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                 partial = true;
             } else if state & conflicts != 0 {
                 rights = true;
-            } else if state & LAGGING != 0 && is_behind {
+            } else if state & LAGGING != 0 && is_behind
+                || miss.is_unsettled && record.yields_to == Authority::Suspicion
+            {
                 lags = true;
             } else if is_persistent || pin != Pin::Persistent {
                 let cost = if pin == Pin::Tightest { span.len() } else { state & LAGGING };

@@ -7,6 +7,7 @@ use super::region::{CHECKED, LAGGING};
 use super::register::{Miss, Plan};
 use super::statistics::Reason;
 use super::{Cache, CaughtUp, Error, Lease, Location, Notice, Pin, Request, Unwatched};
+use crate::sync::Relaxed;
 use crate::{Access, DmaBuf, Lock, Registrar, Span};
 
 /// How many regions one step of a review looks at.
@@ -24,11 +25,14 @@ pub(super) struct Target {
 
 /// What each hit has to ask about a region that no report keeps exact.
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u32)] // `pindown_hit.h` reads the first.
 pub(super) enum Check {
+    /// Whether the classifier's counter still has this value.
+    Count(usize),
     /// Whether the classifier still accepts this.
     Tag(u64),
     /// Whether the buffer is still in this allocation, as the byte `offset` into the region was.
-    Allocation { id: u64, offset: u32 },
+    Allocation { offset: u32, id: u64 },
     /// Whether it is still device memory without an id, as that byte was.
     Unidentified { offset: u32 },
 }
@@ -68,7 +72,8 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         let reason: Reason =
             if pin.is_cached() { |it| &mut it.absent } else { |it| &mut it.requested };
         let (plan, has_neighbours) = (Plan { pages, access }, matches!(pin, Pin::Within(_)));
-        Ok(Miss { pages, access, plan, pin, target, backing, has_neighbours, reason })
+        let is_unsettled = false;
+        Ok(Miss { pages, access, plan, pin, target, backing, has_neighbours, is_unsettled, reason })
     }
 
     #[inline(always)]
@@ -131,7 +136,11 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
     #[inline(always)]
     pub(super) fn check_for(miss: &Miss, terms: Terms) -> Option<Check> {
         let Some(Target { inside, id, .. }) = miss.target else {
-            return if let Terms::Checked(tag) = terms { Some(Check::Tag(tag)) } else { None };
+            return match terms {
+                Terms::Checked(tag) => Some(Check::Tag(tag)),
+                Terms::Counted(count) => Some(Check::Count(count)),
+                _ => None,
+            };
         };
         // Any byte will do that lies between the first page and that one.
         let offset = (inside - miss.plan.pages.start()).try_into().unwrap_or(u32::MAX);
@@ -172,11 +181,18 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         self.passes(unsafe { region.check() }, region.pages(), Some(address))
     }
 
+    #[inline(always)]
+    pub(super) fn has_count(&self, count: usize) -> bool {
+        // Relaxed: a change that concerns the caller happened before its call.
+        self.counter.load(Relaxed) == count
+    }
+
     /// Without an `address`, it asks about the byte for which the region was registered.
     fn passes(&self, check: Check, pages: Span, address: Option<usize>) -> bool {
         let (classifier, memory) = (self.environment.classifier, self.environment.device_memory);
         let at = |offset| address.unwrap_or(pages.start() + offset as usize);
         match check {
+            Check::Count(count) => self.has_count(count),
             Check::Tag(tag) => classifier.is_some_and(|it| it.is_current(pages, tag)),
             Check::Allocation { id, offset } => {
                 memory.is_some_and(|it| it.is_current(at(offset), id))
@@ -217,7 +233,7 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
     /// Invalidates the regions of freed allocations, which keep the device's memory from being used
     /// again: those in `pages`, and a few others in turn.
     pub(super) fn review_allocations(&self, pages: Span) -> Result<(), Error> {
-        let is_allocation = |check: &Check| !matches!(check, Check::Tag(_));
+        let is_allocation = |check: &Check| !matches!(check, Check::Count(_) | Check::Tag(_));
         let (hull, from) = self.metadata().map(|it| (it.checked_hull, it.reviewed_to))?;
         self.review(pages, 0, is_allocation)?;
         let next = hull.map(|hull| self.review(hull, from, is_allocation)).transpose()?;

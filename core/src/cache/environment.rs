@@ -124,6 +124,17 @@ pub trait Classifier: Sync {
 
     /// Whether `pages` are still what they were when `tag` was given for them.
     fn is_current(&self, pages: Span, tag: u64) -> bool;
+
+    /// The word that [`Terms::Counted`] is about. It is asked for once.
+    fn counter(&self) -> &AtomicUsize {
+        Bare.canary()
+    }
+
+    /// Whether its terms hold. While they do not, its regions stay but serve no pin, and pins call
+    /// [`Monitor::review`]. It has to record an event, of any range, once this has turned false.
+    fn is_settled(&self) -> bool {
+        true
+    }
 }
 
 /// How a [`Classifier`] vouches for pages.
@@ -136,6 +147,8 @@ pub enum Terms {
     Within(Span),
     /// By [`Classifier::is_current`], with this tag, in addition to any reports.
     Checked(u64),
+    /// By prompt reports, and only while [`Classifier::counter`] has this value.
+    Counted(usize),
 }
 
 /// It is told of each registration and each deregistration, with no lock held, and never of a hit.

@@ -47,9 +47,10 @@
 
 use core::ptr;
 
+use super::classify::Check;
 use super::lease::{Hold, after_uncount, free_slot, release_fenced};
 use super::metadata::NONE;
-use super::region::{ASKS, CLOSED, FENCED, ONE_LEASE, Region, UNTOUCHED, conflicts_with};
+use super::region::{ASKS, CHECKED, CLOSED, FENCED, ONE_LEASE, Region, UNTOUCHED, conflicts_with};
 use super::slots::{EVERY_SLOT, Slot};
 use super::{Cache, CaughtUp, Error, Lease, Pin, Reader, Request};
 use crate::sync::{Relaxed, SeqCst, compiler_fence, fence};
@@ -79,7 +80,14 @@ pub fn pin_fast<'c, R: Registrar, L: Lock>(
     let ring = cache.slots.ring(reader).filter(|_| cache.is_gate_open()).ok_or(Retry::NONE)?;
     let slot = cache.slots.next_if_free(ring).ok_or(Retry::NONE)?;
     let region = cache.mark(slot, cache.index.get(address, access, 0));
-    if !region.serves(address, len, conflicts_with(access) | CLOSED | UNTOUCHED | FENCED | ASKS) {
+    let conflicts = conflicts_with(access) | CLOSED | UNTOUCHED | FENCED | ASKS;
+    let flags = region.state() & conflicts;
+    // SAFETY: the state was read after the mark, and says that the region is open and has a check.
+    let is_counted = || {
+        flags == CHECKED
+            && matches!(unsafe { region.check() }, Check::Count(it) if cache.has_count(it))
+    };
+    if flags != 0 && !(core::hint::cold_path(), is_counted()).1 || !region.covers(address, len) {
         // With no mark the slot is still free, and may be another lease's before the retry.
         return Err(Retry(Some(slot).filter(|it| it.id() != NONE)));
     }
@@ -167,10 +175,10 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
     /// The addresses that `pindown_hit.h` reads, which hold for as long as the cache does not move.
     #[doc(hidden)]
     #[cfg(not(loom))]
-    pub fn hit_layout(&self) -> [usize; 8] {
+    pub fn hit_layout(&self) -> [usize; 9] {
         const {
             assert!(size_of::<Region<R::Key>>() == 64 && size_of::<Slot>() == 16);
-            assert!(CLOSED | UNTOUCHED | FENCED | ASKS == 0x9E00);
+            assert!(CLOSED | UNTOUCHED | FENCED | ASKS == 0x9E00 && CHECKED == 0x8000);
         }
         [
             self.slots.rings.as_ptr().expose_provenance(),
@@ -181,6 +189,7 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
             self.index.entries.as_ptr().expose_provenance(),
             self.index.entries.len() - 1,
             self.regions.as_ptr().expose_provenance(),
+            ptr::from_ref(self.counter).expose_provenance(),
         ]
     }
 

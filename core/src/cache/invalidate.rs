@@ -57,14 +57,31 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             self.gate.reviewed.store(seen, Release);
         }
         let head = journal.settled_head(|round| host.pause(round));
+        // Between the two: a doubt that this misses moves the head, and one that is over has its events in.
+        let is_settled = self.is_settled();
         let (goal, mut metadata, mut round) = (journal.end(), self.metadata()?, 0_u32);
         while !self.drain(&mut metadata, goal) {
             Guard::unlocked(&mut metadata, || host.pause(round));
             round = round.saturating_add(1);
         }
-        // Release: pairs with `is_gate_open`.
-        self.gate.drained.store(head, Release);
+        if is_settled {
+            // Release: pairs with `is_gate_open`.
+            self.gate.drained.store(head, Release);
+        }
         Ok(metadata)
+    }
+
+    fn is_settled(&self) -> bool {
+        self.environment.classifier.is_none_or(|classifier| classifier.is_settled())
+    }
+
+    /// Whether the regions that rely on the monitor must not be used, even once it has been reviewed.
+    #[cold]
+    pub(super) fn stays_unsettled(&self) -> bool {
+        !self.environment.host.is_inherited() && !self.is_settled() && {
+            self.environment.monitor.review();
+            !self.is_settled()
+        }
     }
 
     /// Applies the journal up to `goal`. On `false`, it has stopped at an unfinished event.

@@ -68,6 +68,8 @@ pub struct Cache<'s, R: Registrar, L: Lock = SpinLock> {
     gate: Gate,
     /// The monitor's.
     canary: &'s core::sync::atomic::AtomicUsize,
+    /// The classifier's.
+    counter: &'s core::sync::atomic::AtomicUsize,
     environment: Environment<'s>,
     config: Config,
     max_region_bytes: usize,
@@ -116,6 +118,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             slots,
             gate: Gate { drained: AtomicUsize::new(head), reviewed: AtomicUsize::new(0) },
             canary: environment.monitor.canary(),
+            counter: environment.classifier.map_or(environment.monitor.canary(), |it| it.counter()),
             environment,
             config,
             max_region_bytes: limits.max_region_bytes,

@@ -98,14 +98,15 @@ impl<K: Copy> Region<K> {
     /// Whether it has none of the flags in `conflicts`, and covers the buffer.
     #[inline(always)]
     pub(super) fn serves(&self, address: usize, len: usize, conflicts: usize) -> bool {
-        self.state() & conflicts == 0 && {
-            let offset = address.wrapping_sub(self.start.load(Relaxed));
-            // A length of 0 wraps to one that never fits.
-            self.len
-                .load(Relaxed)
-                .checked_sub(offset)
-                .is_some_and(|room| len.wrapping_sub(1) < room)
-        }
+        self.state() & conflicts == 0 && self.covers(address, len)
+    }
+
+    /// Its state has to be read first.
+    #[inline(always)]
+    pub(super) fn covers(&self, address: usize, len: usize) -> bool {
+        let offset = address.wrapping_sub(self.start.load(Relaxed));
+        // A length of 0 wraps to one that never fits.
+        self.len.load(Relaxed).checked_sub(offset).is_some_and(|room| len.wrapping_sub(1) < room)
     }
 
     #[inline]
@@ -129,6 +130,7 @@ impl<K: Copy> Region<K> {
 
     /// # Safety
     /// As for `key`, and the state has `CHECKED`.
+    #[inline]
     pub(super) unsafe fn check(&self) -> Check {
         // SAFETY: it was written before the region was published with that flag.
         unsafe { (*self.check.get()).assume_init() }

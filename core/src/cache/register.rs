@@ -31,6 +31,8 @@ pub(super) struct Miss {
     pub(super) backing: Backing,
     /// Whether there may be regions to absorb.
     pub(super) has_neighbours: bool,
+    /// Whether to pass over the regions that rely on the monitor.
+    pub(super) is_unsettled: bool,
     pub(super) reason: Reason,
 }
 

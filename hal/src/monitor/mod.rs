@@ -2,10 +2,15 @@
 
 pub(crate) mod userfaultfd;
 
-pub(crate) mod files;
+#[cfg_attr(not(has_hooks), path = "hooks/unsupported.rs")]
 pub(crate) mod hooks;
 
+#[cfg(has_hooks)]
+mod code;
+pub(crate) mod files;
 pub(crate) mod tracker;
 
+pub(crate) mod hazard;
+pub(crate) mod holes;
 pub(crate) mod mappings;
 mod uffd;

@@ -10,8 +10,9 @@ use pindown_core::journal::{Event, Journal};
 use pindown_core::unstable::{self, AddressSpace, System};
 use pindown_core::{Lock, OutOfMemory, Registrar, Span};
 
+use super::holes::Holes;
 use super::uffd::Descriptor;
-use crate::system::lock::{BoundedLock, locked};
+use crate::system::lock::{HookLock, locked};
 use crate::system::process::PerProcess;
 use crate::{Error, InChild, Process, WithStorage, host};
 
@@ -21,7 +22,7 @@ const CAPACITY: usize = 1 << 15;
 static TRACKER: PerProcess<Tracker> = PerProcess::new();
 
 pub(crate) type Record = unstable::Record<'static, Targets>;
-type Space = AddressSpace<'static, Targets, BoundedLock>;
+type Space = AddressSpace<'static, Targets, HookLock>;
 
 /// A cache, whatever its registrar is.
 trait Subscriber: Sync {
@@ -47,12 +48,6 @@ pub struct Targets {
     journal: &'static Journal,
 }
 
-impl Targets {
-    pub(crate) fn is_watching(&self) -> bool {
-        self.descriptor.is_some()
-    }
-}
-
 impl System for Targets {
     fn start_watch(&self, span: Span) -> bool {
         self.descriptor.is_some_and(|descriptor| descriptor.watch(span).is_ok())
@@ -74,7 +69,7 @@ impl System for Targets {
     fn has_regions(&self, span: Span) -> bool {
         self.caches.iter().any(|cache| {
             let ask = |round| (host::pause(round), cache.try_has_regions(span)).1;
-            (0..1000).find_map(ask).unwrap_or(true)
+            (0..16).find_map(ask).unwrap_or(true)
         })
     }
 }
@@ -84,6 +79,8 @@ pub struct Tracker {
     space: WithStorage<Space>,
     /// The list to change. The record has a copy, since nothing is allocated under its lock.
     caches: Mutex<Vec<&'static dyn Subscriber>>,
+    /// Those in the anonymous shared memory that the record knows as such.
+    pub holes: &'static Holes,
     process: &'static Process,
 }
 
@@ -98,7 +95,9 @@ impl Tracker {
             };
             // SAFETY: the record keeps its storage to itself. A child never looks at it.
             let space = unsafe { WithStorage::new(bytes, InChild::Wiped, make) }?;
-            Ok(Self { space, caches: Mutex::default(), process })
+            let holes = Holes::new()
+                .map_err(|cause| Error::system("map a shared page", cause, "free some memory"))?;
+            Ok(Self { space, caches: Mutex::default(), holes, process })
         })
     }
 
@@ -108,19 +107,14 @@ impl Tracker {
         TRACKER.existing()
     }
 
-    /// The record, unless its holder is stuck. Do not allocate or free while holding it.
+    /// The record, however long that takes. Do not allocate or free while holding it.
     #[inline]
-    pub fn record(&self) -> Option<impl DerefMut<Target = Record>> {
-        self.space.lock()
-    }
-
-    /// The record, however long that takes.
-    pub(crate) fn await_record(&self) -> impl DerefMut<Target = Record> {
+    pub fn record(&self) -> impl DerefMut<Target = Record> {
         let mut round = 0_u32;
         loop {
-            match self.record() {
+            match self.space.lock() {
                 Some(record) => return record,
-                None => host::pause(round),
+                None => host::pause(round.saturating_mul(16)),
             }
             round = round.saturating_add(1);
         }
@@ -137,7 +131,7 @@ impl Tracker {
 
     /// Forgets every watch, and starts new ones on `descriptor`.
     pub(crate) fn watch_with(&self, descriptor: Option<Descriptor>) {
-        let mut record = self.await_record();
+        let mut record = self.record();
         record.forget_watches(Span::ALL);
         record.system.descriptor = descriptor;
     }
@@ -160,7 +154,7 @@ impl Tracker {
         let mut caches = locked(&self.caches);
         edit(&mut caches);
         let mut copy = caches.clone();
-        mem::swap(&mut self.await_record().system.caches, &mut copy);
+        mem::swap(&mut self.record().system.caches, &mut copy);
     }
 }
 

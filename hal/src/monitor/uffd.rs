@@ -17,9 +17,8 @@ const EVENTS: u32 = kernel::UFFD_FEATURE_EVENT_REMAP
     | kernel::UFFD_FEATURE_EVENT_UNMAP;
 
 /// The request that starts a watch.
+#[cfg(has_hooks)]
 pub(crate) const REGISTER: libc::Ioctl = UFFDIO_REGISTER as _;
-/// In the `ioctls` field of that request, it tells the hooks that the caller is a copy of pindown.
-pub(crate) const FROM_PINDOWN: u64 = u64::from_be_bytes(*b"pindown?");
 
 /// What the kernel has reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,11 +64,6 @@ fn range(span: Span) -> uffdio_range {
     uffdio_range { start: span.start() as u64, len: span.len() as u64 }
 }
 
-/// Nothing is ever write-protected, so no fault arrives. In missing mode, pinning would raise them.
-fn watch_request(span: Span, ioctls: u64) -> uffdio_register {
-    uffdio_register { range: range(span), mode: kernel::UFFDIO_REGISTER_MODE_WP.into(), ioctls }
-}
-
 impl Descriptor {
     #[inline]
     fn control<T>(self, request: u32, mut argument: T) -> io::Result<()> {
@@ -79,15 +73,10 @@ impl Descriptor {
         unsafe { raw(libc::SYS_ioctl, [number as usize, request as usize, argument]) }.map(drop)
     }
 
+    /// Nothing is ever write-protected, so no fault arrives. In missing mode, pinning would raise them.
     pub(crate) fn watch(self, span: Span) -> io::Result<()> {
-        self.control(UFFDIO_REGISTER, watch_request(span, 0))
-    }
-
-    /// Starts a watch by way of the hooks, so that another copy of pindown can let go first.
-    pub(super) fn claim(self, span: Span) -> io::Result<()> {
-        let mut request = watch_request(span, FROM_PINDOWN);
-        // SAFETY: as in `control`.
-        checked(unsafe { libc::ioctl(self.0.checked()?, REGISTER, &raw mut request) }).map(drop)
+        let mode = kernel::UFFDIO_REGISTER_MODE_WP.into();
+        self.control(UFFDIO_REGISTER, uffdio_register { range: range(span), mode, ioctls: 0 })
     }
 
     pub(crate) fn unwatch(self, span: Span) -> io::Result<()> {

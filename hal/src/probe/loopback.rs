@@ -7,11 +7,13 @@ use std::sync::Mutex;
 use std::{fmt, io};
 
 use io_uring::{IoUring, opcode, squeue, types};
+use linux_raw_sys::io_uring::IORING_ENTER_GETEVENTS;
 use pindown_core::Span;
 
 use super::fabric_pair::FabricPair;
 use crate::system::error::checked;
 use crate::system::lock::locked;
+use crate::system::raw::raw;
 use crate::{Device, Endpoint, Error, Keys, error};
 
 /// Lengths are 32 bits on the wire, and ports allow less than that.
@@ -174,7 +176,10 @@ unsafe fn complete(ring: &mut IoUring, operation: &squeue::Entry, len: u32) -> i
     // SAFETY: the caller's promise.
     unsafe { ring.submission().push(operation) }.map_err(io::Error::other)?;
     loop {
-        match ring.submit_and_wait(1) {
+        let waiting = ring.submission().len();
+        let arguments = [ring.as_raw_fd() as usize, waiting, 1, IORING_ENTER_GETEVENTS as usize];
+        // SAFETY: the caller's promise. The hooks would take the call for one that may discard pages.
+        match unsafe { raw(libc::SYS_io_uring_enter, arguments) } {
             // Once the kernel has the operation, there is no way out but its completion.
             Err(error)
                 if error.kind() != io::ErrorKind::Interrupted && !ring.submission().is_empty() =>

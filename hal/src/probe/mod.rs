@@ -1,9 +1,10 @@
-//! Real transfers through a device's keys, for the command, the examples and the tests.
+//! Real transfers through a device's keys, and calls that go round libc, for the command, the examples and the tests.
 
 mod fabric_pair;
 pub(crate) mod loopback;
 #[cfg(feature = "verbs")]
 pub(crate) mod queue_pair;
+pub(crate) mod round_libc;
 
 use crate::Keys;
 

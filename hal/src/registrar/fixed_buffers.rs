@@ -1,9 +1,9 @@
 //! The fixed buffers of an io_uring, as a registrar.
 #![allow(unsafe_code, reason = "makes the io_uring_register system call")]
 
-use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::{Mutex, OnceLock};
-use std::{fmt, io, ptr};
+use std::{fmt, io, mem, ptr};
 
 use io_uring::{IoUring, Parameters};
 use linux_raw_sys::io_uring::{self as kernel, io_uring_register_op as Operation};
@@ -41,14 +41,19 @@ pub struct FixedBuffers {
 impl FixedBuffers {
     /// Makes a ring of its own, which pins for real but which the program cannot submit to.
     pub fn open() -> Result<Self, Error> {
-        let ring = IoUring::new(4).map_err(|cause| {
+        // Its queues stay unmapped, so that the survey does not take it for a ring of the program's.
+        // SAFETY: zeros ask for the defaults, and the call fills in the rest. The descriptor is new.
+        let made = unsafe {
+            let mut parameters: Parameters = mem::zeroed();
+            checked(libc::syscall(libc::SYS_io_uring_setup, 4, &raw mut parameters))
+                .map(|number| (OwnedFd::from_raw_fd(number as RawFd), parameters))
+        };
+        let (ring, parameters) = made.map_err(|cause| {
             let remedy = "allow it in the container's profile and in kernel.io_uring_disabled, \
                           and check the memlock limit (ulimit -l)";
             Error::system("set up an io_uring", cause, remedy)
         })?;
-        let own = Own { parameters: ring.params().clone(), queues: OnceLock::new() };
-        // SAFETY: the ring is open during the call.
-        Self::with_table(unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) }, Some(own.into()))
+        Self::with_table(ring.as_fd(), Some(Own { parameters, queues: OnceLock::new() }.into()))
     }
 
     /// Manages the buffers of the program's own `ring`, which has none yet, until it is dropped.

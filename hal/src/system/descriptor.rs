@@ -84,6 +84,7 @@ fn tag_of(number: RawFd) -> usize {
     unsafe { raw(libc::SYS_fcntl, [number as usize, F_GETSIG as usize]) }.unwrap_or(0)
 }
 
+#[inline(never)] // The survey decodes each whole function that has one of `rustix`'s calls.
 pub(super) fn inode_of(number: RawFd) -> Option<(u64, u64)> {
     // SAFETY: the number is not -1, and asking about one that is closed only fails.
     let file = (number >= 0).then(|| unsafe { BorrowedFd::borrow_raw(number) })?;
@@ -99,6 +100,7 @@ pub(crate) struct KeptFile {
 
 impl KeptFile {
     /// Moves `file` to a high number, where no program that picks its own numbers expects one.
+    #[inline(never)] // As for `inode_of`.
     pub(crate) fn new(file: impl Into<OwnedFd>) -> io::Result<Self> {
         let file = file.into();
         // Not above 1,024, since the kernel's table has an entry for every number below the highest.

@@ -13,7 +13,7 @@ use rustix::process::Resource;
 use rustix::system::uname;
 use rustix::thread::CapabilitySet;
 
-pub use crate::system::pinned_pages::mprotect_moves_pinned_pages;
+pub use crate::system::pinned_pages::{copies_pinned_pages_on_fork, mprotect_moves_pinned_pages};
 use crate::system::raw::raw;
 
 /// The size of an ordinary page.
@@ -53,6 +53,7 @@ pub(crate) fn never_overcommits() -> bool {
     fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.starts_with(b"2"))
 }
 
+#[inline(never)] // As for `inode_of`.
 pub(crate) fn limit(resource: Resource) -> Option<usize> {
     rustix::process::getrlimit(resource).current.map(|it| it.try_into().unwrap_or(usize::MAX))
 }
@@ -106,13 +107,6 @@ pub fn identity() -> [u8; 16] {
         name().bytes().fold(0, |hash: u128, byte| hash.wrapping_mul(257).wrapping_add(byte.into()))
     };
     u128::from_str_radix(&boot.trim().replace('-', ""), 16).unwrap_or_else(from_name).to_le_bytes()
-}
-
-/// Whether a fork leaves pinned pages with the parent, as it does for all mappings from Linux 5.12.
-pub fn copies_pinned_pages_on_fork() -> bool {
-    let release = uname().release().to_string_lossy().into_owned();
-    let numbers = release.split(|c: char| !c.is_ascii_digit()).take(2);
-    numbers.map(|number| number.parse().unwrap_or(0)).ge([5, 12])
 }
 
 /// A number above 0 that no other living thread of this process has.
@@ -190,4 +184,16 @@ pub(crate) fn file_system_type(device: u64) -> Option<String> {
 /// The program's name, as `ps` shows it.
 pub fn command() -> String {
     String::from_utf8_lossy(&fs::read("/proc/self/comm").unwrap_or_default()).trim_end().into()
+}
+
+/// Stops glibc's `malloc` from giving memory back, for the whole process. Returns whether it could.
+#[doc(alias = "disable_sbrk")]
+pub fn keep_freed_memory() -> bool {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: these only tune the allocator.
+    return unsafe {
+        libc::mallopt(libc::M_TRIM_THRESHOLD, -1) == 1 && libc::mallopt(libc::M_MMAP_MAX, 0) == 1
+    };
+    #[cfg(not(target_env = "gnu"))]
+    false
 }

@@ -44,7 +44,7 @@ impl Object<'_> {
     }
 }
 
-/// Shows `visit` each object until it returns `true`. Only a repair of the hooks may call it under a lock of pindown's.
+/// Shows `visit` each object until it returns `true`.
 ///
 /// While a thread forks it gives `None`, since the child would inherit the lock that this holds.
 pub(crate) fn for_each<F: FnMut(Object<'_>) -> bool>(mut visit: F) -> Option<()> {
@@ -67,11 +67,15 @@ pub(crate) fn for_each<F: FnMut(Object<'_>) -> bool>(mut visit: F) -> Option<()>
     Some(())
 }
 
-/// Does [`for_each`] once no thread forks.
+/// Runs `work` under the loader's lock, once no thread forks. No library is unloaded meanwhile, and it is
+/// the one lock that all copies of pindown share before any has hooks.
 #[cfg(has_hooks)]
-pub(crate) fn for_each_after_forks(mut visit: impl FnMut(Object<'_>) -> bool) {
+pub(crate) fn with_loader_locked<T>(work: impl FnOnce() -> T) -> Option<T> {
+    let (mut work, mut outcome) = (Some(work), None);
+    let mut visit = |_: Object<'_>| (outcome = work.take().map(|work| work()), true).1;
     let rounds = (0..u32::MAX).chain(std::iter::repeat(u32::MAX));
     rounds.take_while(|_| for_each(&mut visit).is_none()).for_each(host::pause);
+    outcome
 }
 
 /// How many objects have been loaded so far. `None` while a thread forks.

@@ -4,15 +4,14 @@
 //! that asks to be woken just between those two is not, so no sleep is longer than `LONGEST_SLEEP`.
 #![allow(unsafe_code, reason = "implements a raw lock with the futex system call")]
 
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{io, ptr};
 
 use pindown_core::Lock;
 
-use crate::host;
 use crate::system::raw::raw;
 
 const FREE: u32 = 0;
@@ -81,15 +80,6 @@ pub(crate) fn wake_one(word: &AtomicU32) {
     let _ = unsafe { raw(libc::SYS_futex, [word.as_ptr().expose_provenance(), wake, 1]) };
 }
 
-/// Frees a lock's word, and returns what it was a moment before.
-#[inline]
-fn release(word: &AtomicU32) -> u32 {
-    // Relaxed: only a hint that someone sleeps. Release: publishes the holder's work.
-    let held = word.load(Relaxed);
-    word.store(FREE, Release);
-    held
-}
-
 // SAFETY: only the thread that moves the word away from `FREE` holds the lock.
 unsafe impl Lock for FutexLock {
     const UNLOCKED: Self = Self(AtomicU32::new(FREE));
@@ -109,88 +99,55 @@ unsafe impl Lock for FutexLock {
 
     #[inline]
     unsafe fn unlock(&self) {
-        if release(&self.0) == AWAITED {
+        // Relaxed: only a hint that someone sleeps. Release: publishes the holder's work.
+        let held = self.0.load(Relaxed);
+        self.0.store(FREE, Release);
+        if held == AWAITED {
             wake_one(&self.0);
         }
     }
 }
 
-/// A lock for hooks, which may run in a signal handler or while other threads are stopped.
+/// A lock for hooks, which may have interrupted its holder, or run while a collector has stopped it.
 ///
-/// `try_lock` waits, but fails at once if the calling thread holds the lock, and after a quarter of a
-/// second if another does. From then until that one lets go, nobody waits.
+/// `try_lock` gives a holder that is running or runnable the chance to finish, and never sleeps.
 #[derive(Debug)]
-pub(crate) struct BoundedLock {
-    /// `FREE`, or the holder's tag. Its lowest bit says that a thread may be asleep.
-    word: AtomicU32,
-    /// Relaxed: it guards no memory.
-    is_stuck: AtomicBool,
-}
+pub(crate) struct HookLock(FutexLock);
 
-impl BoundedLock {
-    const SLEEPER: u32 = 1;
-    const PATIENCE: Duration = Duration::from_millis(250);
-
-    /// Threads lie much further apart than 64 bytes. Two with one tag only fail to wait.
-    #[inline]
-    fn own_tag() -> u32 {
-        ((host::thread_identity() >> 6) as u32) << 2 | 2
-    }
-
+impl HookLock {
     #[cold]
-    fn wait(&self, tag: u32) -> bool {
-        let (mut claim, mut deadline) = (tag, None);
-        for round in 0_u64.. {
-            // Acquire: pairs with `unlock`.
-            let Err(held) = self.word.compare_exchange(FREE, claim, Acquire, Relaxed) else {
-                return true;
-            };
-            if held & !Self::SLEEPER == tag || self.is_stuck.load(Relaxed) {
-                break;
+    fn try_again(&self) -> bool {
+        const SPINS: u32 = 200;
+        const YIELDS: u32 = 4;
+        (0..SPINS + YIELDS).any(|round| {
+            if round < SPINS {
+                std::hint::spin_loop()
+            } else {
+                std::thread::yield_now()
             }
-            let awaited = held | Self::SLEEPER;
-            if round < 100 {
-                std::hint::spin_loop();
-            // Relaxed: the flag guards no memory.
-            } else if self.word.compare_exchange(held, awaited, Relaxed, Relaxed).is_ok() {
-                // Having slept, it may have been woken in the place of others who still sleep.
-                claim |= Self::SLEEPER;
-                let (limit, end) =
-                    (after(LONGEST_SLEEP), deadline.get_or_insert_with(|| after(Self::PATIENCE)));
-                let _ = sleep(&self.word, awaited, Some(&limit));
-                if (limit.tv_sec, limit.tv_nsec) >= (end.tv_sec, end.tv_nsec) {
-                    self.is_stuck.store(self.word.load(Relaxed) == awaited, Relaxed);
-                    // In the place of a wake-up that this thread may have used up.
-                    wake_one(&self.word);
-                    break;
-                }
-            }
-        }
-        false
+            // Relaxed: only a hint that trying is worthwhile.
+            self.0.0.load(Relaxed) == FREE && self.0.try_lock()
+        })
     }
 }
 
-// SAFETY: only the thread that moves the word away from `FREE` holds the lock.
-unsafe impl Lock for BoundedLock {
-    const UNLOCKED: Self = Self { word: AtomicU32::new(FREE), is_stuck: AtomicBool::new(false) };
+// SAFETY: it is the lock inside.
+unsafe impl Lock for HookLock {
+    const UNLOCKED: Self = Self(FutexLock::UNLOCKED);
 
     fn lock(&self) {
-        (0..).take_while(|_| !self.try_lock()).for_each(host::pause);
+        self.0.lock();
     }
 
     #[inline]
     fn try_lock(&self) -> bool {
-        let tag = Self::own_tag();
-        // Acquire: pairs with `unlock`.
-        self.word.compare_exchange(FREE, tag, Acquire, Relaxed).is_ok() || self.wait(tag)
+        self.0.try_lock() || self.try_again()
     }
 
     #[inline]
     unsafe fn unlock(&self) {
-        self.is_stuck.store(false, Relaxed);
-        if release(&self.word) & Self::SLEEPER != 0 {
-            wake_one(&self.word);
-        }
+        // SAFETY: the caller's promise.
+        unsafe { self.0.unlock() };
     }
 }
 

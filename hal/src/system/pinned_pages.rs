@@ -1,4 +1,4 @@
-//! Whether this kernel leaves a pinned page in place when its protection changes.
+//! Whether this kernel leaves a pinned page in place when its protection changes, or the process forks.
 //!
 //! From Linux 5.9 to 5.18, `mprotect` leaves a private page read-only in the page table, and the
 //! next store copies it if anything else holds it.
@@ -12,6 +12,26 @@ use std::{mem, ptr};
 use crate::host;
 use crate::system::raw::{RawPages, protect, raw};
 use crate::system::streams::above_standard_streams;
+
+/// Whether a fork leaves every pinned page with the parent, huge ones too. In doubt, it does not.
+///
+/// Trying it would take a fork, which costs a large process seconds and breaks its keys if the answer is
+/// no. So it tries a call that only such kernels have, and then asks the kernel's RDMA core, which knows
+/// of backports.
+pub fn copies_pinned_pages_on_fork() -> bool {
+    const IBV_FORK_UNNEEDED: libc::c_int = 2;
+    // SAFETY: with no length, the kernel only checks the advice. If the process has that function,
+    // it has that type, and only reads. The program must not find our failure in `dlerror`.
+    unsafe {
+        raw(libc::SYS_madvise, [0, 0, libc::MADV_POPULATE_READ as usize]).is_ok() || {
+            let ask: Option<extern "C" fn() -> libc::c_int> = mem::transmute(libc::dlsym(
+                libc::RTLD_DEFAULT,
+                c"ibv_is_fork_initialized".as_ptr(),
+            ));
+            ask.or_else(|| (libc::dlerror(), None).1).is_some_and(|ask| ask() == IBV_FORK_UNNEEDED)
+        }
+    }
+}
 
 /// Whether `mprotect` and then a store take a page from under its key. In doubt, they do.
 ///

@@ -6,6 +6,16 @@ use std::io;
 
 use pindown_core::Span;
 
+/// An instruction that does nothing. It follows each call from here, so that no survey counts that call.
+#[cfg(has_hooks)]
+pub(crate) const OWN_MARK: [u8; 4] = MARK.to_le_bytes();
+/// `nop dword ptr [rax + 0x70]`
+#[cfg(target_arch = "x86_64")]
+const MARK: u32 = 0x7040_1F0F;
+/// `movk xzr, #0x7064`
+#[cfg(target_arch = "aarch64")]
+const MARK: u32 = 0xF28E_0C9F;
+
 /// Makes a call that no hook sees. It leaves `errno` alone, and is no cancellation point.
 ///
 /// # Safety
@@ -20,15 +30,23 @@ pub unsafe fn raw<const N: usize>(number: c_long, given: [usize; N]) -> io::Resu
     }
 }
 
-/// Private pages that no hook sees come or go. They are unmapped on drop.
+/// Anonymous pages that no hook sees come or go. They are unmapped on drop.
 #[derive(Debug)]
 pub(crate) struct RawPages(Span);
 
 impl RawPages {
-    /// `len` writable bytes, at `hint` if that is free.
+    /// `len` private, writable bytes, at `hint` if that is free.
     pub(crate) fn map(hint: usize, len: usize) -> io::Result<Self> {
-        let [rights, flags] =
-            [libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS];
+        Self::new(hint, len, libc::MAP_PRIVATE)
+    }
+
+    /// `len` writable bytes that forked children share.
+    pub(crate) fn shared(len: usize) -> io::Result<Self> {
+        Self::new(0, len, libc::MAP_SHARED)
+    }
+
+    fn new(hint: usize, len: usize, sharing: i32) -> io::Result<Self> {
+        let [rights, flags] = [libc::PROT_READ | libc::PROT_WRITE, sharing | libc::MAP_ANONYMOUS];
         // SAFETY: without `MAP_FIXED`, nothing is replaced.
         let start = unsafe {
             raw(libc::SYS_mmap, [hint, len, rights as usize, flags as usize, usize::MAX])
@@ -57,6 +75,14 @@ pub(crate) unsafe fn protect(pages: Span, rights: i32) -> io::Result<()> {
     unsafe { raw(libc::SYS_mprotect, [pages.start(), pages.len(), rights as usize]) }.map(drop)
 }
 
+/// Whether the word at `page` can be read.
+pub(crate) fn is_readable(page: usize) -> bool {
+    const NO_SUCH_ACTION: usize = 99;
+    // SAFETY: the kernel reads a set of signals there, and then rejects the action.
+    let outcome = unsafe { raw(libc::SYS_rt_sigprocmask, [NO_SUCH_ACTION, page, 0, 8]) };
+    outcome.is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
+}
+
 /// The hooks' entry code relies on this layout.
 #[repr(C)]
 pub(crate) struct Call {
@@ -78,6 +104,8 @@ impl Call {
             #[cfg(target_arch = "x86_64")]
             std::arch::asm!(
                 "syscall",
+                ".long {mark}",
+                mark = const MARK,
                 inlateout("rax") self.number as isize => result,
                 in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d, in("r8") e, in("r9") f,
                 lateout("rcx") _, lateout("r11") _,
@@ -86,6 +114,8 @@ impl Call {
             #[cfg(target_arch = "aarch64")]
             std::arch::asm!(
                 "svc #0",
+                ".inst {mark}",
+                mark = const MARK,
                 in("x8") self.number,
                 inlateout("x0") a as isize => result,
                 in("x1") b, in("x2") c, in("x3") d, in("x4") e, in("x5") f,

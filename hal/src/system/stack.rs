@@ -23,6 +23,7 @@ use switching::run;
 
 #[cfg(all(target_env = "gnu", any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod switching {
+    use std::cell::Cell;
     use std::mem::{self, MaybeUninit};
     use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
     use std::ptr;
@@ -37,6 +38,15 @@ mod switching {
 
     /// How much of the calling thread's own stack is left, if that is the one in use.
     fn room() -> Option<usize> {
+        thread_local! {
+            /// Kept, since for the first thread glibc reads the list of all mappings.
+            static STACK: Cell<Option<Span>> = const { Cell::new(None) };
+        }
+        let stack = STACK.get().or_else(own_stack).inspect(|&stack| STACK.set(Some(stack)))?;
+        (&raw const stack).addr().checked_sub(stack.start()).filter(|&room| room < stack.len())
+    }
+
+    fn own_stack() -> Option<Span> {
         let (mut attributes, mut lowest, mut len) = (MaybeUninit::uninit(), ptr::null_mut(), 0);
         // SAFETY: the attributes are used only once they have been filled.
         unsafe {
@@ -45,7 +55,7 @@ mod switching {
             libc::pthread_attr_getstack(attributes.as_ptr(), &mut lowest, &mut len);
             libc::pthread_attr_destroy(attributes.as_mut_ptr());
         }
-        (&raw const len).addr().checked_sub(lowest.addr()).filter(|&room| room < len)
+        Span::new(lowest.addr(), len)
     }
 
     pub(super) fn run(work: &mut dyn FnMut()) {

@@ -12,7 +12,7 @@
 extern "C" {
 #endif
 
-#define PINDOWN_HIT_VERSION_ 2u
+#define PINDOWN_HIT_VERSION_ 3u
 #define PINDOWN_HIT_LOAD_(place, order) __atomic_load_n(&(place), __ATOMIC_##order)
 #define PINDOWN_HIT_STORE_(place, value, order) __atomic_store_n(&(place), value, __ATOMIC_##order)
 #define PINDOWN_HIT_UNLESS_(holds) if (__builtin_expect(!(holds), 0)) goto slowly_
@@ -35,7 +35,8 @@ struct pindown_ring_ {
 struct pindown_region_ {
     size_t state, start, length;
     pindown_keys keys;
-    size_t check[2];
+    uint32_t check, unused;
+    size_t count;
 };
 
 struct pindown_gate_ {
@@ -55,6 +56,7 @@ struct __attribute__((__may_alias__)) pindown_layout_ {
     const uint32_t *index;
     size_t index_mask;
     const struct pindown_region_ *regions;
+    const size_t *counter;
 };
 
 PINDOWN_HIT_INLINE_ int pindown_pin(pindown *context_, const void *address_, size_t length_,
@@ -67,7 +69,7 @@ PINDOWN_HIT_INLINE_ int pindown_pin(pindown *context_, const void *address_, siz
     struct pindown_ring_ *ring_;
     struct pindown_slot_ *slot_, *marked_ = NULL;
     pindown_lease copy_;
-    size_t identity_, start_, size_, offset_;
+    size_t identity_, flags_, start_, size_, offset_;
     uint32_t id_;
     int code_;
     /* The flags that rule a region out: it lacks a right, has one too many, or needs more than this hit. */
@@ -99,7 +101,11 @@ PINDOWN_HIT_INLINE_ int pindown_pin(pindown *context_, const void *address_, siz
     PINDOWN_HIT_STORE_(slot_->id, id_, RELEASE);
     __atomic_signal_fence(__ATOMIC_SEQ_CST);
     marked_ = slot_;
-    PINDOWN_HIT_UNLESS_(!(PINDOWN_HIT_LOAD_(region_->state, ACQUIRE) & conflicts_));
+    flags_ = PINDOWN_HIT_LOAD_(region_->state, ACQUIRE) & conflicts_;
+    /* A region may have a check that is only a comparison. */
+    if (__builtin_expect(flags_ != 0, 0))
+        PINDOWN_HIT_UNLESS_(flags_ == 0x8000u && !region_->check &&
+                            region_->count == PINDOWN_HIT_LOAD_(*cache_->counter, RELAXED));
     start_ = PINDOWN_HIT_LOAD_(region_->start, RELAXED);
     size_ = PINDOWN_HIT_LOAD_(region_->length, RELAXED);
     offset_ = (size_t)address_ - start_;

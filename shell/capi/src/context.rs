@@ -26,7 +26,7 @@ pub(crate) struct Handle {
     /// The first private word of its leases, and of no other handle's, although a later one may have the
     /// same address. The inlined unpin takes only such a lease, so another version has something else here.
     pub(crate) stamp: u64,
-    cache: [usize; 8],
+    cache: [usize; 9],
     /// They borrow `context`, so they come before that and are dropped first.
     pools: Mutex<Pools>,
     pub(crate) context: Context,
@@ -42,7 +42,7 @@ pub(crate) struct Handle {
 type Pools = BTreeMap<String, Box<PoolHandle>>;
 
 /// The version of the layout that `pindown_hit.h` is written for.
-const HIT_VERSION: u64 = 2;
+const HIT_VERSION: u64 = 3;
 
 impl Handle {
     pub(crate) fn pools(&self) -> Outcome<MutexGuard<'_, Pools>> {

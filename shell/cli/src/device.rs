@@ -17,7 +17,7 @@ pub(crate) struct Options {
     /// The RDMA device, such as mlx5_0 or mlx5_0:1, or libfabric's provider, such as tcp; several with commas [default: the first that is active].
     #[arg(long)]
     device: Option<String>,
-    /// What notices released memory: auto, fastest, layered, userfaultfd, hooks, both, manual or none.
+    /// What notices released memory: auto, hooks, layered, both, userfaultfd, manual or none.
     #[arg(long)]
     monitor: Option<Monitor>,
 }

@@ -40,6 +40,7 @@ fn map(address: *mut u8, len: usize, flags: i32, file: i32) -> *mut u8 {
 #[test]
 #[ignore = "the other tests run it"]
 fn staged_job() {
+    env::var_os("RAW_CODE").map(|_| pindown_hal::RawCode::load().unwrap());
     let Ok(stage) = env::var("STAGE") else { return };
     let settings = Settings::load().unwrap();
     let context = match &*stage {
@@ -100,7 +101,7 @@ impl Drop for Directory {
 fn job(stage: &str, variables: &[(&str, &str)]) -> Command {
     let mut command = Command::new(env::current_exe().unwrap());
     command.args(["staged_job", "--exact", "--ignored", "--nocapture"]).env_clear();
-    command.env("STAGE", stage).env("PINDOWN_MONITOR", "fastest").envs(variables.iter().copied());
+    command.env("STAGE", stage).envs(variables.iter().copied());
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
@@ -160,8 +161,8 @@ fn nothing_is_said_or_shown_unless_asked() {
 }
 
 #[test]
-fn a_container_that_switches_the_cache_off_is_named() {
-    let mut command = job("loop", &[("PINDOWN_MONITOR", "auto")]);
+fn code_that_switches_the_cache_off_in_a_container_is_named() {
+    let mut command = job("loop", &[("RAW_CODE", "1")]);
     let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
     let mut filter = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
@@ -178,8 +179,9 @@ fn a_container_that_switches_the_cache_off_is_named() {
             Ok(())
         })
     };
-    let report = everything_says(command, "PINDOWN_MONITOR=fastest");
+    let report = everything_says(command, "pindown doctor PROGRAM");
     assert_eq!(report["misses_by_cause"]["no_monitor"], 200);
+    assert!(report["fallbacks"].to_string().contains("raw-code"), "{report:#}");
     let report = everything_says(job("loop", &[("PINDOWN_LEAVE_PINNED", "off")]), "cache is off");
     assert_eq!(report["misses_by_cause"]["cache_off"], 200);
 }

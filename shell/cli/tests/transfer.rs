@@ -41,7 +41,7 @@ fn data_moves_on_io_uring() {
 
 #[test]
 fn data_moves_on_mlock() {
-    caching_registers_once("mlock", "fastest");
+    caching_registers_once("mlock", "auto");
 }
 
 #[test]
@@ -83,11 +83,7 @@ fn the_pipeline_works_under_8_mib(backend: &str, mebibytes: u64) {
         "{row}"
     );
 
-    let row = pipeline_row(
-        backend,
-        "1m",
-        &["--set", "leave_pinned_pipeline=on,fragment_size=64k,monitor=fastest"],
-    );
+    let row = pipeline_row(backend, "1m", &["--set", "leave_pinned_pipeline=on,fragment_size=64k"]);
     assert!(
         row["transfers"].as_u64().unwrap() >= 2 && row["registrations"].as_u64().unwrap() <= 2 * 17,
         "{row}"

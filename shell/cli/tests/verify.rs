@@ -11,10 +11,10 @@ use std::{io, ptr};
 use needs::Need;
 use serde_json::Value;
 
-const MONITORS: [&str; 5] = ["layered", "userfaultfd", "hooks", "both", "none"];
+const MONITORS: [&str; 6] = ["auto", "layered", "userfaultfd", "hooks", "both", "none"];
 
 /// How many cases there are at least, so that none drops out of the list unnoticed.
-const CASES: usize = 81;
+const CASES: usize = 104;
 
 /// The cases whose memory is a System V segment or a memfd, which only the manual monitor caches.
 const NEVER_CACHED: [&str; 5] = [
@@ -26,7 +26,8 @@ const NEVER_CACHED: [&str; 5] = [
 ];
 
 /// The cases that the kernel refuses for locked pages, as the `mlock` back end's are while cached.
-const REFUSED_WHEN_LOCKED: [&str; 9] = [
+const REFUSED_WHEN_LOCKED: [&str; 10] = [
+    "madvise by code that was loaded since",
     "MADV_DONTNEED on a static array",
     "MADV_DONTNEED",
     "MADV_FREE",
@@ -59,7 +60,9 @@ fn cases<'r>(report: &'r Value, monitor: &str, outcome: &str) -> Vec<&'r str> {
 
 /// What a case does, without the way in which it makes the call.
 fn title(case: &str) -> &str {
-    case.trim_start_matches("raw ").trim_end_matches(" through syscall()")
+    case.trim_start_matches("raw ")
+        .trim_start_matches("inline ")
+        .trim_end_matches(" through syscall()")
 }
 
 /// Whether this kernel or libc lacks the call that `case` makes, by the test's own trial.
@@ -112,15 +115,26 @@ fn expected(backend: &str, monitor: &str, case: &str) -> &'static [&'static str]
     if host_lacks(case) || backend == "mlock" && is_cached && REFUSED_WHEN_LOCKED.contains(&title) {
         return &["unsupported"];
     }
+    // An alias of locked pages is locked too.
+    if backend == "mlock"
+        && title.starts_with("a hole in an alias")
+        && is_cached
+        && monitor != "userfaultfd"
+    {
+        return &["unsupported"];
+    }
     let raises_no_event = ["MADV_GUARD_INSTALL", "shmat with SHM_REMAP"].contains(&title);
     match (monitor, title) {
         // Nothing reports the segment that a raw `shmat` put over memory of known origin.
-        ("layered" | "hooks", "shmdt") if is_raw => &["blind"],
+        ("hooks", "shmdt") if is_raw => &["blind"],
         _ if !is_cached => &["per_use"],
         ("manual", _) => &["ok"],
+        ("userfaultfd", _) if title.ends_with("anonymous shared memory") => &["per_use"],
+        // The hooks have seen the ring being used, or the code arrive.
+        (_, "madvise by io_uring" | "madvise by code that was loaded since") => &["ok"],
         // Before Linux 6.7, userfaultfd cannot watch these.
         ("userfaultfd", "MADV_DONTNEED on a static array") if is_old_kernel() => &["per_use"],
-        ("layered" | "both" | "userfaultfd", _)
+        ("auto" | "layered" | "both" | "userfaultfd", _)
             if title.ends_with("on a disk") && is_old_kernel() =>
         {
             &["per_use", "ok"]
@@ -205,7 +219,7 @@ fn the_default_passes_on_mlock_and_in_64_kib() {
     let limited = verify_with(&arguments, |command| _ = unsafe { command.pre_exec(limit) });
     for (has_passed, report) in [verify(&arguments), limited] {
         assert_outcomes(&report, "mlock", &MONITORS);
-        assert!(has_passed && report["monitor"] == "layered", "{report:#}");
+        assert!(has_passed && report["monitor"] == "auto", "{report:#}");
     }
 }
 

@@ -61,7 +61,7 @@ pub(super) fn fork_hazard(device: &Device) -> Option<String> {
             _ => None,
         },
         _ if host::copies_pinned_pages_on_fork() => None,
-        _ => Some("this kernel is older than 5.12".into()),
+        _ => Some("this kernel does not show that it copies them for the child".into()),
     }
 }
 
@@ -70,7 +70,10 @@ pub(super) fn fork_hazard(device: &Device) -> Option<String> {
 /// On the kernels in question only verbs is known to take shared pages. They also have to be hidden
 /// from children, which costs nothing only where a child lacks the pools' memory anyway.
 pub(super) fn needs_shared_pages<'d>(mut devices: impl Iterator<Item = &'d Device>) -> bool {
-    devices.all(|device| device.backend() == "verbs")
-        && !host::copies_pinned_pages_on_fork()
-        && host::mprotect_moves_pinned_pages()
+    let hides = |device: &Device| match device {
+        #[cfg(feature = "verbs")]
+        Device::Verbs(verbs) => *verbs.fork_safety() != pindown_hal::ForkSafety::Copied,
+        _ => false,
+    };
+    devices.all(hides) && host::mprotect_moves_pinned_pages()
 }

@@ -23,8 +23,7 @@ use pindown_hal::{
 };
 
 use super::checks::Checks;
-use super::sources::Sources;
-use super::watchers::Watchers;
+use super::sources::{Scope, Sources};
 
 /// A mapping that was refused is examined again after this many pins.
 const REFUSALS: u64 = 255;
@@ -33,10 +32,6 @@ const CHEAP_TO_LIST: usize = 1000;
 
 pub(super) struct Files {
     sources: Arc<Sources>,
-    /// The usual watchers, which here take a mapping of any kind.
-    watchers: Watchers,
-    /// Whether the program vouches that no file loses pages.
-    is_vouched: bool,
     changes: FileChanges,
     /// For vouched files, whose number a later file could get once they are gone.
     removals: FileChanges,
@@ -52,12 +47,10 @@ fn hash(value: impl Hash) -> u64 {
 }
 
 impl Files {
-    pub(super) fn new(sources: Arc<Sources>, watchers: Watchers, is_vouched: bool) -> Self {
+    pub(super) fn new(sources: Arc<Sources>) -> Self {
         let refused = (0..64).map(|_| 0.into()).collect();
         Self {
             sources,
-            watchers,
-            is_vouched,
             changes: FileChanges::of_pages(),
             removals: FileChanges::of_removal(),
             refused,
@@ -87,7 +80,7 @@ impl Files {
         let mut checks = Checks { is_persistent, ..Checks::default() };
         for (mapping, part) in parts() {
             if mapping.is_private {
-                match self.watchers.watch(part) {
+                match self.sources.watch(part, Scope::Any) {
                     Err(why) if !is_persistent => return Err(why),
                     notice => checks.catches_up |= notice == Ok(Notice::Lagging),
                 }
@@ -115,7 +108,7 @@ impl Files {
     }
 
     fn queue(&self, is_persistent: bool) -> &FileChanges {
-        if is_persistent || self.is_vouched { &self.removals } else { &self.changes }
+        if is_persistent || self.sources.is_vouched { &self.removals } else { &self.changes }
     }
 
     pub(super) fn is_current(&self, pages: Span, tag: u64) -> bool {
@@ -123,7 +116,7 @@ impl Files {
         let has_caught_up = match checks {
             Checks { catches_up: false, .. } => true,
             Checks { is_persistent: true, .. } => (self.sources.await_reports(), true).1,
-            _ => self.watchers.catch_up(),
+            _ => self.sources.catch_up(),
         };
         has_caught_up
             && checks
@@ -150,7 +143,7 @@ impl Files {
                 .fallbacks
                 .warn_once(error.reason(), format_args!("{name:?} is never cached: {error}"));
         }
-        Err(if self.is_vouched { Unwatched::Refused } else { Unwatched::SharedMapping })
+        Err(if self.sources.is_vouched { Unwatched::Refused } else { Unwatched::SharedMapping })
     }
 
     fn watch_file(
@@ -162,13 +155,13 @@ impl Files {
     ) -> Result<(), Error> {
         let (is_loaded, is_persistent) = (self.is_loaded(name, part), checks.is_persistent);
         // Truncating a loaded object would take the program's code away too.
-        let is_vouched = is_loaded || is_persistent || self.is_vouched;
+        let is_vouched = is_loaded || is_persistent || self.sources.is_vouched;
         if !is_vouched {
             checks.version = self.version(mapping, name)?.or(checks.version);
         }
         let (is_hooked, has_query) =
             (self.sources.is_hooked(part), self.sources.mappings.has_query());
-        if let Ok(notice) = self.watchers.watch(part) {
+        if let Ok(notice) = self.sources.watch(part, Scope::Any) {
             checks.catches_up |= notice == Notice::Lagging;
             // The kernel reports neither `shmdt` nor `remap_file_pages`.
             let is_shared = mapping.file.is_some_and(|it| it.is_shared && has_query);

@@ -11,6 +11,7 @@ use pindown_core::unstable::System;
 use pindown_hal::{Userfaultfd, host};
 
 use super::sources::{Scope, Sources};
+use crate::settings::Monitor;
 
 /// glibc reserves this much for a thread's heap. A larger reservation is taken to be unrelated.
 const LARGEST_RESERVATION: usize = 64 << 20;
@@ -36,8 +37,8 @@ pub(super) fn inexactness(userfaultfd: &Userfaultfd) -> Option<&'static str> {
 /// Has the kernel watch the mappings under `pages`, which may be of known origin.
 pub(super) fn watch(
     sources: &Sources,
-    userfaultfd: &Userfaultfd,
-    (pages, scope): (Span, Scope),
+    pages: Span,
+    scope: Scope,
     is_known: bool,
 ) -> Result<(), Unwatched> {
     if !sources.headroom.allows_watch(&sources.mappings, &sources.fallbacks) {
@@ -46,28 +47,20 @@ pub(super) fn watch(
     let attempt = || {
         sources.admit(pages, scope, |part, mapping| match is_known {
             // The hooks extend the watch as the mapping grows.
-            true => sources.tracker.record().is_some_and(|mut it| it.watch_known(part, mapping)),
+            true => sources.tracker.record().watch_known(part, mapping),
             false => watch_with_room_to_grow(sources, part, mapping),
         })
     };
-    let again = |why, is_worthwhile| if is_worthwhile { attempt() } else { Err(why) };
-    // Another thread may change the rest of a mapping between the query and the watch.
-    let outcome = attempt().or_else(|why| again(why, why == Unwatched::Refused));
-    let is_claimed = || !sources.finds_closed(userfaultfd) && claim(sources, userfaultfd, pages);
-    outcome.or_else(|why| again(why, why == Unwatched::Refused && is_claimed()))
-}
-
-/// Takes over `pages` from another copy of pindown.
-fn claim(sources: &Sources, userfaultfd: &Userfaultfd, pages: Span) -> bool {
-    sources.has_hooks()
-        && userfaultfd.claim(pages)
-        && sources.tracker.record().is_some_and(|mut record| record.watch(pages))
+    // Another thread may change the rest of a mapping between the query and the watch. Asking for the
+    // kind finds out whether the program has closed the descriptor.
+    attempt().or_else(|why| match why {
+        Unwatched::Refused if sources.kind() != Monitor::None => attempt(),
+        _ => Err(why),
+    })
 }
 
 fn watch_with_room_to_grow(sources: &Sources, pages: Span, mut mapping: Span) -> bool {
-    let Some(is_watched) = sources.tracker.record().map(|it| it.is_watched(mapping)) else {
-        return false;
-    };
+    let is_watched = sources.tracker.record().is_watched(mapping);
     let mut reservations = [None; 2];
     if !is_watched {
         let is_small = |span: &Span| span.len() <= LARGEST_RESERVATION;
@@ -76,7 +69,7 @@ fn watch_with_room_to_grow(sources: &Sources, pages: Span, mut mapping: Span) ->
         let Some(trimmed) = sparing_heap_end(pages, mapping) else { return false };
         mapping = trimmed;
     }
-    let Some(mut record) = sources.tracker.record() else { return false };
+    let mut record = sources.tracker.record();
     record.watch(mapping) && {
         reservations.into_iter().flatten().for_each(|reservation| _ = record.watch(reservation));
         true
@@ -104,13 +97,12 @@ fn sparing_heap_end(pages: Span, mapping: Span) -> Option<Span> {
 pub(super) fn end_idle_watches(sources: &Sources, span: Span) {
     let is_at_work = !sources.process.is_inherited() && sources.userfaultfd().is_some();
     let mut rest = Some(span).filter(|_| is_at_work);
-    while let Some(run) = rest.and_then(|rest| sources.tracker.record()?.first_watch(rest)) {
+    while let Some(run) = rest.and_then(|rest| sources.tracker.record().first_watch(rest)) {
         if run.len() <= span.len().saturating_mul(16).max(CHEAP_TO_END)
-            && sources.tracker.record().is_some_and(|record| !record.system.has_regions(run))
+            && !sources.tracker.record().system.has_regions(run)
             && let Ok(mappings) = sources.mappings.extents(run)
-            && let Some(mut record) = sources.tracker.record()
         {
-            record.end_idle_watch(run, &mappings);
+            sources.tracker.record().end_idle_watch(run, &mappings);
         }
         rest = Span::between(run.end(), span.end());
     }

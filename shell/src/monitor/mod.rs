@@ -1,12 +1,4 @@
-//! What vouches for one context's memory: a list of watchers, of which the first that can decides.
-//!
-//! | Monitor | The program's own watchers, and then |
-//! | --- | --- |
-//! | `layered` | `Layered`, `Checked` |
-//! | `userfaultfd`, `both` | `Checked` |
-//! | `hooks` | `HooksAlone`, and `Checked` for when the hooks are lost |
-//! | `manual` | `Manual` |
-//!
+//! What vouches for one context's memory: the program's own watchers, and then the hooks and the kernel.
 //! What those refuse because it has a file goes to `Files`.
 //!
 //! No key goes out but through the cache's gate, which reads the canary and the journal.
@@ -36,15 +28,12 @@ use sources::{Scope, Sources};
 use watchers::{Manual, Watchers};
 
 pub(crate) struct Monitors {
-    /// The program's, which come first.
+    /// The program's, which come first. Under `manual`, the last takes everything.
     own: Watchers,
-    watchers: Watchers,
     /// Present if `sources` is.
     files: Option<Files>,
     /// Present if there are hooks or a userfaultfd.
     sources: Option<Arc<Sources>>,
-    /// Whether the program vouches for some memory itself.
-    is_manual: bool,
     fallbacks: Arc<Fallbacks>,
 }
 
@@ -56,25 +45,17 @@ impl Monitors {
         fallbacks: Arc<Fallbacks>,
     ) -> Result<Self, Error> {
         let choice = choice::choose(settings, is_needed, &fallbacks)?;
-        let own = Watchers(settings.watchers.0.clone());
-        let sources = Sources::new(choice, settings, &fallbacks)?.map(Arc::new);
-        let is_told = settings.monitor == Monitor::Manual && sources.is_none();
-        let watchers = match &sources {
-            Some(sources) => Watchers::over(sources, Scope::Private),
-            None => Watchers(is_told.then(|| Arc::new(Manual) as _).into_iter().collect()),
-        };
-        let files = sources.as_ref().map(|sources| {
-            let watchers = Watchers::over(sources, Scope::Any);
-            Files::new(Arc::clone(sources), watchers, settings.cache_shared_mappings)
-        });
-        Ok(Self {
-            is_manual: is_told || !own.0.is_empty(),
-            own,
-            watchers,
-            files,
-            sources,
-            fallbacks,
-        })
+        let sources =
+            choice.map(|it| Sources::new(it, settings, &fallbacks)).transpose()?.map(Arc::new);
+        let mut own = Watchers(settings.watchers.0.clone());
+        if settings.monitor == Monitor::Manual && sources.is_none() {
+            own.0.push(Arc::new(Manual));
+        }
+        let monitors = Self { own, files: sources.clone().map(Files::new), sources, fallbacks };
+        if is_needed && monitors.kind() == Monitor::None {
+            choice::do_without(settings, &monitors.fallbacks)?;
+        }
+        choice::disable_sbrk(settings, &monitors.fallbacks).map(|()| monitors)
     }
 
     pub(crate) fn has_hooks(&self) -> bool {
@@ -84,7 +65,7 @@ impl Monitors {
     /// The monitor that is at work now.
     pub(crate) fn kind(&self) -> Monitor {
         match self.sources.as_ref().map_or(Monitor::None, |sources| sources.kind()) {
-            Monitor::None if self.is_manual => Monitor::Manual,
+            Monitor::None if !self.own.0.is_empty() => Monitor::Manual,
             kind => kind,
         }
     }
@@ -92,7 +73,7 @@ impl Monitors {
     /// Whether there was a monitor, and it has been found that none is left.
     #[inline]
     pub(crate) fn is_lost(&self) -> bool {
-        self.sources.as_ref().is_some_and(|sources| sources.is_lost()) && !self.is_manual
+        self.sources.as_ref().is_some_and(|sources| sources.is_lost()) && self.own.0.is_empty()
     }
 
     /// What the caches have to subscribe to.
@@ -130,28 +111,41 @@ impl Monitors {
 
 impl Classifier for Monitors {
     fn watch(&self, pages: Span, is_persistent: bool) -> Result<Terms, Unwatched> {
-        let sources = self.sources.as_ref().filter(|_| self.own.0.is_empty());
-        if let Some(run) = sources.and_then(|sources| sources.vouched_run(pages)) {
-            return Ok(Terms::Within(run));
-        }
         let passed_on = match self.own.watch(pages) {
             Err(why @ (Unwatched::NoMonitor | Unwatched::Refused)) => why,
             answer => return answer.map(Terms::Notice),
         };
-        match (self.watchers.watch(pages), &self.files) {
-            (Err(why), Some(files)) if why == Unwatched::SharedMapping || is_persistent => {
+        let (sources, files) = self.sources.as_ref().zip(self.files.as_ref()).ok_or(passed_on)?;
+        match sources.recorded_terms(pages, is_persistent) {
+            // The program's watchers have to be asked about the rest of that range.
+            Some(Terms::Within(_)) if !self.own.0.is_empty() => {
+                return Ok(Terms::Notice(Notice::Prompt));
+            }
+            Some(terms) => return Ok(terms),
+            None => {}
+        }
+        match sources.watch(pages, Scope::Private) {
+            Err(why) if why == Unwatched::SharedMapping || is_persistent => {
                 files.watch(pages, is_persistent)
             }
-            (Ok(Notice::Lagging), Some(files)) if is_persistent => {
+            Ok(Notice::Lagging) if is_persistent => {
                 files.terms(pages, Checks { catches_up: true, is_persistent, ..Checks::default() })
             }
-            (Err(Unwatched::NoMonitor), _) => Err(passed_on),
-            (answer, _) => answer.map(Terms::Notice),
+            Err(Unwatched::NoMonitor) => Err(passed_on),
+            answer => answer.map(Terms::Notice),
         }
     }
 
     fn is_current(&self, pages: Span, tag: u64) -> bool {
         self.files.as_ref().is_some_and(|files| files.is_current(pages, tag))
+    }
+
+    fn counter(&self) -> &AtomicUsize {
+        self.tracker().map_or(Manual.canary(), |tracker| tracker.holes.counter())
+    }
+
+    fn is_settled(&self) -> bool {
+        self.sources.as_ref().is_none_or(|sources| sources.is_settled())
     }
 }
 
@@ -162,7 +156,7 @@ impl Watcher for Monitors {
     }
 
     fn catch_up(&self) -> bool {
-        self.own.catch_up() && self.watchers.catch_up()
+        self.own.catch_up() && self.sources.as_ref().is_none_or(|sources| sources.catch_up())
     }
 
     fn canary(&self) -> &AtomicUsize {
@@ -170,7 +164,7 @@ impl Watcher for Monitors {
     }
 
     fn review(&self) {
-        self.sources.as_ref().map(|sources| sources.has_hooks());
+        self.sources.as_ref().map(|sources| sources.settle());
     }
 }
 

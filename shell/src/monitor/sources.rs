@@ -2,29 +2,25 @@
 
 use std::ops::ControlFlow;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Once, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 
-use pindown_core::cache::Unwatched;
-use pindown_core::unstable::Kind;
-use pindown_core::{Span, Switch};
+use pindown_core::Span;
+use pindown_core::cache::{Notice, Unwatched};
+use pindown_core::unstable::{Kind, Terms};
 use pindown_hal::{
-    Error, Health, Hooks, Mapping, Mappings, Process, Tracker, Userfaultfd, error, host,
+    Error, Hazard, Hooks, Mapping, Mappings, Process, Tracker, Userfaultfd, error, host,
     with_ample_stack,
 };
 
 use super::choice::Choice;
 use super::headroom::Headroom;
-use super::kernel::inexactness;
+use super::kernel::{self, inexactness};
 use crate::diagnostics::Fallbacks;
 use crate::settings::{Monitor, Settings};
 
-pub(super) struct Knowledge {
-    pub(super) origin: Option<Kind>,
-    pub(super) is_watched: bool,
-    /// Of the whole process: memory of known origin has been unmapped round libc.
-    pub(super) is_bypassed: bool,
-}
+/// How many pauses a pin waits for other threads' unmaps before it registers instead: about 4 ms.
+const CATCH_UP_ROUNDS: u32 = 100;
 
 /// The mappings that a watcher takes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,9 +34,12 @@ pub(super) enum Scope {
 #[derive(Debug)]
 pub(super) struct Sources {
     hooks: Option<&'static Hooks>,
-    /// Unset while working hooks are the only monitor. It is decided when they are lost.
-    userfaultfd: OnceLock<Option<Userfaultfd>>,
-    is_layered: bool,
+    /// Unset until it is needed.
+    userfaultfd: OnceLock<Result<Userfaultfd, Error>>,
+    /// `Auto`, or the monitor that was asked for by name.
+    wanted: Monitor,
+    /// Whether the program vouches that no shared mapping loses pages.
+    pub(super) is_vouched: bool,
     /// Regions take in pages that are not the caller's, which another thread may be discarding.
     /// Only hooks give a notice once that is done.
     pub(super) needs_hooks: bool,
@@ -49,22 +48,18 @@ pub(super) struct Sources {
     pub(super) tracker: &'static Tracker,
     pub(super) process: &'static Process,
     pub(super) fallbacks: Arc<Fallbacks>,
-    loss: Once,
-    bypass: Once,
-    closing: Once,
+    /// The grade of the last trouble that was reported. Relaxed: it guards no memory.
+    reported: AtomicU8,
     /// Relaxed: a late value only registers a message whole that could have been pipelined.
     is_lost: AtomicBool,
 }
 
 impl Sources {
     pub(super) fn new(
-        Choice { hooks, userfaultfd, mappings, is_layered }: Choice,
+        Choice { hooks, userfaultfd, mappings, wanted }: Choice,
         settings: &Settings,
         fallbacks: &Arc<Fallbacks>,
-    ) -> Result<Option<Self>, Error> {
-        let Some(mappings) = mappings.filter(|_| hooks.is_some() || userfaultfd.is_some()) else {
-            return Ok(None);
-        };
+    ) -> Result<Self, Error> {
         let needs_hooks = settings.page_size.is_some_and(|size| size > host::page_size());
         if needs_hooks && hooks.is_none() {
             fallbacks.report(error!(
@@ -72,43 +67,101 @@ impl Sources {
                 "not caching: a page_size above the system's needs hooks, or monitor=manual"
             ));
         }
-        let headroom = Headroom::default();
-        if userfaultfd.is_some() {
-            headroom.count(&mappings, fallbacks);
-        }
-        Ok(Some(Self {
+        let sources = Self {
             hooks,
-            userfaultfd: userfaultfd.map_or_else(OnceLock::new, |it| Some(it).into()),
-            is_layered,
+            userfaultfd: userfaultfd.map_or_else(OnceLock::new, |it| Ok(it).into()),
+            wanted,
+            is_vouched: settings.cache_shared_mappings,
             needs_hooks,
             mappings,
-            headroom,
+            headroom: Headroom::default(),
             tracker: Tracker::current()?,
             process: Process::current()?,
             fallbacks: Arc::clone(fallbacks),
-            loss: Once::new(),
-            bypass: Once::new(),
-            closing: Once::new(),
-            is_lost: AtomicBool::new(false),
-        }))
+            reported: 0.into(),
+            is_lost: false.into(),
+        };
+        if !matches!(sources.mode(), Monitor::Hooks | Monitor::None) {
+            sources.headroom.count(&sources.mappings, fallbacks);
+        }
+        Ok(sources)
     }
 
     /// The monitor that they make now.
     pub(super) fn kind(&self) -> Monitor {
-        let has_hooks = self.has_hooks();
-        let is_bypassed = has_hooks && self.tracker.record().is_some_and(|it| it.is_bypassed());
-        if is_bypassed {
-            self.note_bypass();
+        self.settle();
+        self.userfaultfd().map(Userfaultfd::check);
+        self.mode()
+    }
+
+    /// The cheapest monitor that is exact, by what is known so far, and no cheaper than the one that was asked for.
+    #[inline]
+    fn mode(&self) -> Monitor {
+        match (self.wanted, self.hazard()) {
+            (Monitor::Auto, Some(Hazard::None)) | (Monitor::Hooks, Some(_)) => Monitor::Hooks,
+            (_, hazard) => self.mode_with_watches(hazard),
         }
-        match self.userfaultfd() {
-            Some(userfaultfd) if self.finds_closed(userfaultfd) => Monitor::None,
-            None if has_hooks => Monitor::Hooks,
-            Some(userfaultfd) if is_bypassed && !userfaultfd.is_probe_sound() => Monitor::None,
-            Some(_) if has_hooks && self.is_layered && !is_bypassed => Monitor::Layered,
-            Some(_) if has_hooks => Monitor::Both,
-            Some(userfaultfd) if inexactness(userfaultfd).is_none() => Monitor::Userfaultfd,
+    }
+
+    /// What the hooks cannot see. `None` if there are none that work.
+    #[inline]
+    fn hazard(&self) -> Option<Hazard> {
+        self.hooks.filter(|hooks| hooks.loss().is_none()).map(|hooks| hooks.hazard().0)
+    }
+
+    fn mode_with_watches(&self, hazard: Option<Hazard>) -> Monitor {
+        if self.process.is_inherited() {
+            return Monitor::None;
+        }
+        let opened = self.userfaultfd.get_or_init(|| with_ample_stack(Userfaultfd::open));
+        let mode = match (opened, hazard) {
+            (Ok(userfaultfd), _) if userfaultfd.has_failed() => Monitor::None,
+            (Ok(_), Some(Hazard::None | Hazard::Discards)) if self.wanted != Monitor::Both => {
+                Monitor::Layered
+            }
+            (Ok(_), Some(Hazard::None | Hazard::Discards)) => Monitor::Both,
+            (Ok(userfaultfd), Some(_)) if inexactness(userfaultfd).is_none() => Monitor::Both,
+            (Ok(userfaultfd), None) if inexactness(userfaultfd).is_none() => Monitor::Userfaultfd,
+            (Err(_), Some(Hazard::None)) => Monitor::Hooks,
             _ => Monitor::None,
+        };
+        let is_closed = opened.as_ref().is_ok_and(Userfaultfd::has_failed);
+        let grade = if is_closed { u8::MAX } else { hazard.map_or(u8::MAX - 1, |it| it as u8) };
+        if self.reported.load(Relaxed) < grade && self.reported.fetch_max(grade, Relaxed) < grade {
+            self.is_lost.store(mode == Monitor::None, Relaxed);
+            self.trouble(mode, opened).map(|trouble| self.fallbacks.report(trouble));
         }
+        mode
+    }
+
+    /// Why the monitor is `mode` and no better.
+    #[cold]
+    fn trouble(&self, mode: Monitor, opened: &Result<Userfaultfd, Error>) -> Option<Error> {
+        if opened.as_ref().is_ok_and(Userfaultfd::has_failed) {
+            return Some(error!(
+                Unavailable,
+                "not caching: the program has closed pindown's userfaultfd",
+                "leave that descriptor open, or close every context and open it again"
+            ));
+        }
+        let cause = self.hooks.map(|hooks| hooks.loss().unwrap_or(hooks.hazard().1));
+        let and_cause = cause.map_or(String::new(), |cause| format!("{cause}, and "));
+        Some(match (opened, mode) {
+            (Err(error), _) => error
+                .clone()
+                .with_context(format_args!("not caching: {and_cause}there is no userfaultfd")),
+            (Ok(userfaultfd), Monitor::None) => {
+                let flaw = inexactness(userfaultfd)?;
+                error!(Unavailable, "not caching: {and_cause}{flaw}", "run Linux 5.19")
+            }
+            (_, Monitor::Both) if self.wanted == Monitor::Both => return None,
+            (_, Monitor::Layered) if self.wanted == Monitor::Layered => return None,
+            (_, Monitor::Layered) => {
+                error!(Unavailable, ("watching memory with userfaultfd: {}", cause?))
+            }
+            (_, Monitor::Both) => error!(Unavailable, ("checking every hit: {}", cause?)),
+            _ => error!(Unavailable, ("not using hooks: {}", cause?), "the monitor is now {mode}"),
+        })
     }
 
     #[inline]
@@ -122,115 +175,106 @@ impl Sources {
 
     #[inline]
     pub(super) fn userfaultfd(&self) -> Option<&Userfaultfd> {
-        self.userfaultfd.get()?.as_ref()
+        self.userfaultfd.get()?.as_ref().ok()
     }
 
-    /// Looks whether the program has closed `userfaultfd`, and says so once if it has.
-    #[cold]
-    pub(super) fn finds_closed(&self, userfaultfd: &Userfaultfd) -> bool {
-        userfaultfd.check();
-        userfaultfd.has_failed() && {
-            self.closing.call_once(|| {
-                self.is_lost.store(true, Relaxed);
-                self.fallbacks.report(error!(
-                    Unavailable,
-                    "not caching: the program has closed pindown's userfaultfd",
-                    "leave that descriptor open, or close every context and open it again"
-                ));
-            });
-            true
-        }
-    }
-
-    /// Whether there are hooks that work. It falls back if they have been lost.
-    #[inline]
     pub(super) fn has_hooks(&self) -> bool {
-        let health = self.hooks.map(Hooks::health);
-        if let Some(Health::Lost(reason)) = health {
-            self.fall_back(reason);
-        }
-        health == Some(Health::Working)
+        self.hazard().is_some()
     }
 
-    #[cold]
-    fn fall_back(&self, reason: &str) {
-        self.loss.call_once(|| {
-            let open = || {
-                self.fallbacks
-                    .obtain(Switch::Auto, "userfaultfd", || with_ample_stack(Userfaultfd::open))
-            };
-            let userfaultfd = self.userfaultfd.get_or_init(|| open().ok().flatten());
-            let is_left = userfaultfd.as_ref().is_some_and(|it| inexactness(it).is_none());
-            self.is_lost.store(!is_left, Relaxed);
-            let kind = if is_left { Monitor::Userfaultfd } else { Monitor::None };
-            self.fallbacks.report(error!(
-                Unavailable,
-                "not using hooks: {reason}", "the monitor is now {kind}"
-            ));
-        });
-    }
-
-    /// The range round `pages` in which a miss needs nothing done, since the hooks saw it being mapped as
-    /// ordinary memory, and under `layered` the kernel watches it already.
-    pub(super) fn vouched_run(&self, pages: Span) -> Option<Span> {
-        let userfaultfd = self.has_hooks().then(|| self.userfaultfd())?;
-        userfaultfd.is_none_or(|it| self.is_layered && !it.has_failed()).then_some(())?;
-        let mut record = self.tracker.record().filter(|it| !it.is_bypassed())?;
-        record.note_miss(pages);
-        record.ordinary_run(pages, userfaultfd.is_some())
-    }
-
-    /// What the record says of `pages`, which have missed.
     #[inline]
-    pub(super) fn look_up(&self, pages: Span) -> Result<Knowledge, Unwatched> {
+    pub(super) fn is_settled(&self) -> bool {
+        self.hooks.is_none_or(Hooks::is_settled)
+    }
+
+    /// Has the hooks look at what has changed in the process. Returns whether they are done.
+    #[inline]
+    pub(super) fn settle(&self) -> bool {
+        self.hooks.is_none_or(|hooks| !self.process.is_inherited() && hooks.settle())
+    }
+
+    /// The terms for `pages`, if the record alone can give them.
+    pub(super) fn recorded_terms(&self, pages: Span, is_persistent: bool) -> Option<Terms> {
+        let mode = self.settle().then(|| self.mode())?;
+        let record = self.tracker.record();
+        if let Monitor::Hooks | Monitor::Layered = mode
+            && let Some(run) = record.ordinary_run(pages, mode == Monitor::Layered)
+        {
+            return Some(Terms::Within(run));
+        }
+        let is_counted =
+            record.origin(pages) == Some(Kind::Shared) && self.hazard() == Some(Hazard::None);
+        (is_counted && !is_persistent && !self.is_vouched).then_some(())?;
+        self.tracker.holes.count().map(Terms::Counted)
+    }
+
+    /// Vouches for `pages`, which have missed, if they are within `scope`.
+    ///
+    /// Under `layered`, the kernel's report of an unmap comes after the address can be reused. That is
+    /// harmless, since every call that could map it again is hooked.
+    pub(super) fn watch(&self, pages: Span, scope: Scope) -> Result<Notice, Unwatched> {
+        self.settle().then_some(()).ok_or(Unwatched::Refused)?;
+        let (mode, (origin, is_watched)) = (self.mode(), self.look_up(pages));
+        let is_known = origin.is_some() && self.has_hooks();
+        match (mode, self.userfaultfd()) {
+            (Monitor::Hooks, _) if origin == Some(Kind::Ordinary) => Ok(Notice::Prompt),
+            (Monitor::Hooks, _) => {
+                self.admit(pages, scope, |_, _| is_known).map(|()| Notice::Prompt)
+            }
+            (Monitor::None, _) | (_, None) => Err(Unwatched::NoMonitor),
+            (Monitor::Layered, _) if origin == Some(Kind::Ordinary) && is_watched => {
+                Ok(Notice::Prompt)
+            }
+            (Monitor::Layered, _) if is_known => {
+                kernel::watch(self, pages, scope, true).map(|()| Notice::Prompt)
+            }
+            // What the kernel cannot do, the hooks have to.
+            (_, Some(userfaultfd)) if !is_known && inexactness(userfaultfd).is_some() => {
+                Err(Unwatched::Refused)
+            }
+            _ if self.needs_hooks && !self.has_hooks() => Err(Unwatched::Refused),
+            _ => kernel::watch(self, pages, scope, is_known).map(|()| Notice::Lagging),
+        }
+    }
+
+    /// The origin of `pages`, and whether they are watched.
+    fn look_up(&self, pages: Span) -> (Option<Kind>, bool) {
         loop {
-            let mut record = self.tracker.record().ok_or(Unwatched::Refused)?;
+            let mut record = self.tracker.record();
             let Some(hooks) = self.hooks.filter(|_| record.take_total_loss()) else {
-                record.note_miss(pages);
-                let (origin, is_bypassed) = (record.origin(pages), record.is_bypassed());
-                let is_watched = record.is_watched(pages);
-                return Ok(Knowledge { origin, is_watched, is_bypassed });
+                return (record.origin(pages), record.is_watched(pages));
             };
             drop(record);
             hooks.recover(self.tracker);
-            self.fallbacks.report(error!(
-                Unavailable,
-                "no longer trusting the hooks with older mappings: a thread was stopped inside \
-                 one while others made thousands of memory calls",
-                "stop threads for less long"
-            ));
         }
+    }
+
+    /// Whether the hooks can be expected to see `pages` being unmapped.
+    pub(super) fn is_hooked(&self, pages: Span) -> bool {
+        let sees_unmaps = |hazard| hazard != Hazard::Remaps || self.wanted == Monitor::Hooks;
+        self.settle() && self.hazard().is_some_and(sees_unmaps) && self.look_up(pages).0.is_some()
+    }
+
+    /// Whether every release of watched memory so far has been reported. It waits a little for that.
+    #[inline]
+    pub(super) fn catch_up(&self) -> bool {
+        self.userfaultfd().is_none_or(|it| it.is_quiet() || self.await_quiet(it))
+    }
+
+    #[cold]
+    fn await_quiet(&self, userfaultfd: &Userfaultfd) -> bool {
+        // An unmap is mostly over before it is worth asking whether the descriptor is still there.
+        let is_there = |&round: &u32| round != 16 || self.kind() != Monitor::None;
+        (0..CATCH_UP_ROUNDS).take_while(is_there).any(|round| {
+            host::pause(round);
+            userfaultfd.is_quiet()
+        })
     }
 
     /// Waits up to about a second while the kernel says that the report of an unmap is pending.
     pub(super) fn await_reports(&self) {
         let is_pending = |_: &u32| self.userfaultfd().is_some_and(Userfaultfd::is_pending);
         (0..10_000).take_while(is_pending).for_each(host::pause);
-    }
-
-    /// Whether the hooks can be expected to see `pages` being released.
-    pub(super) fn is_hooked(&self, pages: Span) -> bool {
-        self.has_hooks()
-            && self.look_up(pages).is_ok_and(|it| it.origin.is_some() && !it.is_bypassed)
-    }
-
-    /// Says once what it costs that memory which libc mapped was unmapped round libc.
-    #[cold]
-    pub(super) fn note_bypass(&self) {
-        let Some(userfaultfd) = self.userfaultfd() else { return };
-        let cost = match (userfaultfd.is_probe_sound(), self.is_layered) {
-            (false, _) => "not caching on this kernel",
-            (true, true) => "checking every hit",
-            (true, false) => return,
-        };
-        self.bypass.call_once(|| {
-            self.is_lost.fetch_or(!userfaultfd.is_probe_sound(), Relaxed);
-            self.fallbacks.report(error!(
-                Unavailable,
-                "{cost}: something goes round libc to unmap memory that libc mapped",
-                "have it call libc"
-            ));
-        });
     }
 
     /// Asks the kernel whether each mapping under `pages` may be cached, and then has `watch` take

@@ -133,11 +133,13 @@ pub(super) fn sentence(cause: Cause, facts: &Facts<'_>) -> Option<String> {
             "buffers in {mapping:?} are pinned with differing rights; ask for the same each time, or set widen_rights=on"
         ),
         Cause::NoMonitor if facts.has_monitor => {
-            format!("{mapping:?} is never cached, since no watcher takes it; set monitor=fastest")
+            format!(
+                "{mapping:?} is not cached, since no watcher or monitor takes it; see the fallbacks"
+            )
         }
         Cause::NoMonitor => format!(
-            "the cache is off, so each use of {mapping:?} registers it: no monitor is at work, as in most \
-             containers; set monitor=fastest (PINDOWN_MONITOR=fastest)"
+            "the cache is off, so each use of {mapping:?} registers it: no monitor is at work; see the \
+             fallbacks, or run pindown doctor PROGRAM"
         ),
         Cause::Inaccessible => format!(
             "{mapping:?} is never cached, since it is PROT_NONE and may be a device's memory; pin it persistently"

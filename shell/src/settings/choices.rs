@@ -62,13 +62,14 @@ choice! {
 choice! {
     /// What tells the cache that pages were released.
     "monitor" Monitor {
-        /// The first that works here of `Layered`, `Userfaultfd` and `None`.
+        /// The cheapest that is exact for this process, of `Hooks`, `Layered`, `Both`, `Userfaultfd`
+        /// and `None`. That can change as the process loads libraries.
         #[default]
         Auto = "auto",
         /// The kernel does. It takes a thread, and a system call on each hit.
         Userfaultfd = "userfaultfd",
-        /// Hooks in libc do, whose code stays patched for good. A hit makes no system call, and
-        /// memory that was not mapped through libc is not cached.
+        /// Hooks in the process's memory calls do, whose code stays patched for good. A hit makes no
+        /// system call. If it is asked for by name, it is used even where some calls cannot be hooked.
         Hooks = "hooks",
         /// `Userfaultfd` and `Hooks`, which see each other's blind spots. Every hit is checked.
         Both = "both",
@@ -77,11 +78,10 @@ choice! {
         Manual = "manual",
         /// Nothing does, so memory that pindown does not own is registered for each use.
         None = "none",
-        /// `Hooks` over `Userfaultfd`. A hit makes no system call if libc mapped the memory, and
-        /// the kernel still reports whatever goes round libc.
+        /// `Hooks` over `Userfaultfd`. A hit makes no system call, and the kernel reports the pages
+        /// that an io_uring discards. It becomes `Both` where that would not be exact.
         Layered = "layered",
-        /// The first that works here of `Layered`, `Hooks`, `Userfaultfd` and `None`. It suits
-        /// containers, which forbid userfaultfd.
+        /// The same as `Auto`.
         Fastest = "fastest",
     }
 }
@@ -135,15 +135,14 @@ choice! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum BlindSpot {
-    /// A call that goes round libc: an inline instruction, or io_uring.
+    /// A call that cannot be hooked: some inline instructions, or io_uring.
     RawCall,
     /// A call that the kernel does not report: `shmat` over other memory, `shmdt`, guard pages,
     /// and `mprotect` where that moves pinned pages.
     SilentCall,
     /// A call that is both of those.
     RawSilentCall,
-    /// The process's first unmap round libc of memory that libc mapped, while another thread maps
-    /// that address round libc too, and pins it.
+    /// An unhooked unmap that races with an unhooked map and a pin. No monitor misses this.
     RawRace,
 }
 
@@ -151,14 +150,11 @@ impl Monitor {
     /// What it can miss, or for `Auto` and `Fastest` what any of their choices can. `pindown verify`
     /// checks this on a host. `Manual` knows only what it is told.
     pub fn blind_spots(self) -> &'static [BlindSpot] {
-        use BlindSpot::{RawCall, RawRace, RawSilentCall, SilentCall};
+        use BlindSpot::{RawCall, RawSilentCall, SilentCall};
         match self {
-            Self::Auto => &[SilentCall, RawSilentCall, RawRace],
-            Self::Fastest => &[RawCall, SilentCall, RawSilentCall, RawRace],
-            Self::Userfaultfd => &[SilentCall, RawSilentCall],
+            Self::Auto | Self::Fastest | Self::Userfaultfd => &[SilentCall, RawSilentCall],
             Self::Hooks => &[RawCall, RawSilentCall],
-            Self::Layered => &[RawSilentCall, RawRace],
-            Self::Both => &[RawSilentCall],
+            Self::Layered | Self::Both => &[RawSilentCall],
             Self::Manual | Self::None => &[],
         }
     }

@@ -111,8 +111,13 @@ pub fn check(bytes: &[u8]) {
     while !script.is_over() {
         let first = script.below(PAGES);
         let span = page(first).hull(page((first + script.below(6)).min(PAGES - 1)));
-        let kind =
-            script.one_of(&[Kind::Ordinary, Kind::Ordinary, Kind::Inaccessible, Kind::Other]);
+        let kind = script.one_of(&[
+            Kind::Ordinary,
+            Kind::Ordinary,
+            Kind::Inaccessible,
+            Kind::Shared,
+            Kind::Other,
+        ]);
         let is_mapped = machine.all(span, |page| page.mapping.is_some());
         let held = (script.below(16) == 0).then(|| space.lock().unwrap());
         is_complete &= held.is_none();
@@ -125,20 +130,13 @@ pub fn check(bytes: &[u8]) {
                 hook(Event::Released, &|record| _ = record.unmapping(span));
                 is_reported = machine.replace(span, (step != 0).then_some((kind, true)));
                 assert!(!is_reported || !is_complete, "the hook has left a watch");
-                hook(Event::Suspected, &|record| record.unmapped(span));
                 if step != 0 {
                     hook(Event::Released, &|record| record.mapped(span, Some(kind)));
                 }
             }
             3 if goes_round && held.is_none() => {
-                let was_trusted = !(0..PAGES)
-                    .map(page)
-                    .filter(|it| it.overlaps(span))
-                    .all(|it| space.lock().unwrap().origin(it).is_none());
                 if machine.replace(span, script.flag().then_some((kind, false))) {
-                    let mut record = space.lock().unwrap();
-                    record.unmap_reported(span, true);
-                    assert!(!was_trusted || record.is_bypassed());
+                    space.lock().unwrap().unmap_reported(span);
                 } else {
                     // Nobody can know. The record's origins are wrong from here on.
                     hook(Event::Suspected, &|record| record.forget(span));
@@ -152,10 +150,15 @@ pub fn check(bytes: &[u8]) {
                 machine.edit(span, |page| page.is_pinned = false);
                 hook(Event::Suspected, &|record| record.discarded(span, was_watched == Some(true)));
             }
-            5 if is_mapped && kind != Kind::Other => {
+            5 if is_mapped && matches!(kind, Kind::Ordinary | Kind::Inaccessible) => {
                 hook(Event::Suspected, &|record| record.join_neighbours(span));
-                let protect =
-                    |(old, is_seen)| (if old == Kind::Other { old } else { kind }, is_seen);
+                // The record takes shared memory for another kind only while it is inaccessible.
+                is_complete &=
+                    machine.all(span, |page| page.mapping.is_none_or(|it| it.0 != Kind::Shared));
+                let protect = |(old, is_seen)| match old {
+                    Kind::Shared | Kind::Other => (old, is_seen),
+                    _ => (kind, is_seen),
+                };
                 machine.edit(span, |page| page.mapping = page.mapping.map(protect));
                 hook(Event::Suspected, &|record| record.protected(span, kind == Kind::Ordinary));
             }
@@ -178,7 +181,6 @@ pub fn check(bytes: &[u8]) {
                 let was_new = machine.all(span, |page| !page.is_pinned);
                 let is_ordinary = |page: Page| page.mapping == Some((Kind::Ordinary, true));
                 let mut record = space.lock().unwrap();
-                record.note_miss(span);
                 // An earlier answer for a whole range may spare the question.
                 let is_spared = is_kept(None);
                 assert!(!is_spared || !was_new || machine.all(span, is_ordinary));
@@ -200,9 +202,8 @@ pub fn check(bytes: &[u8]) {
 
         let mut record = space.lock().unwrap();
         if is_reported {
-            record.unmap_reported(span, true);
+            record.unmap_reported(span);
         }
-        assert!(goes_round || !is_complete || !record.is_bypassed());
         for (span, page) in (0..PAGES).map(page).zip(*machine.pages.borrow()) {
             let is_cached =
                 cache.lookup(Reader::SHARED, span.start(), 1, Access::empty()).unwrap().is_some();
@@ -211,7 +212,7 @@ pub fn check(bytes: &[u8]) {
             let seen = page.mapping.filter(|&(_, is_seen)| is_seen).map(|(kind, _)| kind);
             let origin = record.origin(span);
             assert!(
-                origin == seen || !is_complete && origin.is_none(),
+                origin == seen || !is_complete && matches!(origin, None | Some(Kind::Other)),
                 "{span}: {origin:?}, {seen:?}"
             );
         }

@@ -106,7 +106,9 @@ fn open(span: Span, view: FileView, name: &Path) -> Option<File> {
     open(name).or_else(by_link).or_else(by_descriptor)
 }
 
-fn is_the_file(file: &File, view: FileView) -> bool {
+/// Whether `file` is the regular file that a mapping with that `view` shows.
+#[inline(never)] // As for `inode_of`.
+pub(crate) fn is_the_file(file: &File, view: FileView) -> bool {
     // These two give `stat` another device than the mapping has.
     let has_own_numbers = || {
         let magic = rustix::fs::fstatfs(file).map_or(0, |it| it.f_type as u32);

@@ -8,6 +8,8 @@
 mod find;
 
 pub use find::MappedFile;
+#[cfg(has_hooks)]
+pub(crate) use find::is_the_file;
 
 use std::collections::BTreeMap;
 use std::fs::File;

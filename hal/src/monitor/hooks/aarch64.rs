@@ -8,7 +8,7 @@ use pindown_core::Span;
 
 use super::chain::dispatch;
 use super::intercept::CALLS;
-use super::site::{Entrance, Site};
+use super::site::{Entrance, Owner, Site};
 use crate::monitor::uffd::REGISTER;
 
 pub(super) const REACH: usize = 1 << 27;
@@ -29,12 +29,16 @@ fn branch_target(from: usize, instruction: u32) -> Option<usize> {
     (instruction >> 26 == 0b101).then(|| from.wrapping_add_signed(offset as isize))
 }
 
-/// If the function at `address` leaves itself at once, where it goes: 0 if that is not plain.
-pub(super) fn diversion(code: &[u8], address: usize) -> Option<usize> {
-    let start = instructions(code.get(..24).unwrap_or(code));
-    let is_branch_to_register = |&instruction: &u32| instruction & !0x3E0 == 0xD61F_0000;
-    let direct = start.first().and_then(|&first| branch_target(address, first));
-    direct.or(start.iter().any(is_branch_to_register).then_some(0))
+/// Whether the function at `address` leaves itself at once.
+pub(super) fn is_diverted(code: &[u8], address: usize) -> bool {
+    let is_branch_to_register = |instruction: u32| instruction & !0x3E0 == 0xD61F_0000;
+    jump_target(code, address).is_some()
+        || instructions(code).into_iter().take(6).any(is_branch_to_register)
+}
+
+/// Where the first instruction of `code`, which is at `address`, jumps to.
+pub(super) fn jump_target(code: &[u8], address: usize) -> Option<usize> {
+    branch_target(address, u32::from_le_bytes(*code.first_chunk()?))
 }
 
 /// Whether the function can be followed as far as the kernel: it has no breakpoint.
@@ -52,19 +56,20 @@ pub(super) fn entrances(code: &[u8], address: usize) -> Vec<Entrance> {
             let stub = branch_target(at, instruction)?;
             return (stub.wrapping_sub(address) >= code.len()).then_some(Entrance::Hooked { stub });
         }
-        // `mov x8` or `mov w8`, with a constant.
-        let loads_number = |&&it: &&u32| it & 0x7FE0_001F == 0x5280_0008;
-        let load =
-            all[..index].iter().rev().take(12).take_while(|&&it| it != SVC).find(loads_number);
-        let site = Site { address: at, bytes: SVC.to_le_bytes().to_vec() };
-        Some(Entrance::Open { number: load.map(|it| (it >> 5 & 0xFFFF).into()), site: Some(site) })
+        let site = Site { address: at, bytes: SVC.to_le_bytes().to_vec(), room: 0 };
+        Some(Entrance::Open { at, site: Some(site) })
     };
     all.iter().enumerate().filter_map(entrance).collect()
 }
 
+/// Every `svc` is a site by itself.
+pub(super) fn site_by_padding(_: usize, _: &[u8], _: &[u8]) -> Option<Site> {
+    None
+}
+
 /// The code of the stub that starts at `address`. A call that `entry` leaves is made with the
 /// stack as it was, which `clone` needs.
-pub(super) fn stub(site: &Site, address: usize) -> Vec<u8> {
+pub(super) fn stub(site: &Site, _: Owner, address: usize) -> Vec<u8> {
     const RESTORE: u32 = 0xA8C1_7BF0; // ldp x16, x30, [sp], #16
     let code = [
         0xA9BF_7BF0, // stp x16, x30, [sp, #-16]!
@@ -107,7 +112,7 @@ pub(super) fn flush(code: Span) {
 unsafe extern "C" fn entry() {
     naked_asm!(
         "hint #34", // bti c
-        ".irp number, {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8}, {9}, {10}",
+        ".irp number, {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8}, {9}, {10}, {11}, {12}",
         "sub w16, w8, #\\number",
         "cbz w16, 3f",
         ".endr",
@@ -147,7 +152,8 @@ unsafe extern "C" fn entry() {
         "mov x16, #1",
         "ret",
         const CALLS[0], const CALLS[1], const CALLS[2], const CALLS[3], const CALLS[4], const CALLS[5],
-        const CALLS[6], const CALLS[7], const CALLS[8], const CALLS[9], const CALLS[10],
+        const CALLS[6], const CALLS[7], const CALLS[8], const CALLS[9], const CALLS[10], const CALLS[11],
+        const CALLS[12],
         ioctl = const libc::SYS_ioctl,
         register = const REGISTER as u32,
         dispatch = sym dispatch,

@@ -9,9 +9,9 @@ use std::{mem, ptr};
 
 use super::functions::byte_at;
 use crate::host;
-use crate::system::raw::Call;
+use crate::system::raw::{Call, is_readable};
 
-const MAGIC: [u8; 8] = *b"pindown1";
+const MAGIC: [u8; 8] = *b"pindown2";
 pub(super) const HEADER_BYTES: usize = 16;
 
 /// Makes a call, and returns its result or its negated error code.
@@ -20,7 +20,7 @@ pub(super) type Link = unsafe extern "C" fn(&Call) -> isize;
 const NOBODY: usize = 0;
 /// Some other library has made libc's code writable.
 const NEIGHBOUR: usize = 1;
-/// About a second, in rounds of `host::pause`.
+/// How long pindown's own repair lets that library work: about a second, in rounds of `host::pause`.
 const MAX_PAUSES: u32 = 10_000;
 
 /// Stores release and loads acquire, so that a link or a patch is complete when it is seen.
@@ -28,7 +28,7 @@ const MAX_PAUSES: u32 = 10_000;
 pub(super) struct Chain {
     /// The newest copy's `Link`.
     first: AtomicPtr<()>,
-    /// Who is patching: one of the two constants, or a thread's identity.
+    /// Who is patching: one of the two constants, or one more than the id of the process in which pindown is.
     writer: AtomicUsize,
 }
 
@@ -44,15 +44,15 @@ fn joined() -> Option<&'static Chain> {
     unsafe { JOINED.load(Acquire).as_ref() }
 }
 
-pub(super) fn is_joined() -> bool {
-    joined().is_some()
-}
-
 /// The chain to use, given where the hook in `syscall` leads. `None` if that is no stub of ours.
 pub(super) fn find(stub: Option<usize>) -> Option<&'static Chain> {
-    let Some(stub) = stub.filter(|_| !is_joined()) else { return joined().or(Some(&OWN)) };
-    // Within its page, which is known to be mapped.
-    let header = (stub % 4096 >= HEADER_BYTES).then(|| stub - HEADER_BYTES)?;
+    joined().or_else(|| stub.map_or(Some(&OWN), behind))
+}
+
+/// The chain that `stub` leads to, if it is one of ours.
+pub(super) fn behind(stub: usize) -> Option<&'static Chain> {
+    let header =
+        (stub % 4096 >= HEADER_BYTES && is_readable(stub & !7)).then(|| stub - HEADER_BYTES)?;
     let word = |offset| std::array::from_fn(|index| byte_at(header + offset + index));
     // SAFETY: as in `joined`, since the magic says what follows.
     (word(0) == MAGIC)
@@ -67,7 +67,7 @@ impl Chain {
 
     /// Puts `link` first, unless this copy has joined already. The caller holds the loader's lock.
     pub(super) fn join(&'static self, link: Link) {
-        if !is_joined() {
+        if joined().is_none() {
             NEXT.store(self.first.load(Acquire), Release);
             JOINED.store(ptr::from_ref(self).cast_mut(), Release);
             self.first.store(link as *mut (), Release);
@@ -78,7 +78,7 @@ impl Chain {
 /// Where this copy's stubs lead.
 ///
 /// # Safety
-/// libc was about to make `call`.
+/// A hooked site was about to make `call`.
 pub(super) unsafe extern "C" fn dispatch(call: &Call) -> isize {
     // SAFETY: the caller's promise.
     unsafe { follow(joined().map_or(ptr::null_mut(), |chain| chain.first.load(Acquire)), call) }
@@ -107,40 +107,44 @@ unsafe fn follow(link: *mut (), call: &Call) -> isize {
     }
 }
 
-/// The right to patch libc.
+/// The right to patch. Its holder has the loader's lock, blocks signals, and waits for nothing.
 pub(super) struct Turn(&'static Chain);
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        let _ = self.0.writer.compare_exchange(host::thread_identity(), NOBODY, Release, Relaxed);
+        self.0.writer.store(NOBODY, Release);
     }
 }
 
-/// `None` if the calling thread has the turn already.
-pub(super) fn await_turn() -> Option<Turn> {
-    joined().filter(|chain| claim(chain, host::thread_identity())).map(Turn)
+fn own_process() -> usize {
+    std::process::id() as usize + 1
 }
 
-/// Another library is about to make libc's code writable.
+impl Chain {
+    /// `None` while another library is patching libc.
+    pub(super) fn turn(&'static self) -> Option<Turn> {
+        let take = |writer| (writer != NEIGHBOUR).then(own_process);
+        self.writer.fetch_update(AcqRel, Acquire, take).ok().map(|_| Turn(self))
+    }
+}
+
+/// Lets another library finish patching libc. One that takes too long has left the code writable for good.
+pub(super) fn await_neighbour() {
+    let is_at_work = |_: &u32| joined().is_some_and(|it| it.writer.load(Acquire) == NEIGHBOUR);
+    if (0..MAX_PAUSES).take_while(is_at_work).map(host::pause).count() == MAX_PAUSES as usize {
+        neighbour_ends();
+    }
+}
+
+/// Another library is about to make libc's code writable. A turn of another process was lost in a fork.
 pub(super) fn neighbour_begins() {
-    joined().map(|chain| claim(chain, NEIGHBOUR));
+    let take = |writer| (writer != own_process()).then_some(NEIGHBOUR);
+    while joined().is_some_and(|it| it.writer.fetch_update(AcqRel, Acquire, take).is_err()) {
+        host::pause(u32::MAX);
+    }
 }
 
 /// Notes that another library has made the code read-only again.
 pub(super) fn neighbour_ends() {
     let _ = joined().map(|it| it.writer.compare_exchange(NEIGHBOUR, NOBODY, Release, Relaxed));
-}
-
-/// A writer that takes too long has left the code writable for good, or was lost in a fork.
-fn claim(chain: &Chain, writer: usize) -> bool {
-    let (mut expected, mut awaited, mut round) = (NOBODY, NOBODY, 0);
-    while let Err(holder) = chain.writer.compare_exchange(expected, writer, AcqRel, Acquire) {
-        if holder == host::thread_identity() || holder == writer {
-            return holder == NEIGHBOUR;
-        }
-        round = if mem::replace(&mut awaited, holder) == holder { round + 1 } else { 0 };
-        expected = if round < MAX_PAUSES { NOBODY } else { holder };
-        host::pause(round);
-    }
-    true
 }

@@ -41,28 +41,26 @@ pub(super) fn byte_at(address: usize) -> u8 {
     unsafe { ptr::with_exposed_provenance::<u8>(address).read_volatile() }
 }
 
-/// libc itself, whatever may stand in front of it in the symbol table.
+/// One of glibc's libraries, whatever may stand in front of it in the symbol table.
 pub(super) struct Library(*mut c_void);
 
 impl Library {
-    pub(super) fn open() -> Result<Self, String> {
-        // SAFETY: with `RTLD_NOLOAD`, no code is run.
-        let handle =
-            unsafe { libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
-        if handle.is_null() {
-            return Err("glibc is not loaded as a shared library".into());
+    /// The one of that name, if it is loaded.
+    pub(super) fn open(name: &CStr) -> Option<Self> {
+        // SAFETY: with `RTLD_NOLOAD`, no code is run. The program must not find our failure in `dlerror`.
+        unsafe {
+            let handle = libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+            (!handle.is_null()).then_some(Self(handle)).or_else(|| (libc::dlerror(), None).1)
         }
-        Ok(Self(handle))
     }
 
-    /// Where it, or the loader that it needs, defines `name`.
+    /// Where it, or a library that it needs, defines `name`.
     pub(super) fn address(&self, name: &CStr) -> Option<usize> {
-        symbol(self.0, name)
-    }
-
-    /// Whether the program's calls of `name` come here.
-    pub(super) fn provides(&self, name: &CStr) -> bool {
-        self.address(name) == symbol(libc::RTLD_DEFAULT, name)
+        // SAFETY: the handle is open. The program must not find our failure in `dlerror`.
+        unsafe {
+            let address = libc::dlsym(self.0, name.as_ptr()).expose_provenance();
+            (address != 0).then_some(address).or_else(|| (libc::dlerror(), None).1)
+        }
     }
 
     pub(super) fn hooked_functions(&self) -> Result<Vec<Function>, String> {
@@ -85,13 +83,5 @@ impl Library {
             libc::dladdr1(address as _, &mut mem::zeroed(), &mut entry, RTLD_DL_SYMENT);
             Span::new(address, entry.cast::<libc::Elf64_Sym>().as_ref()?.st_size as usize)
         }
-    }
-}
-
-fn symbol(handle: *mut c_void, name: &CStr) -> Option<usize> {
-    // SAFETY: the handle is open. The program must not find our failure in `dlerror`.
-    unsafe {
-        let address = libc::dlsym(handle, name.as_ptr()).expose_provenance();
-        (address != 0).then_some(address).or_else(|| (libc::dlerror(), None).1)
     }
 }

@@ -6,13 +6,14 @@
 use std::ffi::c_long;
 use std::ptr;
 
+use linux_raw_sys::io_uring::{IORING_SETUP_SQPOLL, io_uring_params};
 use pindown_core::Span;
 use pindown_core::journal::Event::{self, Released, Suspected};
-use pindown_core::unstable::{Kind, System};
+use pindown_core::unstable::Kind;
 
-use super::{Hooks, chain, self_test};
+use super::{Hooks, chain, self_test, verdict};
+use crate::monitor::holes::Holes;
 use crate::monitor::tracker::Record;
-use crate::monitor::uffd::FROM_PINDOWN;
 use crate::system::loader;
 use crate::system::raw::{Call, raw};
 use crate::{Tracker, host};
@@ -20,7 +21,7 @@ use crate::{Tracker, host};
 const ACCESSIBLE: i32 = libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC;
 
 /// The calls that the entry code sends here, besides the `ioctl` that starts a watch.
-pub(super) const CALLS: [c_long; 11] = [
+pub(super) const CALLS: [c_long; 13] = [
     libc::SYS_mmap,
     libc::SYS_munmap,
     libc::SYS_madvise,
@@ -32,15 +33,17 @@ pub(super) const CALLS: [c_long; 11] = [
     libc::SYS_pkey_mprotect,
     libc::SYS_process_madvise,
     libc::SYS_remap_file_pages,
+    libc::SYS_io_uring_enter,
+    libc::SYS_io_uring_setup,
 ];
 
-/// A call that libc was about to make.
+/// A call that a hooked site was about to make.
 struct Intercepted<'c>(&'c Call);
 
 /// This copy's link in the chain.
 ///
 /// # Safety
-/// libc was about to make `call`.
+/// A hooked site was about to make `call`.
 pub(super) unsafe extern "C" fn intercept(call: &Call) -> isize {
     // The kernel ignores the upper half.
     let (number, [first, second, third, fourth, fifth, _]) =
@@ -50,7 +53,7 @@ pub(super) unsafe extern "C" fn intercept(call: &Call) -> isize {
     match number {
         libc::SYS_mmap => call.map(first, second, third, fourth),
         libc::SYS_munmap => call.unmap(named),
-        libc::SYS_madvise if drops_pages(third) => call.discard(named),
+        libc::SYS_madvise if drops_pages(third) => advising(third, || call.discard(named)),
         libc::SYS_brk if first != 0 => call.move_break(first),
         libc::SYS_mprotect | libc::SYS_pkey_mprotect => call.protect(named, third),
         libc::SYS_mremap => call.remap(first, second, third, fourth, fifth),
@@ -58,9 +61,11 @@ pub(super) unsafe extern "C" fn intercept(call: &Call) -> isize {
         libc::SYS_shmdt => call.detach(first),
         // Its ranges are in memory that may not be readable.
         libc::SYS_process_madvise if drops_pages(fourth) => {
-            call.suspect(Suspected(Span::ALL), Span::ALL)
+            advising(fourth, || call.suspect(Suspected(Span::ALL), Span::ALL))
         }
         libc::SYS_remap_file_pages => call.discard(named),
+        libc::SYS_io_uring_enter => (verdict::note_ring(), call.make()).1,
+        libc::SYS_io_uring_setup => call.make_ring(second),
         libc::SYS_ioctl => call.start_foreign_watch(third),
         _ => call.make(),
     }
@@ -73,9 +78,16 @@ impl Intercepted<'_> {
     }
 
     fn map(&self, address: usize, len: usize, rights: usize, flags: usize) -> isize {
-        let sort = flags as i32 & (libc::MAP_TYPE | libc::MAP_ANONYMOUS | libc::MAP_HUGETLB);
-        let kind =
-            Kind::of(sort == libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, has(rights, ACCESSIBLE));
+        let is_private = flags as i32 & libc::MAP_TYPE == libc::MAP_PRIVATE;
+        let (is_anonymous, is_accessible) =
+            (has(flags, libc::MAP_ANONYMOUS), has(rights, ACCESSIBLE));
+        let kind = match is_anonymous && !is_private && is_accessible {
+            true => Kind::Shared,
+            false => Kind::of(
+                is_anonymous && is_private && !has(flags, libc::MAP_HUGETLB),
+                is_accessible,
+            ),
+        };
         if kind != Kind::Ordinary {
             loader::note_mapping();
         }
@@ -84,12 +96,17 @@ impl Intercepted<'_> {
         let map = || self.map_over(named.filter(|_| replaces), len, kind);
         let is_touched =
             kind == Kind::Ordinary && has(flags, libc::MAP_POPULATE | libc::MAP_LOCKED);
-        match named.filter(|_| is_touched) {
+        let result = match named.filter(|_| is_touched) {
             Some(span) => {
                 unwatching(span.start().wrapping_sub(1), span, || unwatching(span.end(), span, map))
             }
             None => map(),
+        };
+        if is_private && !is_anonymous && has(rights, libc::PROT_EXEC) {
+            let code = usize::try_from(result).ok().and_then(|address| pages(address, len));
+            code.inspect(|&code| verdict::note_arrival(code, true));
         }
+        result
     }
 
     fn attach(&self, id: usize, address: usize, flags: usize) -> isize {
@@ -103,7 +120,7 @@ impl Intercepted<'_> {
     }
 
     fn map_over(&self, replaced: Option<Span>, len: usize, kind: Kind) -> isize {
-        let tail = replaced.filter(|_| kind == Kind::Other).and_then(huge_tail);
+        let tail = replaced.filter(|_| !is_plain(Some(kind))).and_then(huge_tail);
         let (old, result) = unmapping(replaced, || doubting(tail, || self.make()));
         match usize::try_from(result) {
             Ok(address) => mapped(pages(address, len), Some(kind)),
@@ -124,8 +141,7 @@ impl Intercepted<'_> {
     fn remap(&self, address: usize, len: usize, new_len: usize, flags: usize, to: usize) -> isize {
         let (source, target) = (pages(address, len), pages(to, new_len));
         let target = target.filter(|_| has(flags, libc::MREMAP_FIXED));
-        let origin = source.and_then(|source| Tracker::existing()?.record()?.origin(source));
-        let may_be_huge = origin.is_none_or(|kind| kind == Kind::Other);
+        let may_be_huge = !is_plain(source.and_then(origin));
         let [first, second] =
             [source, target].map(|it| it.filter(|_| may_be_huge).and_then(huge_tail));
         let call = || doubting(first, || doubting(second, || self.make()));
@@ -163,10 +179,8 @@ impl Intercepted<'_> {
     }
 
     fn detach(&self, address: usize) -> isize {
-        let Some((first_page, above)) = pages(address, 1).zip(pages(address, usize::MAX)) else {
-            return self.make();
-        };
-        self.unmap(change(Suspected(above), |record| record.segment_at(first_page)))
+        let segment = |page| change(Suspected(Span::ALL), |record| record.segment_at(page));
+        self.unmap(pages(address, 1).and_then(segment))
     }
 
     fn discard(&self, span: Option<Span>) -> isize {
@@ -207,6 +221,9 @@ impl Intercepted<'_> {
         if result == 0 || !is_accessible {
             change(Suspected(span), |record| record.protected(span, is_accessible));
         }
+        if has(rights, libc::PROT_EXEC) && !is_plain(origin(span)) {
+            verdict::note_arrival(span, false);
+        }
         result
     }
 
@@ -222,26 +239,29 @@ impl Intercepted<'_> {
         result
     }
 
-    /// Handles a watch that someone else starts.
-    ///
-    /// Only one userfaultfd can watch a mapping, and the program's comes first. Another copy of
-    /// pindown gets only what no region needs.
+    /// A ring that the kernel polls takes work with no further call.
+    fn make_ring(&self, parameters: usize) -> isize {
+        let result = self.make();
+        let parameters = ptr::with_exposed_provenance::<io_uring_params>(parameters);
+        // SAFETY: the kernel has just written them.
+        if result >= 0 && unsafe { parameters.read_unaligned() }.flags & IORING_SETUP_SQPOLL != 0 {
+            verdict::note_ring();
+        }
+        result
+    }
+
+    /// Only one userfaultfd can watch a mapping, and the program's comes first.
     fn start_foreign_watch(&self, request: usize) -> isize {
         let result = self.make();
         if result != -libc::EBUSY as isize {
             return result;
         }
         // SAFETY: the kernel has just read those words.
-        let [start, len, _, mark] =
-            unsafe { ptr::with_exposed_provenance::<[u64; 4]>(request).read_unaligned() };
-        let record = Tracker::existing().and_then(Tracker::record);
-        let Some((span, mut record)) = Span::new(start as usize, len as usize).zip(record) else {
-            return result;
-        };
-        if mark != FROM_PINDOWN || !record.system.has_regions(span) {
-            record.give_up(span);
-        }
-        drop(record);
+        let [start, len] =
+            unsafe { ptr::with_exposed_provenance::<[u64; 2]>(request).read_unaligned() };
+        // Neither `malloc` nor a signal handler makes this call, so it can wait for the record.
+        let span = Span::new(start as usize, len as usize);
+        span.zip(Tracker::existing()).map(|(span, tracker)| tracker.record().give_up(span));
         self.make()
     }
 }
@@ -252,9 +272,23 @@ fn change<T>(or_else: Event, change: impl FnOnce(&mut Record) -> T) -> Option<T>
     Tracker::existing()?.space().change(or_else, change)
 }
 
+fn origin(span: Span) -> Option<Kind> {
+    Tracker::existing()?.space().lock()?.origin(span)
+}
+
+/// Whether memory is known to be private and anonymous, in pages of the usual size.
+fn is_plain(origin: Option<Kind>) -> bool {
+    matches!(origin, Some(Kind::Ordinary | Kind::Inaccessible))
+}
+
+/// Runs a call that gives `advice`.
+fn advising(advice: usize, call: impl FnOnce() -> isize) -> isize {
+    if advice as i32 == libc::MADV_REMOVE { Holes::punching(call) } else { call() }
+}
+
 fn report(event: Event) {
     if let Some(tracker) = Tracker::existing() {
-        match tracker.record() {
+        match tracker.space().lock() {
             Some(record) => record.report(event),
             None => tracker.journal().record(event),
         }
@@ -266,9 +300,7 @@ fn report(event: Event) {
 fn unmapping<T>(span: Option<Span>, call: impl FnOnce() -> T) -> (Option<Kind>, T) {
     let Some(span) = span else { return (None, call()) };
     let old = change(Released(span), |record| record.unmapping(span));
-    let result = call();
-    old.map(|_| change(Suspected(span), |record| record.unmapped(span)));
-    (old.flatten(), result)
+    (old.unwrap_or(Some(Kind::Other)), call())
 }
 
 /// Runs a call that maps and touches `new`, with the neighbouring page at `edge` unwatched. Pages
@@ -325,7 +357,7 @@ fn huge_tail(span: Span) -> Option<Span> {
 }
 
 /// Advice that is not known to keep pinned pages in place is taken to drop them.
-fn drops_pages(advice: usize) -> bool {
+pub(super) fn drops_pages(advice: usize) -> bool {
     const MADV_COLLAPSE: i32 = 25;
     !matches!(
         advice as i32,

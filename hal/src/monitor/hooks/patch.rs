@@ -5,96 +5,114 @@ use std::{io, mem, ptr};
 use pindown_core::Span;
 
 use super::arch;
-use super::chain::{Chain, HEADER_BYTES};
+use super::chain::{self, Chain, HEADER_BYTES};
 use super::functions::byte_at;
 use super::intercept::intercept;
-use super::objects::with_loader_locked;
-use super::site::Site;
+use super::site::{Owner, Site};
 use crate::host;
 use crate::system::fork::HeldForks;
-use crate::system::raw::{RawPages, protect};
+use crate::system::loader::with_loader_locked;
+use crate::system::raw::{RawPages, is_readable, protect};
 use crate::system::thread::with_signals_blocked;
 
 const RUNNABLE: i32 = libc::PROT_READ | libc::PROT_EXEC;
 
-/// The sites of one object, and a stub for each.
-struct Patch<'s> {
-    sites: &'s [Site],
-    code: Span,
-    stubs: RawPages,
+/// How an attempt to hook some sites has ended.
+pub(super) enum Outcome {
+    /// They lead to these stubs, which have to stay while that code does.
+    Patched(mem::ManuallyDrop<RawPages>),
+    /// They were all hooked already.
+    Needless,
+    /// Nothing was done, since one is no longer as it was found.
+    Changed,
+    /// Nothing was done, since another library is patching libc.
+    Busy,
 }
 
-/// Joins `chain` and sends each site there. It returns `false`, with nothing done, if a site has
-/// changed since it was found.
+/// Joins `chain` and sends each site there.
 ///
 /// # Safety
-/// The sites come from `arch::entrances`, and those of one list lie in one object's code.
-pub(super) unsafe fn divert(chain: &'static Chain, lists: &[Vec<Site>]) -> io::Result<bool> {
+/// The sites come from `arch::entrances`, and lie in one object's code unless that has been unloaded.
+pub(super) unsafe fn divert(
+    chain: &'static Chain,
+    sites: &[Site],
+    owner: Owner,
+) -> io::Result<Outcome> {
     if !synchronise() {
         return Err(io::Error::from_raw_os_error(libc::ENOSYS));
     }
-    let patches = lists.iter().filter_map(|sites| Patch::prepare(chain, sites).transpose());
-    let mut patches = patches.collect::<io::Result<Vec<_>>>()?;
+    let places = sites.iter().filter_map(|site| Span::new(site.address, site.bytes.len()));
+    let code = places.reduce(Span::hull).and_then(|it| it.to_pages(host::page_size()));
+    let stubs = code.map(|code| write_stubs(chain, sites, owner, code)).transpose()?;
 
     // A child must inherit all of this or none. The forking thread may hold the allocator's lock
     // while it waits, so nothing is allocated or freed until forks go on.
     let apply = || {
-        let _forks = HeldForks::new();
-        let is_unchanged =
-            |site: &Site| (site.address..).zip(&site.bytes).all(|(at, &it)| byte_at(at) == it);
-        if !lists.iter().flatten().all(is_unchanged) {
-            return Ok(false);
+        let Some(_turn) = chain.turn() else { return Ok(Outcome::Busy) };
+        let are_all =
+            |state: &dyn Fn(&Site) -> bool| sites.iter().all(|it| it.is_readable() && state(it));
+        let are_open = are_all(&Site::is_open);
+        if !are_open && !are_all(&|site| site.leads_to(chain)) {
+            return Ok(Outcome::Changed);
         }
         chain.join(intercept);
-        // SAFETY: the caller's promise.
-        patches.drain(..).try_for_each(|patch| unsafe { patch.apply() }).map(|()| true)
+        let Some((code, stubs)) = code.zip(stubs).filter(|_| are_open) else {
+            return Ok(Outcome::Needless);
+        };
+        // SAFETY: the caller's promise, and the loader's lock keeps the code there. It stays readable
+        // and executable, and each stub is within reach.
+        unsafe {
+            protect(code, RUNNABLE | libc::PROT_WRITE)?;
+            let stubs = mem::ManuallyDrop::new(stubs);
+            synchronise();
+            for (index, site) in sites.iter().enumerate() {
+                arch::write_jump(site, stub_in(&stubs, index), synchronise);
+            }
+            protect(code, RUNNABLE).map(|()| Outcome::Patched(stubs))
+        }
     };
-    with_loader_locked(apply).unwrap_or(Err(io::ErrorKind::NotFound.into()))
+    with_loader_locked(|| (HeldForks::new(), with_signals_blocked(apply)).1)
+        .unwrap_or(Err(io::ErrorKind::NotFound.into()))
 }
 
-impl<'s> Patch<'s> {
-    fn prepare(chain: &Chain, sites: &'s [Site]) -> io::Result<Option<Self>> {
-        let places = sites.iter().filter_map(|site| Span::new(site.address, site.bytes.len()));
-        let Some(code) = places.reduce(Span::hull).and_then(|it| it.to_pages(host::page_size()))
-        else {
-            return Ok(None);
-        };
-        let patch = Self { sites, code, stubs: map_near(code, sites.len() * arch::STUB_BYTES)? };
-        for (index, site) in sites.iter().enumerate() {
-            let stub = patch.stub(index);
-            let bytes = chain.header().chain(arch::stub(site, stub)).take(arch::STUB_BYTES);
-            for (address, byte) in (stub - HEADER_BYTES..).zip(bytes) {
-                // SAFETY: the pages are ours, and have room for all the stubs.
-                unsafe { ptr::with_exposed_provenance_mut::<u8>(address).write(byte) };
-            }
+impl Site {
+    fn is_readable(&self) -> bool {
+        [self.address, self.address + self.bytes.len() - 1]
+            .into_iter()
+            .all(|at| is_readable(at & !7))
+    }
+
+    fn is_open(&self) -> bool {
+        (self.address..).zip(&self.bytes).all(|(at, &byte)| byte_at(at) == byte)
+    }
+
+    fn leads_to(&self, chain: &Chain) -> bool {
+        let jump = self.address + self.room;
+        let bytes: [u8; 5] = std::array::from_fn(|index| byte_at(jump + index));
+        arch::jump_target(&bytes, jump).and_then(chain::behind).is_some_and(|it| ptr::eq(it, chain))
+    }
+}
+
+/// A stub for each of `sites`, which lie in `code`.
+fn write_stubs(chain: &Chain, sites: &[Site], owner: Owner, code: Span) -> io::Result<RawPages> {
+    let stubs = map_near(code, sites.len() * arch::STUB_BYTES)?;
+    for (index, site) in sites.iter().enumerate() {
+        let stub = stub_in(&stubs, index);
+        let bytes = chain.header().chain(arch::stub(site, owner, stub)).take(arch::STUB_BYTES);
+        for (address, byte) in (stub - HEADER_BYTES..).zip(bytes) {
+            // SAFETY: the pages are ours, and have room for all the stubs.
+            unsafe { ptr::with_exposed_provenance_mut::<u8>(address).write(byte) };
         }
-        // SAFETY: they are not written again.
-        unsafe { protect(patch.stubs.span(), RUNNABLE)? };
-        arch::flush(patch.stubs.span());
-        Ok(Some(patch))
     }
+    // SAFETY: they are not written again.
+    unsafe { protect(stubs.span(), RUNNABLE)? };
+    arch::flush(stubs.span());
+    Ok(stubs)
+}
 
-    /// Where the code of that stub starts.
-    fn stub(&self, index: usize) -> usize {
-        self.stubs.span().start() + index * arch::STUB_BYTES + HEADER_BYTES
-    }
-
-    /// # Safety
-    /// As for `divert`.
-    unsafe fn apply(self) -> io::Result<()> {
-        // SAFETY: the code stays readable and executable.
-        unsafe { protect(self.code, RUNNABLE | libc::PROT_WRITE)? };
-        let patch = mem::ManuallyDrop::new(self);
-        with_signals_blocked(|| {
-            synchronise();
-            for (index, site) in patch.sites.iter().enumerate() {
-                // SAFETY: the caller's promise; the code is writable, and the stub is within reach.
-                unsafe { arch::write_jump(site, patch.stub(index), synchronise) };
-            }
-        });
-        // SAFETY: as above.
-        unsafe { protect(patch.code, RUNNABLE) }
-    }
+/// Where the code of that stub starts.
+fn stub_in(stubs: &RawPages, index: usize) -> usize {
+    stubs.span().start() + index * arch::STUB_BYTES + HEADER_BYTES
 }
 
 /// Makes every thread drop the instructions that it has fetched.

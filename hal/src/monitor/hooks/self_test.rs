@@ -5,9 +5,6 @@ use std::ptr;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use pindown_core::Span;
-
-use crate::Tracker;
 use crate::system::raw::Call;
 
 /// How often the hooks have seen a test make each system call. Relaxed: the test's own thread will do.
@@ -48,18 +45,4 @@ pub(super) fn run() -> Result<(), &'static str> {
         call();
         if seen() == before { Err(name) } else { Ok(()) }
     })
-}
-
-/// Whether a large block from `malloc` lies in memory that the hooks saw being mapped.
-pub(super) fn sees_malloc(tracker: &Tracker) -> bool {
-    /// More than an allocator keeps in hand. None of it is touched.
-    const LARGE: usize = 65 << 20;
-    // SAFETY: the block is only freed. The black box keeps the compiler from eliding it.
-    unsafe {
-        let block = std::hint::black_box(libc::malloc(LARGE));
-        let last = Span::new(block.addr() + LARGE - 1, 1).filter(|_| !block.is_null());
-        let is_seen = last.and_then(|last| tracker.record()?.origin(last)).is_some();
-        libc::free(block);
-        is_seen
-    }
 }

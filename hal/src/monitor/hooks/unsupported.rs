@@ -1,34 +1,50 @@
-//! What stands for `install` where there can be no hooks.
+//! What stands for `hooks` where there can be none.
+#![allow(missing_docs, reason = "`hooks` has them")]
 
-use std::io;
+use std::io::{self, Read, Seek};
+use std::sync::atomic::AtomicUsize;
 
-use crate::Tracker;
+use crate::{Error, Hazard, Tracker, error};
 
 #[derive(Debug)]
-pub(super) enum Libc {}
+pub enum Hooks {}
 
-impl Libc {
-    pub(super) fn locate() -> Result<Self, String> {
-        Err("they need glibc on x86-64 or aarch64".into())
+impl Hooks {
+    pub fn install() -> Result<&'static Self, Error> {
+        Err(error!(
+            Unavailable,
+            "cannot use libc hooks: they need glibc on x86-64 or aarch64",
+            "use monitor=userfaultfd"
+        ))
     }
 
-    pub(super) fn entries(&self) -> impl Iterator<Item = usize> {
-        std::iter::empty()
-    }
-
-    pub(super) fn hook(&self, _: impl FnOnce()) -> Result<(), String> {
+    pub fn is_settled(&self) -> bool {
         match *self {}
     }
 
-    pub(super) fn sees_malloc(&self, _: &Tracker) -> bool {
+    pub fn settle(&self) -> bool {
         match *self {}
     }
 
-    pub(super) fn await_turn() -> Option<()> {
-        None
+    pub fn hazard(&self) -> (Hazard, &'static str) {
+        match *self {}
     }
-}
 
-pub(super) fn survey(_: &Tracker, _: bool, _: bool) -> io::Result<()> {
-    Ok(())
+    pub fn loss(&self) -> Option<&str> {
+        match *self {}
+    }
+
+    pub fn are_lost() -> bool {
+        false
+    }
+
+    pub fn recover(&self, _: &Tracker) {}
+
+    pub fn canary(&self) -> Option<&'static AtomicUsize> {
+        match *self {}
+    }
+
+    pub fn survey_file(_: impl Read + Seek) -> io::Result<(usize, Hazard)> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }

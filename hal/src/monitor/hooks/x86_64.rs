@@ -2,14 +2,14 @@
 //! the stub runs what lay between the two.
 
 use std::arch::{asm, naked_asm};
-use std::ffi::c_long;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
 use pindown_core::Span;
 
 use super::chain::dispatch;
 use super::intercept::CALLS;
-use super::site::{Entrance, Site};
+use super::site::{Entrance, Owner, Site};
 use crate::monitor::uffd::REGISTER;
 
 pub(super) const REACH: usize = 1 << 31;
@@ -23,8 +23,13 @@ const JUMP_BYTES: usize = 5;
 const SHORT_JUMP: u8 = 0xEB;
 
 impl Site {
+    /// What comes before the `syscall`.
+    fn run(&self) -> &[u8] {
+        if self.room == 0 { &self.bytes[..self.bytes.len() - SYSCALL.len()] } else { &[] }
+    }
+
     fn syscall(&self) -> usize {
-        self.address + self.bytes.len() - SYSCALL.len()
+        self.address + self.run().len()
     }
 
     /// Whether its first two bytes lie in two cache lines, so that they cannot change at once.
@@ -44,25 +49,24 @@ fn decode(code: &[u8], address: usize) -> impl Iterator<Item = Instruction> {
     instructions.take_while(|it| !it.is_invalid() && it.mnemonic() != Mnemonic::Int3)
 }
 
-/// If the function at `address` leaves itself at once, where it goes: 0 if that is not plain.
-pub(super) fn diversion(code: &[u8], address: usize) -> Option<usize> {
-    let mut loaded = 0;
-    for instruction in decode(code, address) {
-        let target = instruction.near_branch_target() as usize;
-        match instruction.flow_control() {
-            FlowControl::Next if instruction.op1_kind() == OpKind::Immediate64 => {
-                loaded = instruction.immediate64() as usize;
-            }
-            FlowControl::Next => {}
-            FlowControl::IndirectBranch => return Some(loaded),
-            // One further in is a hook of ours.
-            FlowControl::UnconditionalBranch if instruction.ip() as usize - address <= 4 => {
-                return (target.wrapping_sub(address) >= code.len()).then_some(target);
-            }
-            _ => break,
+/// Whether the function at `address` leaves itself at once.
+pub(super) fn is_diverted(code: &[u8], address: usize) -> bool {
+    let first_jump = decode(code, address).find(|it| it.flow_control() != FlowControl::Next);
+    first_jump.is_some_and(|jump| match jump.flow_control() {
+        FlowControl::IndirectBranch => true,
+        // One further in is a hook of ours.
+        FlowControl::UnconditionalBranch if jump.ip() as usize - address <= 4 => {
+            (jump.near_branch_target() as usize).wrapping_sub(address) >= code.len()
         }
-    }
-    None
+        _ => false,
+    })
+}
+
+/// Where the first instruction of `code`, which is at `address`, jumps to.
+pub(super) fn jump_target(code: &[u8], address: usize) -> Option<usize> {
+    let (&JUMP, rest) = code.split_first()? else { return None };
+    let distance = i32::from_le_bytes(*rest.first_chunk()?);
+    Some((address + JUMP_BYTES).wrapping_add_signed(distance as isize))
 }
 
 /// Whether the function can be followed as far as the kernel, or a stub.
@@ -104,8 +108,9 @@ pub(super) fn entrances(code: &[u8], address: usize) -> Vec<Entrance> {
         let site = start.map(|start| Site {
             address: address + offset(start),
             bytes: code[offset(start)..offset(index) + SYSCALL.len()].to_vec(),
+            room: 0,
         });
-        Entrance::Open { number: constant_in_eax(&all[first..index]), site }
+        Entrance::Open { at: address + offset(index), site }
     };
     (0..all.len())
         .filter(|&index| all[index].mnemonic() == Mnemonic::Syscall)
@@ -113,24 +118,21 @@ pub(super) fn entrances(code: &[u8], address: usize) -> Vec<Entrance> {
         .collect()
 }
 
-fn register(instruction: &Instruction, operand: u32) -> Register {
-    instruction.op_register(operand).full_register()
+/// A site for the `syscall` at `address`, by a short jump past the `rest` of its function into what `follows`.
+pub(super) fn site_by_padding(address: usize, rest: &[u8], follows: &[u8]) -> Option<Site> {
+    let is_filler = |it: Instruction| matches!(it.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
+    let is_padding = Decoder::new(64, follows, DecoderOptions::NONE).into_iter().all(is_filler);
+    let is_in_reach = rest.len() - SYSCALL.len() <= i8::MAX as usize;
+    let bytes = [rest, follows.get(..JUMP_BYTES)?].concat();
+    (is_padding && is_in_reach && !is_split(address)).then_some(Site {
+        address,
+        bytes,
+        room: rest.len(),
+    })
 }
 
-fn constant_in_eax(run: &[Instruction]) -> Option<c_long> {
-    let mut wanted = Register::RAX;
-    for instruction in run.iter().rev() {
-        if register(instruction, 0) == wanted {
-            match (instruction.mnemonic(), instruction.op1_kind()) {
-                (Mnemonic::Mov, OpKind::Register) => wanted = register(instruction, 1),
-                (Mnemonic::Mov, _) => {
-                    return instruction.try_immediate(1).ok().map(|it| it as c_long);
-                }
-                _ => break,
-            }
-        }
-    }
-    None
+fn register(instruction: &Instruction, operand: u32) -> Register {
+    instruction.op_register(operand).full_register()
 }
 
 /// Whether `run` starts by loading a constant, and does no harm if it runs again and again with a
@@ -155,16 +157,18 @@ fn can_repeat(run: &[Instruction]) -> bool {
 /// The code of the stub that starts at `address`. It gives `entry` a `syscall` instruction in rcx,
 /// which like r11 that instruction would destroy anyway.
 ///
-/// That is libc's own if it is left whole, so that a thread which sleeps there can be unwound.
-pub(super) fn stub(site: &Site, address: usize) -> Vec<u8> {
+/// That is the site's own if it is left whole, so that a thread which sleeps there can be unwound.
+pub(super) fn stub(site: &Site, owner: Owner, address: usize) -> Vec<u8> {
     const LOADS_BYTES: usize = 23;
-    let run = &site.bytes[..site.bytes.len() - SYSCALL.len()];
+    HAS_XSAVE.store(is_x86_feature_detected!("xsave"), Relaxed);
+    let entry = if owner == Owner::Libc { entry } else { careful_entry };
+    let run = site.run();
     let own = address + run.len() + LOADS_BYTES;
     let back = site.syscall().wrapping_sub(own + JUMP_BYTES) as u32;
     let parts: [&[u8]; 9] = [
         run,
         &[0x48, 0xB9], // mov rcx
-        &(if site.is_split() { own } else { site.syscall() }).to_le_bytes(),
+        &(if site.is_split() || site.room != 0 { own } else { site.syscall() }).to_le_bytes(),
         &[0x49, 0xBB], // mov r11
         &(entry as *const () as usize).to_le_bytes(),
         &[0x41, 0xFF, 0xE3], // jmp r11
@@ -196,8 +200,12 @@ pub(super) unsafe fn write_jump(site: &Site, stub: usize, synchronise: fn() -> b
         }
         synchronise();
     };
-    let [a, b, c, d] = (stub.wrapping_sub(site.address + JUMP_BYTES) as u32).to_le_bytes();
-    if site.is_split() {
+    let jump = site.address + site.room;
+    let [a, b, c, d] = (stub.wrapping_sub(jump + JUMP_BYTES) as u32).to_le_bytes();
+    if site.room != 0 {
+        (jump..).zip([JUMP, a, b, c, d]).for_each(|(address, byte)| store(address, &[byte]));
+        store(site.address, &[SHORT_JUMP, (site.room - SYSCALL.len()) as u8]);
+    } else if site.is_split() {
         store(site.syscall(), &[SHORT_JUMP, site.bytes.len().wrapping_neg() as u8]);
         store(site.address + 1, &[a, b]);
         store(site.address + 3, &[c, d]);
@@ -213,21 +221,44 @@ pub(super) unsafe fn write_jump(site: &Site, stub: usize, synchronise: fn() -> b
 /// The instruction cache follows stores by itself.
 pub(super) fn flush(_: Span) {}
 
-/// Goes to the `syscall` at rcx, or for a memory call stands in for it. It keeps the red zone and
-/// every register but rax, rcx and r11.
+/// For `careful_entry`. Relaxed: patching makes every thread pass a fence.
+static HAS_XSAVE: AtomicBool = AtomicBool::new(false);
+
+/// Assembly that goes to the label 3 for a call that the hooks take, and otherwise does `$leave`.
+macro_rules! entry_code {
+    ($enter:literal, $leave:literal, $($line:literal,)* ; $($operands:tt)*) => {
+        naked_asm!(
+            "endbr64",
+            $enter,
+            ".irp number, {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8}, {9}, {10}, {11}, {12}",
+            "cmp eax, \\number",
+            "je 3f",
+            ".endr",
+            "cmp eax, {ioctl}",
+            "jne 2f",
+            "cmp esi, {register}",
+            "je 3f",
+            "2:",
+            $leave,
+            "notrack jmp rcx",
+            $($line,)*
+            const CALLS[0], const CALLS[1], const CALLS[2], const CALLS[3], const CALLS[4],
+            const CALLS[5], const CALLS[6], const CALLS[7], const CALLS[8], const CALLS[9],
+            const CALLS[10], const CALLS[11], const CALLS[12],
+            ioctl = const libc::SYS_ioctl,
+            register = const REGISTER as i32,
+            $($operands)*
+        )
+    };
+}
+
+/// Goes to the `syscall` at rcx, or for a memory call stands in for it. It keeps the red zone, and
+/// every general and SSE register but rax, rcx and r11.
 #[unsafe(naked)]
 unsafe extern "C" fn entry() {
-    naked_asm!(
-        "endbr64",
-        ".irp number, {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8}, {9}, {10}",
-        "cmp eax, \\number",
-        "je 3f",
-        ".endr",
-        "cmp eax, {ioctl}",
-        "jne 2f",
-        "cmp esi, {register}",
-        "je 3f",
-        "2: notrack jmp rcx",
+    entry_code!(
+        "",
+        "",
         "3: lea rsp, [rsp - 128]",
         // The last seven are a `Call`.
         ".irp register, rcx, rbp, r9, r8, r10, rdx, rsi, rdi, rax",
@@ -251,11 +282,44 @@ unsafe extern "C" fn entry() {
         "lea rsp, [rsp + 128]",
         "add rcx, 2",
         "notrack jmp rcx",
-        const CALLS[0], const CALLS[1], const CALLS[2], const CALLS[3], const CALLS[4], const CALLS[5],
-        const CALLS[6], const CALLS[7], const CALLS[8], const CALLS[9], const CALLS[10],
-        ioctl = const libc::SYS_ioctl,
-        register = const REGISTER as i32,
+        ;
         dispatch = sym dispatch,
+    )
+}
+
+/// Does `entry`, and like the kernel also keeps the flags and the AVX and AVX-512 registers.
+#[unsafe(naked)]
+unsafe extern "C" fn careful_entry() {
+    entry_code!(
+        "lea rsp, [rsp - 128]; pushfq",
+        "popfq; lea rsp, [rsp + 128]",
+        ".macro pindown_vectors action",
+        "cmp byte ptr [rip + {has_xsave}], 0",
+        "je 9f",
+        "mov r11, rax; mov rcx, rdx; mov eax, 0xE4; xor edx, edx",
+        "\\action [rsp]",
+        "mov rax, r11; mov rdx, rcx",
+        "9:",
+        ".endm",
+        "3: cld; push rcx; push rbp; mov rbp, rsp",
+        // The area for those registers. Its header has to start as zeros.
+        "sub rsp, 2688; and rsp, -64",
+        ".irp n, 0, 1, 2, 3, 4, 5, 6, 7",
+        "mov qword ptr [rsp + 512 + 8 * \\n], 0",
+        ".endr",
+        "pindown_vectors xsave64",
+        "lea rcx, [rip + 4f]",
+        "jmp {entry}",
+        // `entry` comes back two bytes further.
+        "4: ud2",
+        "pindown_vectors xrstor64",
+        ".purgem pindown_vectors",
+        "mov rsp, rbp; pop rbp; pop rcx; add rcx, 2",
+        "popfq; lea rsp, [rsp + 128]",
+        "notrack jmp rcx",
+        ;
+        has_xsave = sym HAS_XSAVE,
+        entry = sym entry,
     )
 }
 
@@ -271,13 +335,11 @@ mod tests {
 
     const ADDRESS: usize = 0x1000;
 
-    /// The call's number and the site's offset, for a function with one entrance.
-    fn only_site(code: &[u8], address: usize) -> (Option<c_long>, Option<usize>) {
+    /// The site's offset, for a function with one entrance.
+    fn only_site(code: &[u8], address: usize) -> Option<usize> {
         match &entrances(code, address)[..] {
-            [Entrance::Open { number, site }] => {
-                (*number, site.as_ref().map(|it| it.address - address))
-            }
-            _ => (None, Some(usize::MAX)),
+            [Entrance::Open { site, .. }] => site.as_ref().map(|it| it.address - address),
+            _ => Some(usize::MAX),
         }
     }
 
@@ -285,22 +347,16 @@ mod tests {
     fn the_site_is_the_nearest_long_instruction_that_every_path_takes() {
         let site = |code: &[u8]| only_site(code, ADDRESS);
         // mov ecx, 12; mov rsi, rdi; mov eax, ecx; syscall
-        assert_eq!(
-            site(&[0xB9, 12, 0, 0, 0, 0x48, 0x89, 0xFE, 0x89, 0xC8, 0x0F, 0x05]),
-            (Some(12), Some(0))
-        );
+        assert_eq!(site(&[0xB9, 12, 0, 0, 0, 0x48, 0x89, 0xFE, 0x89, 0xC8, 0x0F, 0x05]), Some(0));
         // mov eax, 0x50F; syscall, whose constant looks like another
-        assert_eq!(site(&[0xB8, 0x0F, 0x05, 0, 0, 0x0F, 0x05]), (Some(0x50F), Some(0)));
+        assert_eq!(site(&[0xB8, 0x0F, 0x05, 0, 0, 0x0F, 0x05]), Some(0));
         // jz to the syscall; mov eax, 9; syscall
-        assert_eq!(site(&[0x74, 5, 0xB8, 9, 0, 0, 0, 0x0F, 0x05]), (Some(9), None));
+        assert_eq!(site(&[0x74, 5, 0xB8, 9, 0, 0, 0, 0x0F, 0x05]), None);
         // mov eax, 9; lea rdi, [rip]; syscall
-        assert_eq!(
-            site(&[0xB8, 9, 0, 0, 0, 0x48, 0x8D, 0x3D, 0, 0, 0, 0, 0x0F, 0x05]),
-            (Some(9), None)
-        );
+        assert_eq!(site(&[0xB8, 9, 0, 0, 0, 0x48, 0x8D, 0x3D, 0, 0, 0, 0, 0x0F, 0x05]), None);
         // mov eax, 9; add edi, eax; syscall, which must not be repeated
         let counts = [0xB8, 9, 0, 0, 0, 0x01, 0xC7, 0x0F, 0x05];
-        assert_eq!([site(&counts).1, only_site(&counts, ADDRESS + 63).1], [Some(0), None]);
+        assert_eq!([site(&counts), only_site(&counts, ADDRESS + 63)], [Some(0), None]);
     }
 
     #[test]
@@ -308,10 +364,10 @@ mod tests {
         let far = |register: [u8; 2], jump: &[u8]| {
             [&register, &0x1234_usize.to_le_bytes()[..], jump].concat()
         };
-        assert_eq!(diversion(&[JUMP, 0xFB, 0, 0, 0, 0x0F, 0x05], ADDRESS), Some(ADDRESS + 0x100));
-        assert_eq!(diversion(&far([0x48, 0xB8], &[0xFF, 0xE0]), ADDRESS), Some(0x1234));
-        assert_eq!(diversion(&far([0x49, 0xBB], &[0x41, 0xFF, 0xE3]), ADDRESS), Some(0x1234));
-        assert_eq!(diversion(&[0xB8, 11, 0, 0, 0, 0x0F, 0x05, 0xC3], ADDRESS), None);
+        assert!(is_diverted(&[JUMP, 0xFB, 0, 0, 0, 0x0F, 0x05], ADDRESS));
+        assert!(is_diverted(&far([0x48, 0xB8], &[0xFF, 0xE0]), ADDRESS));
+        assert!(is_diverted(&far([0x49, 0xBB], &[0x41, 0xFF, 0xE3]), ADDRESS));
+        assert!(!is_diverted(&[0xB8, 11, 0, 0, 0, 0x0F, 0x05, 0xC3], ADDRESS));
     }
 
     #[test]
@@ -339,19 +395,21 @@ mod tests {
             std::thread::sleep(std::time::Duration::from_millis(5));
             true
         }
-        for offset in [0, 59, 62, 63] {
+        for offset in [0, 59, 62, 63, 100] {
             let pages = RawPages::map(0, 4096).unwrap();
             let [address, stub_address] = [offset, 1024].map(|it| pages.span().start() + it);
-            let Some(Entrance::Open { site: Some(site), .. }) = entrances(&CODE, address).pop()
-            else {
-                unreachable!("it has a site at {offset}")
+            let site = match entrances(&CODE, address).pop() {
+                _ if offset == 100 => site_by_padding(address + 9, &CODE[9..], &[0xCC; 5]).unwrap(),
+                Some(Entrance::Open { site: Some(site), .. }) => site,
+                _ => unreachable!("it has a site at {offset}"),
             };
             FUNCTION.store(address, SeqCst);
             // SAFETY: the pages are ours, and outlive the threads that run them.
             unsafe {
                 protect(pages.span(), libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC)
                     .unwrap();
-                for (at, code) in [(address, &CODE[..]), (stub_address, &stub(&site, stub_address))]
+                for (at, code) in
+                    [(address, &CODE[..]), (stub_address, &stub(&site, Owner::Other, stub_address))]
                 {
                     std::ptr::copy(code.as_ptr(), at as *mut u8, code.len());
                 }
@@ -359,7 +417,7 @@ mod tests {
             }
             let callers = std::mem::take(&mut *CALLERS.lock().unwrap());
             let results: Vec<_> = callers.into_iter().map(|it| it.join().unwrap()).collect();
-            assert_eq!(results, [std::process::id(); 4]);
+            assert!(results.len() >= 4 && results.iter().all(|&it| it == std::process::id()));
         }
     }
 }

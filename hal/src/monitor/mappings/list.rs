@@ -51,6 +51,7 @@ fn parse(line: &[u8]) -> Option<(Mapping, &[u8])> {
         shift: offset?.wrapping_sub(span.start() as u64),
         is_shared: !rights.ends_with('p'),
         is_writable: rights.contains('w'),
+        is_executable: rights.contains('x'),
     };
     let is_private = !view.is_shared && ((view.device, inode) == (0, 0) || name == HUGE_ANONYMOUS);
     let (is_accessible, file) = (!rights.starts_with("---"), (!is_private).then_some(view));

@@ -52,6 +52,8 @@ pub struct FileView {
     pub is_shared: bool,
     /// Whether the process may write to it.
     pub is_writable: bool,
+    /// Whether the process may run it.
+    pub is_executable: bool,
 }
 
 /// The link in `/proc` to the file of the mapping `span`.

@@ -57,6 +57,7 @@ pub(super) fn query(file: &File, address: usize) -> io::Result<Option<Mapping>> 
         shift: found.vma_offset.wrapping_sub(found.vma_start),
         is_shared,
         is_writable: has(Flags::PROCMAP_QUERY_VMA_WRITABLE),
+        is_executable: has(Flags::PROCMAP_QUERY_VMA_EXECUTABLE),
     });
     let (span, is_accessible) = (
         Span::between(found.vma_start as usize, found.vma_end as usize),

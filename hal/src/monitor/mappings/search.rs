@@ -11,7 +11,7 @@ use pindown_core::Span;
 
 use super::{Mapping, link_of};
 use crate::host;
-use crate::system::raw::{RawPages, protect, raw};
+use crate::system::raw::{RawPages, is_readable, protect, raw};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Search {
@@ -115,11 +115,4 @@ fn is_resident(page: usize) -> bool {
     let outcome =
         unsafe { raw(libc::SYS_mincore, [page, 1, (&raw mut state).expose_provenance()]) };
     outcome.is_ok() && state & 1 == 1
-}
-
-fn is_readable(page: usize) -> bool {
-    const NO_SUCH_ACTION: usize = 99;
-    // SAFETY: the kernel reads a set of signals there, and then rejects the action.
-    let outcome = unsafe { raw(libc::SYS_rt_sigprocmask, [NO_SUCH_ACTION, page, 0, 8]) };
-    outcome.is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
 }

@@ -7,8 +7,6 @@ mod self_test;
 use std::io;
 use std::sync::{Arc, Mutex};
 
-use pindown_core::Span;
-
 use super::uffd::Descriptor;
 use crate::system::lock::locked;
 use crate::system::process::PerProcess;
@@ -52,8 +50,7 @@ impl Userfaultfd {
         }
         let reader = guard.reader.take().map_or_else(|| Reader::start(tracker), Ok);
         let reader = reader.map_err(|cause| {
-            let remedy =
-                "it needs Linux 5.11 (6.10 on Arm) and a container profile that allows it, so otherwise set monitor=fastest";
+            let remedy = "it needs Linux 5.11 (6.10 on Arm) and a container profile that allows it";
             Error::system("use userfaultfd", cause, remedy)
         })?;
         let (descriptor, shared) = (reader.shared.descriptor, Arc::clone(&reader.shared));
@@ -61,12 +58,6 @@ impl Userfaultfd {
         guard.reader = Some(reader);
         guard.count += 1;
         Ok(Self { descriptor, is_probe_sound, shared, users, process })
-    }
-
-    /// Has another copy of pindown give up its watch on `pages`, if none of its regions needs it.
-    /// Returns whether they are ours now, which the [`Tracker`] has yet to learn.
-    pub fn claim(&self, pages: Span) -> bool {
-        !self.has_failed() && self.descriptor.claim(pages).is_ok()
     }
 
     /// Whether [`is_quiet`](Self::is_quiet) is right while several releases are pending. Before

@@ -1,8 +1,8 @@
 //! The thread that reads the kernel's reports.
 //!
 //! A thread that releases watched memory sleeps until its report is read, perhaps with the
-//! allocator's lock held. So while anything is watched, the reader frees nothing, and takes no lock
-//! but the tracker's, whose holders release no memory.
+//! allocator's lock held. So while anything is watched, the reader frees nothing, and waits for no
+//! lock.
 //!
 //! It has a table of descriptors to itself. So if the program closes the userfaultfd, the watches
 //! last until every region has been invalidated, and no report goes unread. A second thread, the
@@ -27,7 +27,7 @@ use crate::system::last_thread::exit_if_alone;
 use crate::system::lock::{sleep, wake_one};
 use crate::system::raw::raw;
 use crate::system::thread::Thread;
-use crate::{Hooks, Mappings, Tracker, host};
+use crate::{Mappings, Tracker, host};
 
 /// How long the reader sleeps before it looks at the process.
 const ROUND_MILLISECONDS: i32 = 500;
@@ -96,6 +96,8 @@ impl Reader {
             Uninherited::new(uffd::open()?, &forks)
         };
         let descriptor = Descriptor(_file.identity);
+        // Once a process has a second thread, registering for this takes the kernel milliseconds.
+        host::barrier();
         let is_probe_sound = self_test::run(descriptor)?;
         let shared = Arc::new(Shared {
             descriptor,
@@ -197,10 +199,7 @@ fn read(shared: &Shared) {
         // `poll` fails if the limit on descriptors is 0, and then the probe has to do.
         if waited.unwrap_or_else(|_| (host::nap(u32::MAX), !descriptor.is_quiet()).1) {
             // Locked first, so that pins do not wait while the reader does.
-            let mut record = tracker.record();
-            // While the reader is being stopped, the hooks no longer end watches.
-            let hooks_work =
-                Hooks::are_working() && record.as_ref().is_some_and(|it| it.system.is_watching());
+            let mut record = tracker.space().lock();
             tracker.journal().record_with(|| {
                 match (descriptor.read()?, &mut record) {
                     (Report::Unmapped(span), _) if shared.is_last_page(span) => {
@@ -210,10 +209,10 @@ fn read(shared: &Shared) {
                         record.report(Event::Released(span))
                     }
                     (Report::Unmapped(span), Some(record)) => {
-                        record.unmap_reported(span, hooks_work);
+                        record.unmap_reported(span);
                     }
                     (Report::Moved { from, to }, Some(record)) => {
-                        record.unmap_reported(from, hooks_work);
+                        record.unmap_reported(from);
                         record.move_reported(to);
                     }
                     (
@@ -230,7 +229,7 @@ fn read(shared: &Shared) {
         } else if is_stopping {
             if shared.is_lost() {
                 // A copy of the descriptor may live on in a child that ran no fork handler.
-                tracker.await_record().give_up(Span::ALL);
+                tracker.record().give_up(Span::ALL);
                 tracker.watch_with(None);
             }
             if descriptor.is_quiet() {

@@ -3,10 +3,12 @@
 mod limits;
 mod monitors;
 mod on_demand;
+mod program;
 mod trials;
 
 use std::fmt::Display;
 use std::io::Write;
+use std::path::PathBuf;
 
 use anstyle::AnsiColor;
 use pindown::Settings;
@@ -14,6 +16,8 @@ use serde::Serialize;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
+    /// Instead of this host, examine a program or a library: which monitor its code allows.
+    program: Option<PathBuf>,
     /// Print one JSON object instead of the table.
     #[arg(long)]
     json: bool,
@@ -54,7 +58,10 @@ impl Finding {
 }
 
 pub(crate) fn run(options: &Options, settings: &Settings) -> anyhow::Result<()> {
-    let findings: Vec<_> = trials::all(settings).into_iter().chain(limits::all(settings)).collect();
+    let findings = match &options.program {
+        Some(program) => program::all(program, monitors::has_userfaultfd())?,
+        None => trials::all(settings).into_iter().chain(limits::all(settings)).collect(),
+    };
     let host = pindown_hal::host::name();
     // It drops the colours on a pipe, and under NO_COLOR.
     let out = &mut anstream::stdout().lock();

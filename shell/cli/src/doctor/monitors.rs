@@ -10,9 +10,9 @@ pub(super) fn all(settings: &Settings) -> Vec<Finding> {
     let at_work = open(settings.clone());
     let selected = at_work.as_ref().map_or(settings.monitor, |statistics| statistics.monitor);
     let mut monitors = vec![
-        (Monitor::Layered, "a hit on memory that libc mapped makes no system call"),
+        (Monitor::Hooks, "a hit makes no system call"),
+        (Monitor::Layered, "a hit makes no system call, also in a program that uses io_uring"),
         (Monitor::Userfaultfd, "a hit costs a system call"),
-        (Monitor::Hooks, "a hit makes no system call, and calls that go round libc are missed"),
     ];
     monitors.extend((selected == Monitor::Both).then_some((selected, "a hit costs a system call")));
     let mut findings = vec![selection(settings, at_work)];
@@ -42,7 +42,11 @@ fn under(monitor: Monitor) -> Result<Statistics, Error> {
     open(settings)
 }
 
-/// What the settings get, and whether something faster can be had.
+pub(super) fn has_userfaultfd() -> bool {
+    under(Monitor::Userfaultfd).is_ok_and(|it| it.monitor == Monitor::Userfaultfd)
+}
+
+/// What the settings get.
 fn selection(settings: &Settings, at_work: Result<Statistics, Error>) -> Finding {
     let monitor = match at_work {
         Ok(statistics) => statistics.monitor,
@@ -52,15 +56,7 @@ fn selection(settings: &Settings, at_work: Result<Statistics, Error>) -> Finding
     if monitor != Monitor::None || settings.monitor == Monitor::None {
         return finding;
     }
-    let fix = match under(Monitor::Fastest).map(|statistics| statistics.monitor) {
-        Ok(Monitor::None) | Err(_) => {
-            "see the monitors below, or use pools or monitor=manual".into()
-        }
-        Ok(other) => {
-            format!("nothing is cached, as in most containers: set monitor=fastest to get {other}")
-        }
-    };
-    finding.unless(false, Status::Problem, fix)
+    finding.unless(false, Status::Problem, "see the monitors below, or use pools or monitor=manual")
 }
 
 /// The back end that the settings get, whether or not their monitor works.

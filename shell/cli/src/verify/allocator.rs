@@ -36,7 +36,7 @@ unsafe fn large_block(
         probe.before(address)?;
         let rest = release(block);
         let result =
-            Scratch::refill(Way::Raw, address, PAGES).and_then(|_scratch| probe.after(address));
+            Scratch::refill(Way::Syscall, address, PAGES).and_then(|_scratch| probe.after(address));
         libc::free(rest);
         result
     }

@@ -7,6 +7,7 @@ use std::os::fd::FromRawFd;
 use std::{fmt, io};
 
 use anyhow::{Result, ensure};
+use pindown_hal::RawCode;
 
 use super::probe::bytes;
 
@@ -48,7 +49,11 @@ pub(super) enum Way {
     Libc,
     /// libc's `syscall`.
     Syscall,
-    /// An inline instruction.
+    /// An instruction in compiled code, which the survey hooks.
+    Inline,
+    /// A way that the process does not have until the pages are cached: an io_uring, or new code.
+    Late,
+    /// An instruction that cannot be hooked.
     Raw,
 }
 
@@ -64,16 +69,21 @@ pub(super) unsafe fn by_number<const N: usize>(
     let all: [usize; 6] = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
     // SAFETY: the caller's promise, and `errno` is this thread's.
     unsafe {
-        if way != Way::Raw {
-            return libc::syscall(number, all[0], all[1], all[2], all[3], all[4], all[5]) as isize;
+        let result = match way {
+            Way::Inline => pindown_hal::inline_call(number, all),
+            Way::Raw => {
+                RawCode::load().map_or(-libc::ENOEXEC as isize, |code| code.call(number, all))
+            }
+            _ => {
+                return libc::syscall(number, all[0], all[1], all[2], all[3], all[4], all[5])
+                    as isize;
+            }
+        };
+        if (-4095..0).contains(&result) {
+            *libc::__errno_location() = -result as i32;
+            return -1;
         }
-        pindown_hal::raw(number, all).map_or_else(
-            |error| {
-                *libc::__errno_location() = error.raw_os_error().unwrap_or(libc::EIO);
-                -1
-            },
-            |value| value as isize,
-        )
+        result
     }
 }
 

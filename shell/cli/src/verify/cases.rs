@@ -4,6 +4,8 @@ use pindown::{
     Access, BlindSpot, Context, Device, ErrorKind, Monitor, Registrar, Settings, Switch,
 };
 
+use pindown_hal::RawCode;
+
 use super::calls::{Unsupported, Way};
 use super::probe::{Finding, PAGES, Probe, bytes};
 use super::report::{Column, Outcome};
@@ -12,8 +14,9 @@ use super::{allocator, files, mapping, plugin, races, sharing};
 type Run = fn(&mut Probe<'_>) -> anyhow::Result<()>;
 
 const LIBC: &[Way] = &[Way::Libc];
-const RAW: &[Way] = &[Way::Raw];
-const ANY: &[Way] = &[Way::Libc, Way::Syscall, Way::Raw];
+const ANY: &[Way] = &[Way::Libc, Way::Syscall, Way::Inline, Way::Raw];
+/// The order in which they run. Each of the last two changes the process for good.
+const WAYS: [Way; 5] = [Way::Libc, Way::Syscall, Way::Inline, Way::Late, Way::Raw];
 
 /// What a case does to the pinned pages.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,10 +58,12 @@ const CASES: &[(&str, &[Way], Effect, Run)] = &[
     ("MADV_GUARD_INSTALL", ANY, ReplacesSilently, |probe| mapping::advise(probe, &mapping::GUARD)),
     ("posix_madvise", LIBC, Replaces, mapping::advise_through_posix),
     ("process_madvise", ANY, Replaces, mapping::advise_own_process),
-    ("madvise by io_uring", RAW, Replaces, mapping::advise_through_ring),
+    ("madvise by io_uring", &[Way::Late], Replaces, mapping::advise_through_ring),
     ("shmat with SHM_REMAP", ANY, ReplacesSilently, sharing::attach_over),
     ("shmdt", ANY, ReplacesSilently, sharing::detach),
     ("MADV_REMOVE", ANY, Replaces, sharing::remove),
+    ("a child's hole in anonymous shared memory", LIBC, ChangesFile, sharing::remove_in_child),
+    ("a hole in an alias of anonymous shared memory", LIBC, ChangesFile, sharing::remove_in_alias),
     ("punching a hole in the file", LIBC, ChangesFile, sharing::punch_hole),
     ("truncating a shared file", LIBC, ChangesFile, |probe| {
         sharing::truncate(probe, libc::MAP_SHARED)
@@ -93,6 +98,7 @@ const CASES: &[(&str, &[Way], Effect, Run)] = &[
     ("malloc_trim", LIBC, ReplacesUnlessLocked, allocator::trim),
     ("a thread's stack being reused", LIBC, ReplacesUnlessLocked, allocator::reuse_stack),
     ("dlclose", LIBC, Replaces, plugin::reload),
+    ("madvise by code that was loaded since", &[Way::Late], Replaces, plugin::discard_in_new_code),
     ("mprotect and back", ANY, MayMoveSilently, |probe| mapping::protect(probe, libc::PROT_READ)),
     ("PROT_NONE and back", LIBC, MayMoveSilently, |probe| mapping::protect(probe, libc::PROT_NONE)),
     ("MADV_PAGEOUT", LIBC, MayKeep, |probe| mapping::advise(probe, &[libc::MADV_PAGEOUT])),
@@ -117,7 +123,7 @@ pub(super) struct Case {
 }
 
 pub(super) fn all() -> impl Iterator<Item = Case> {
-    ANY.iter().flat_map(|&way| {
+    WAYS.into_iter().flat_map(|way| {
         let cases = CASES.iter().filter(move |case| case.1.contains(&way));
         cases.map(move |&(title, _, effect, run)| Case { title, way, effect, run })
     })
@@ -128,16 +134,20 @@ impl Case {
         match self.way {
             Way::Libc => self.title.into(),
             Way::Syscall => format!("{} through syscall()", self.title),
-            Way::Raw => format!("raw {}", self.title),
+            Way::Inline => format!("inline {}", self.title),
+            Way::Late | Way::Raw => format!("raw {}", self.title),
         }
     }
 
-    fn is_blind_spot_of(&self, monitor: Monitor) -> bool {
+    /// `wanted` is the monitor that was asked for, and `at_work` the one that it has become.
+    fn is_blind_spot_of(&self, wanted: Monitor, at_work: Monitor) -> bool {
         let is_silent = matches!(self.effect, ReplacesSilently | MayMoveSilently);
-        monitor.blind_spots().iter().any(|spot| match (spot, self.way == Way::Raw) {
-            (BlindSpot::SilentCall, false) | (BlindSpot::RawSilentCall, true) => is_silent,
-            (BlindSpot::RawCall, true) => !is_silent,
-            (BlindSpot::RawRace, true) => self.effect == Races,
+        let has_hooks = at_work != Monitor::Userfaultfd;
+        let is_hooked = has_hooks && !matches!(self.way, Way::Late | Way::Raw);
+        wanted.blind_spots().iter().any(|spot| match spot {
+            BlindSpot::SilentCall => is_silent && !has_hooks,
+            BlindSpot::RawSilentCall => is_silent && !is_hooked,
+            BlindSpot::RawCall => !is_silent && !is_hooked,
             _ => false,
         })
     }
@@ -154,6 +164,7 @@ impl Case {
         let Finding { was_cached, has_hit_again, has_lost_data } = probe.finding;
         drop(probe);
         context.flush()?;
+        let at_work = context.statistics()?.monitor;
         let must_miss = match self.effect {
             _ if context.device().is_on_demand(Access::REMOTE_WRITE) => false,
             _ if settings.disable_sbrk != Switch::Off && BY_MALLOC.contains(&self.title) => false,
@@ -163,7 +174,7 @@ impl Case {
         };
         let is_stale = has_lost_data || has_hit_again && must_miss;
         Ok(match result {
-            _ if is_stale && self.is_blind_spot_of(monitor) => (Outcome::Blind, None),
+            _ if is_stale && self.is_blind_spot_of(monitor, at_work) => (Outcome::Blind, None),
             _ if is_stale && self.effect == ChangesFile && settings.cache_shared_mappings => (
                 Outcome::Blind,
                 Some("cache_shared_mappings=on promises that nobody does that".into()),
@@ -184,21 +195,28 @@ fn is_over_limit(error: &anyhow::Error) -> bool {
     error.downcast_ref::<pindown::Error>().is_some_and(|it| it.kind() == ErrorKind::OutOfMemory)
 }
 
-/// Runs the cases from number `first` on, until one makes the monitor fall back for good.
+/// Runs the cases from number `first` on, until one would change the process for good, or has.
 ///
 /// Under the manual monitor, each release is reported only if `reports`.
 pub(super) fn run_from(first: usize, settings: &Settings, reports: bool) -> Column {
+    let mut cases = all().skip(first).peekable();
+    let is_raw = cases.peek().is_some_and(|case| case.way == Way::Raw);
+    // Beforehand, so that the cases meet a monitor that knows of it.
+    let _ = is_raw.then(RawCode::load);
     let context = match open(settings) {
         Ok(context) => context,
         Err(error) => return Column::Unavailable(crate::describe(&error)),
     };
-    let at_work = || context.statistics().ok().map(|statistics| statistics.monitor);
-    let at_first = at_work();
-    let outcome = |case: Case| {
-        case.outcome(&context, settings, reports)
-            .unwrap_or_else(|error| (Outcome::Error, Some(crate::describe(&error))))
-    };
-    Column::Done(all().skip(first).take_while(|_| at_work() == at_first).map(outcome).collect())
+    let mut outcomes = Vec::new();
+    while let Some(case) = cases.next_if(|case| (case.way == Way::Raw) == is_raw) {
+        let outcome = case.outcome(&context, settings, reports);
+        outcomes
+            .push(outcome.unwrap_or_else(|error| (Outcome::Error, Some(crate::describe(&error)))));
+        if case.way == Way::Late {
+            break;
+        }
+    }
+    Column::Done(outcomes)
 }
 
 /// A context that has room for a case.

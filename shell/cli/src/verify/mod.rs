@@ -82,9 +82,10 @@ pub(crate) fn work(options: &Options) -> anyhow::Result<()> {
 pub(crate) fn run(options: &Options, mut settings: Settings) -> anyhow::Result<()> {
     options.apply(&mut settings);
     let (context, note) = device::open(&mut settings)?;
-    let (selected, backend) = (context.statistics()?.monitor, context.device().backend());
-    let mut monitors =
-        vec![Monitor::Layered, Monitor::Userfaultfd, Monitor::Hooks, Monitor::Both, Monitor::None];
+    let (selected, backend) =
+        (selected(&settings, context.statistics()?.monitor), context.device().backend());
+    use Monitor::{Auto, Both, Hooks, Layered, Userfaultfd};
+    let mut monitors = vec![Auto, Layered, Userfaultfd, Hooks, Both, Monitor::None];
     monitors.extend((selected == Monitor::Manual).then_some(selected));
     let style = ProgressStyle::with_template("{bar:40} {pos}/{len} {msg}")?;
     let progress = ProgressBar::new(monitors.len() as u64)
@@ -108,6 +109,12 @@ pub(crate) fn run(options: &Options, mut settings: Settings) -> anyhow::Result<(
     ensure!(report.has_run(), "the check of {selected} could not run; see the notes");
     ensure!(report.passed, "the check of {selected} did not finish; see the notes");
     Ok(printed?)
+}
+
+/// The column that stands for `settings`, which have given this process the monitor `at_work`.
+fn selected(settings: &Settings, at_work: Monitor) -> Monitor {
+    let follows_the_code = matches!(settings.monitor, Monitor::Auto | Monitor::Fastest);
+    if follows_the_code && at_work == Monitor::Hooks { Monitor::Auto } else { at_work }
 }
 
 /// The cases that leave a stale key outside the blind spots of `monitor`, or why they did not run.

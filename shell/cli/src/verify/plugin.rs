@@ -1,4 +1,4 @@
-//! The case of a plugin that is unloaded and loaded again, which the loader does with its own calls.
+//! The cases of code that comes and goes. The loader unloads a plugin with calls of its own.
 #![allow(unsafe_code, reason = "loads and unloads a library")]
 
 use std::ffi::{CString, c_void};
@@ -9,7 +9,8 @@ use std::ptr::NonNull;
 
 use anyhow::Result;
 
-use super::calls::{Unsupported, memory_file, require_same_address};
+use super::calls::{Unsupported, Way, call, memory_file, require_same_address};
+use super::mapping::around_private;
 use super::probe::{PAGES, Probe, bytes};
 
 /// A shared library with no code: one page for its headers, and then `PAGES` of zeroed data.
@@ -83,4 +84,12 @@ pub(super) fn reload(probe: &mut Probe<'_>) -> Result<()> {
     require_same_address(address, plugin.data())?;
     // SAFETY: as above.
     unsafe { probe.after(address) }
+}
+
+/// Code that arrives once the pages are cached, and runs before anyone has looked at it, as a constructor does.
+pub(super) fn discard_in_new_code(probe: &mut Probe<'_>) -> Result<()> {
+    // SAFETY: the range is the case's own.
+    around_private(probe, |_, address| unsafe {
+        call!(Way::Raw, madvise, SYS_madvise, address, bytes(PAGES), libc::MADV_DONTNEED).map(drop)
+    })
 }

@@ -120,7 +120,8 @@ impl Report {
         }
         writeln!(out, "{}; selected monitor: {}\n", self.path, self.monitor)?;
         table::write(out, usize::MAX, &lines)?;
-        writeln!(out, "\n    raw: made by an inline instruction, which goes round libc")?;
+        writeln!(out, "\n inline: made without libc, by an instruction that gets a hook")?;
+        writeln!(out, "    raw: made without libc, in a way that cannot be hooked")?;
         for (outcome, label, meaning) in LEGEND {
             if self.cases.iter().any(|row| row.results.values().any(|&found| found == outcome)) {
                 writeln!(out, "{label:>7}: {meaning}")?;

@@ -4,9 +4,9 @@
 use std::fs::File;
 use std::os::fd::AsRawFd;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use super::calls::{Scratch, Way, call, checked, memory_file};
+use super::calls::{Scratch, Unsupported, Way, call, checked, memory_file};
 use super::mapping::{around, around_private};
 use super::probe::{PAGES, Probe, bytes};
 
@@ -55,6 +55,32 @@ pub(super) fn remove(probe: &mut Probe<'_>) -> Result<()> {
     // SAFETY: the range is the case's own.
     around_file(probe, libc::MAP_SHARED, |_, way, address| unsafe {
         call!(way, madvise, SYS_madvise, address, bytes(PAGES), libc::MADV_REMOVE).map(drop)
+    })
+}
+
+fn anonymous() -> Result<Scratch> {
+    Scratch::map(Way::Libc, 0, PAGES, libc::MAP_SHARED | libc::MAP_ANONYMOUS, -1)
+}
+
+pub(super) fn remove_in_child(probe: &mut Probe<'_>) -> Result<()> {
+    // SAFETY: the range is the case's own, and the child makes only system calls.
+    around(probe, anonymous()?, |_, address| unsafe {
+        let (child, mut status) = (checked("fork", libc::fork() as isize)? as libc::pid_t, 1);
+        if child == 0 {
+            libc::_exit(libc::madvise(address as _, bytes(PAGES), libc::MADV_REMOVE));
+        }
+        libc::waitpid(child, &mut status, 0);
+        ensure!(status == 0, Unsupported("the child does not have the pages".into()));
+        Ok(())
+    })
+}
+
+pub(super) fn remove_in_alias(probe: &mut Probe<'_>) -> Result<()> {
+    // SAFETY: the range is the case's own, and so is its second mapping.
+    around(probe, anonymous()?, |way, address| unsafe {
+        let alias = call!(way, mremap, SYS_mremap, address, 0, bytes(PAGES), libc::MREMAP_MAYMOVE)?;
+        let removed = call!(way, madvise, SYS_madvise, alias, bytes(PAGES), libc::MADV_REMOVE);
+        call!(way, munmap, SYS_munmap, alias, bytes(PAGES)).and(removed).map(drop)
     })
 }
 

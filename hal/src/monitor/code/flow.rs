@@ -1,0 +1,81 @@
+//! Following a register back through a function, to the constants that it can hold.
+
+use std::collections::BTreeSet;
+
+/// A register's number.
+pub(super) type Register = u32;
+
+#[derive(Clone, Copy)]
+pub(super) enum Value {
+    /// Its low half, which is all that the kernel reads of a number or of advice.
+    Constant(u32),
+    Copy(Register),
+}
+
+/// What an instruction does to the registers.
+pub(super) struct Effect {
+    /// A bit for each that it may write.
+    pub(super) writes: u32,
+    /// What it writes, if that is plain.
+    pub(super) value: Option<Value>,
+}
+
+/// Where control goes from an instruction. Places are offsets into the code.
+pub(super) struct Instruction {
+    pub(super) start: u32,
+    pub(super) len: u8,
+    pub(super) is_system_call: bool,
+    pub(super) is_padding: bool,
+    pub(super) falls_through: bool,
+    pub(super) jumps_to: Option<u32>,
+}
+
+/// The ways through a function.
+pub(super) struct Paths<'a, E> {
+    all: &'a [Instruction],
+    /// The place that each jump goes to, and the jump's index, in order.
+    jumps: Vec<(u32, usize)>,
+    effect_at: E,
+}
+
+impl<'a, E: Fn(usize) -> Effect> Paths<'a, E> {
+    pub(super) fn new(all: &'a [Instruction], effect_at: E) -> Self {
+        let jump = |(index, it): (usize, &Instruction)| Some((it.jumps_to?, index));
+        let mut jumps: Vec<_> = all.iter().enumerate().filter_map(jump).collect();
+        jumps.sort_unstable();
+        Self { all, jumps, effect_at }
+    }
+
+    fn jumps_to(&self, index: usize) -> impl Iterator<Item = usize> {
+        let place = self.all[index].start;
+        let from_here = &self.jumps[self.jumps.partition_point(|&(to, _)| to < place)..];
+        from_here.iter().take_while(move |&&(to, _)| to == place).map(|&(_, jump)| jump)
+    }
+
+    /// Whether control runs into the instruction `index` from the one before. Padding after a jump is never run.
+    fn is_fallen_into(&self, index: usize) -> bool {
+        let is_run = |&it: &usize| !self.all[it].is_padding || self.jumps_to(it).next().is_some();
+        (0..index).rev().find(is_run).is_none_or(|before| self.all[before].falls_through)
+    }
+
+    /// Every value that `register` can have before the instruction `index`, unless one is no constant.
+    pub(super) fn values(&self, index: usize, register: Register) -> Option<Vec<u32>> {
+        let (mut values, mut seen) = (Vec::new(), BTreeSet::new());
+        let mut open = vec![(index, register)];
+        while let Some((index, register)) = open.pop() {
+            // Control comes to the first from a caller, and to one with no way in from a table or the unwinder.
+            let before = Some(index.checked_sub(1)?).filter(|_| self.is_fallen_into(index));
+            let mut ways = self.jumps_to(index).chain(before).peekable();
+            ways.peek()?;
+            for way in ways.filter(|&way| seen.insert((way, register))) {
+                let Effect { writes, value } = (self.effect_at)(self.all[way].start as usize);
+                match if writes >> register & 1 == 0 { Value::Copy(register) } else { value? } {
+                    Value::Constant(value) => values.push(value),
+                    Value::Copy(source) => open.push((way, source)),
+                }
+            }
+        }
+        // A loop with no way in is entered by one that is not known.
+        (!values.is_empty()).then_some(values)
+    }
+}
