@@ -22,7 +22,9 @@ pub unsafe extern "C" fn plugin_open(settings: *const c_char) -> bool {
     // SAFETY: the caller's promise.
     parsed.apply(unsafe { CStr::from_ptr(settings) }.to_str().unwrap()).unwrap();
     let mut context = CONTEXT.lock().unwrap();
-    *context = Context::with_device(Device::custom(Numbering::default()), &parsed).ok();
+    *context = Context::with_device(Device::custom(Numbering::default()), &parsed)
+        .inspect_err(|it| eprintln!("{it}"))
+        .ok();
     context.is_some()
 }
 

@@ -262,6 +262,23 @@ fn a_ring_gets_a_watch_or_ends_caching_whenever_it_was_made() {
 }
 
 #[test]
+fn a_polled_ring_that_was_made_before_its_code_had_hooks_is_found() {
+    needs!(IoUring);
+    isolated(|| {
+        let (context, mut parameters) = (default(), [0_u32; 30]);
+        parameters[2] = 2;
+        // SAFETY: those are the parameters of a polled ring, and nothing uses the code.
+        unsafe {
+            pindown_hal::raw(libc::SYS_io_uring_setup, [1, parameters.as_mut_ptr().addr()])
+                .map(|ring| libc::mmap(ptr::null_mut(), 1, 3, libc::MAP_SHARED, ring as i32, 0))
+                .unwrap();
+            libc::munmap(map_code(page()), page());
+        }
+        assert!(says(&context, "io_uring"));
+    });
+}
+
+#[test]
 fn a_release_that_finds_the_record_taken_waits_for_nobody_and_changes_no_monitor() {
     needs!(Userfaultfd);
     isolated(|| {
@@ -325,7 +342,17 @@ mod anonymous_shared_memory {
             assert!(in_child(|| assert!(!is_cached(&default(), newer))), "its parent has it");
             assert!(is_cached(&context, newer));
             assert!(in_child(|| _ = RawCode::load()));
-            assert!(!is_cached(&context, newer) && is_cached(&context, Way::Libc.map(1)));
+            assert!(is_cached(&context, newer), "that child has ended");
+
+            let is_loaded = shared_counter();
+            let _child = pindown_tests::Child::fork(|| {
+                RawCode::load().unwrap();
+                is_loaded.store(1, SeqCst);
+                until(|| false);
+            });
+            until(|| is_loaded.load(SeqCst) == 1);
+            let newest = map();
+            assert!(!is_cached(&context, newer) && is_cached(&context, newest));
         });
     }
 

@@ -2,13 +2,20 @@
 //!
 //! Only descendants can share such memory, and they inherit the hooks. So each process has a shared
 //! page of counters, and a hook raises those of its own process and of all that it was forked from.
+//!
+//! A descendant that loads code may punch holes unseen from then on. Whatever it can have is then no
+//! longer cached, unless every descendant has ended or called `exec` by the time that is noticed.
 #![allow(unsafe_code, reason = "keeps counters in shared pages")]
 
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::{io, mem, ptr};
 
-use crate::system::raw::RawPages;
+use pindown_core::unstable::{Record, System};
+use rustix::fs::{Mode, OFlags};
+
+use crate::host;
+use crate::system::raw::{RawPages, protect};
 
 /// One process's counters.
 // SeqCst throughout: a count comes before or after a system call, in another process.
@@ -17,6 +24,10 @@ pub struct Holes {
     /// Calls that have begun, and that have returned.
     begun: AtomicUsize,
     ended: AtomicUsize,
+    /// Whether a descendant may lack some hooks, which the record has yet to learn.
+    is_distrusted: AtomicBool,
+    /// A private page that is never touched again, so that each descendant shares it.
+    witness: usize,
     /// Those of the process that this one was forked from.
     older: AtomicPtr<Holes>,
 }
@@ -26,10 +37,16 @@ static NEWEST: AtomicPtr<Holes> = AtomicPtr::new(ptr::null_mut());
 impl Holes {
     /// New counters, for the memory that is mapped from now on.
     pub(crate) fn new() -> io::Result<&'static Self> {
-        let page = mem::ManuallyDrop::new(RawPages::shared(size_of::<Self>())?);
-        let new = ptr::with_exposed_provenance_mut::<Self>(page.span().start());
-        // SAFETY: the page is never unmapped, and zeros are valid.
-        let holes = unsafe { &*new };
+        let pages = [RawPages::shared(size_of::<Self>())?, RawPages::map(0, 1)?];
+        let [page, witness] = pages.map(|it| mem::ManuallyDrop::new(it).span());
+        let new = ptr::with_exposed_provenance_mut::<Self>(page.start());
+        // SAFETY: the pages are ours and are never unmapped, and zeros are valid.
+        let holes = unsafe {
+            ptr::with_exposed_provenance_mut::<usize>(witness.start()).write_volatile(page.start());
+            protect(witness, libc::PROT_READ)?;
+            (*new).witness = witness.start();
+            &*new
+        };
         NEWEST.update(SeqCst, SeqCst, |older| (holes.older.store(older, SeqCst), new).1);
         Ok(holes)
     }
@@ -39,10 +56,29 @@ impl Holes {
         &self.begun
     }
 
-    /// Its value, unless a hole may be in the making.
+    /// Its value, unless a hole may be in the making. [`review`](Self::review) has to follow.
     pub fn count(&self) -> Option<usize> {
         let ended = self.ended.load(SeqCst);
         (self.begun.load(SeqCst) == ended).then_some(ended)
+    }
+
+    /// Has `record` forget the shared memory that a descendant without all hooks may have. This is safe inside a hook.
+    pub fn review(&self, record: &mut Record<'_, impl System>) {
+        if self.is_distrusted.swap(false, SeqCst) && self.is_witness_exclusive() != Some(true) {
+            record.forget_sharers();
+        }
+    }
+
+    fn is_witness_exclusive(&self) -> Option<bool> {
+        const PRESENT_AND_EXCLUSIVE: u64 = 1 << 63 | 1 << 56;
+        let (place, mut entry) = (self.witness / host::page_size().bytes() * 8, [0; 8]);
+        let file =
+            rustix::fs::open(c"/proc/thread-self/pagemap", OFlags::CLOEXEC, Mode::empty()).ok()?;
+        rustix::io::pread(&file, &mut entry, place as u64).ok()?;
+        // Not libc's `close`, which can cancel the thread.
+        // SAFETY: the descriptor is not used again.
+        unsafe { rustix::io::close(std::os::fd::IntoRawFd::into_raw_fd(file)) };
+        Some(u64::from_ne_bytes(entry) & PRESENT_AND_EXCLUSIVE == PRESENT_AND_EXCLUSIVE)
     }
 }
 
@@ -63,9 +99,17 @@ impl Holes {
         result
     }
 
-    /// Tells every ancestor that this process, whose counters are `own`, may punch holes unseen from now on.
-    pub(crate) fn lose_count(own: Option<&Self>) {
-        let others = Self::all().filter(|&holes| own.is_none_or(|own| !ptr::eq(own, holes)));
-        others.for_each(|holes| _ = holes.begun.fetch_add(1, SeqCst));
+    /// Notes that a descendant may lack some hooks.
+    pub(crate) fn distrust(&self) {
+        self.begun.fetch_add(1, SeqCst);
+        self.is_distrusted.store(true, SeqCst);
+        self.ended.fetch_add(1, SeqCst);
+    }
+
+    /// Tells every ancestor that this process, whose counters are `own`, may lack some hooks from now on.
+    pub(crate) fn distrust_all_but(own: Option<&Self>) {
+        Self::all()
+            .filter(|&holes| own.is_none_or(|own| !ptr::eq(own, holes)))
+            .for_each(Self::distrust);
     }
 }

@@ -10,6 +10,7 @@ use linux_raw_sys::io_uring::{self as kernel, io_uring_register_op as Operation}
 use pindown_core::{Access, DeviceError, DeviceLimits, Registrar, Span};
 
 use super::slots::Slots;
+use crate::monitor::mappings::OWN_RINGS;
 use crate::system::descriptor::KeptFile;
 use crate::system::error::{checked, device_error};
 use crate::system::lock::locked;
@@ -82,6 +83,7 @@ impl FixedBuffers {
     pub(crate) fn own_ring(&self) -> Result<Option<&Mutex<IoUring>>, Error> {
         let Some(own) = &self.own else { return Ok(None) };
         if own.queues.get().is_none() {
+            locked(&OWN_RINGS).extend(self.ring.0.identity().inode().map(|(_, inode)| inode));
             let copy =
                 self.ring.0.get().and_then(|file| file.try_clone()).map_err(not_duplicated)?;
             // SAFETY: the descriptor is new, and those are its ring's parameters. Only the mapping

@@ -2,7 +2,7 @@
 #![allow(unsafe_code, reason = "calls libc")]
 
 use std::path::Path;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 use std::{fs, io};
 
@@ -131,14 +131,29 @@ pub fn thread_identity() -> usize {
 /// Makes every other thread of this process pass a full memory fence. Returns whether it could.
 #[doc(alias = "membarrier")]
 pub fn barrier() -> bool {
-    membarrier(
-        libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED,
-        libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED,
-    )
+    // Registering takes a process with threads milliseconds, so the hooks' command serves if it can.
+    SYNCS_CORES.load(Relaxed) && sync_cores()
+        || membarrier(
+            libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED,
+            libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED,
+        )
+}
+
+/// Relaxed: it guards no memory.
+static SYNCS_CORES: AtomicBool = AtomicBool::new(false);
+
+/// Does [`barrier`], and has every thread drop the instructions that it has fetched.
+pub(crate) fn sync_cores() -> bool {
+    let is_done = membarrier(
+        libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE,
+        libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED_SYNC_CORE,
+    );
+    SYNCS_CORES.store(is_done, Relaxed);
+    is_done
 }
 
 /// Runs `command`, registering the process for it if that is still to be done.
-pub(crate) fn membarrier(command: i32, registration: i32) -> bool {
+fn membarrier(command: i32, registration: i32) -> bool {
     // SAFETY: the call touches no memory. Not libc's `syscall`, which may be half patched.
     let run = |command: i32| unsafe { raw(libc::SYS_membarrier, [command as usize]).is_ok() };
     run(command) || run(registration) && run(command)

@@ -67,15 +67,27 @@ pub(crate) fn for_each<F: FnMut(Object<'_>) -> bool>(mut visit: F) -> Option<()>
     Some(())
 }
 
-/// Runs `work` under the loader's lock, once no thread forks. No library is unloaded meanwhile, and it is
-/// the one lock that all copies of pindown share before any has hooks.
+/// Runs `work` under the loader's lock once no thread forks, if a loaded object holds `address`. No library
+/// is unloaded meanwhile, and it is the one lock that all copies of pindown share before any has hooks.
 #[cfg(has_hooks)]
-pub(crate) fn with_loader_locked<T>(work: impl FnOnce() -> T) -> Option<T> {
+pub(crate) fn with_loader_locked<T>(address: usize, work: impl FnOnce() -> T) -> Option<T> {
     let (mut work, mut outcome) = (Some(work), None);
-    let mut visit = |_: Object<'_>| (outcome = work.take().map(|work| work()), true).1;
+    let mut visit = |object: Object<'_>| {
+        let holds =
+            object.segments(libc::PT_LOAD).any(|(it, _)| (it.start()..it.end()).contains(&address));
+        outcome = work.take_if(|_| holds).map(|work| work());
+        holds
+    };
     let rounds = (0..u32::MAX).chain(std::iter::repeat(u32::MAX));
     rounds.take_while(|_| for_each(&mut visit).is_none()).for_each(host::pause);
     outcome
+}
+
+/// Waits for the calls of `dlopen` and `dlclose` that are under way, with their constructors.
+#[cfg(has_hooks)]
+pub(crate) fn await_loads() {
+    // SAFETY: it takes their lock, and fills only the struct, for which zeros are valid.
+    unsafe { libc::dladdr(std::ptr::null(), &mut std::mem::zeroed()) };
 }
 
 /// How many objects have been loaded so far. `None` while a thread forks.

@@ -196,16 +196,17 @@ impl Sources {
     /// The terms for `pages`, if the record alone can give them.
     pub(super) fn recorded_terms(&self, pages: Span, is_persistent: bool) -> Option<Terms> {
         let mode = self.settle().then(|| self.mode())?;
-        let record = self.tracker.record();
+        let mut record = self.tracker.record();
         if let Monitor::Hooks | Monitor::Layered = mode
             && let Some(run) = record.ordinary_run(pages, mode == Monitor::Layered)
         {
             return Some(Terms::Within(run));
         }
+        let count = self.tracker.holes.count().filter(|_| !is_persistent && !self.is_vouched)?;
+        self.tracker.holes.review(&mut record);
         let is_counted =
             record.origin(pages) == Some(Kind::Shared) && self.hazard() == Some(Hazard::None);
-        (is_counted && !is_persistent && !self.is_vouched).then_some(())?;
-        self.tracker.holes.count().map(Terms::Counted)
+        is_counted.then_some(Terms::Counted(count))
     }
 
     /// Vouches for `pages`, which have missed, if they are within `scope`.

@@ -3,7 +3,7 @@
 use yaxpeax_arch::{Decoder, U8Reader};
 use yaxpeax_arm::armv8::a64::{InstDecoder, Opcode, Operand};
 
-use super::flow::{Effect, Instruction, Register, Value};
+use super::flow::{Effect, Instruction, Register, Table, Value};
 
 pub(super) const SYSTEM_CALL: [u8; 4] = 0xD400_0001_u32.to_le_bytes();
 pub(super) const NUMBER: Register = 8;
@@ -25,7 +25,7 @@ fn first_of(code: &[u8]) -> Option<(Opcode, [Operand; 4])> {
 }
 
 /// The instructions of `code`.
-pub(super) fn decode(code: &[u8]) -> Vec<Instruction> {
+pub(super) fn decode(code: &[u8]) -> impl Iterator<Item = Option<Instruction>> {
     use Opcode::{ADRP, B, BL, BR, BRAA, BRAAZ, RET, RETAA, RETAB};
     let describe = |(start, word): (u32, &[u8; 4])| {
         let (opcode, operands) = first_of(word).unzip();
@@ -40,9 +40,23 @@ pub(super) fn decode(code: &[u8]) -> Vec<Instruction> {
             is_padding: *word == NOP,
             falls_through: !matches!(opcode, Some(B | BR | BRAA | BRAAZ | RET | RETAA | RETAB)),
             jumps_to: target.filter(|_| !matches!(opcode, Some(BL | ADRP))),
+            jumps_anywhere: matches!(opcode, Some(BR | BRAA | BRAAZ)),
         }
     };
-    (0..).step_by(4).zip(code.as_chunks().0).map(describe).collect()
+    (0..).step_by(4).zip(code.as_chunks().0).map(describe).map(Some)
+}
+
+pub(super) fn is_inside_an_instruction(_: &[u8], _: usize) -> bool {
+    false
+}
+
+pub(super) fn may_follow_a_call(_: &[u8]) -> bool {
+    true
+}
+
+/// They have too many forms, so any instruction is taken to be in one. Its call is then hooked.
+pub(super) fn tables(_: &[u8], _: usize) -> Option<Vec<Table>> {
+    None
 }
 
 /// That of the first instruction of `code`. One that the decoder does not know may write any register.

@@ -30,7 +30,11 @@ impl Section {
         }
     }
 
-    fn offset_of(&self, address: usize) -> Option<usize> {
+    pub(super) fn address_of(&self, offset: usize) -> usize {
+        self.address.wrapping_add(offset - self.offsets.start)
+    }
+
+    pub(super) fn offset_of(&self, address: usize) -> Option<usize> {
         let offset = self.offsets.start.checked_add(address.checked_sub(self.address)?)?;
         self.offsets.contains(&offset).then_some(offset)
     }
@@ -69,6 +73,11 @@ impl<F: Read + Seek> Image<F> {
         Ok(Self { file: data.into_inner(), len, code, segments, table, blocks: BTreeMap::new() })
     }
 
+    /// For a file that is read from memory, where `.bss` may lie over its list of sections.
+    pub(crate) fn without_sections(self) -> Self {
+        Self { code: Vec::new(), ..self }
+    }
+
     /// Whether it is a program or a library.
     pub(crate) fn is_loadable(&self) -> bool {
         !self.segments.is_empty()
@@ -97,7 +106,7 @@ impl<F: Read + Seek> Image<F> {
         offset: usize,
     ) -> io::Result<Option<Range<usize>>> {
         let Some(table) = self.table else { return Ok(None) };
-        let wanted = section.address.wrapping_add(offset - section.offsets.start);
+        let wanted = section.address_of(offset);
         let relative = |base: usize, word: i32| base.wrapping_add_signed(word as isize);
         let [format, _, count] = self.words(table)?;
         let count = if format.to_ne_bytes() == TABLE_FORMAT { count as u32 as usize } else { 0 };
@@ -124,7 +133,7 @@ impl<F: Read + Seek> Image<F> {
     }
 
     /// What is loaded at `address`, or zeros if the file does not have it.
-    fn words<const N: usize>(&mut self, address: usize) -> io::Result<[i32; N]> {
+    pub(super) fn words<const N: usize>(&mut self, address: usize) -> io::Result<[i32; N]> {
         const BLOCK: usize = 2048;
         let offset = self.segments.iter().find_map(|segment| segment.offset_of(address));
         let Some(offset) = offset.filter(|&offset| offset < self.len) else { return Ok([0; N]) };

@@ -28,6 +28,15 @@ pub(super) struct Instruction {
     pub(super) is_padding: bool,
     pub(super) falls_through: bool,
     pub(super) jumps_to: Option<u32>,
+    /// Whether it jumps to an address that it computes.
+    pub(super) jumps_anywhere: bool,
+}
+
+/// What may be a table of jumps. Each entry starts with 32 bits that are added to `base`.
+pub(super) struct Table {
+    pub(super) address: usize,
+    pub(super) stride: usize,
+    pub(super) base: usize,
 }
 
 /// The ways through a function.
@@ -35,15 +44,28 @@ pub(super) struct Paths<'a, E> {
     all: &'a [Instruction],
     /// The place that each jump goes to, and the jump's index, in order.
     jumps: Vec<(u32, usize)>,
+    /// Where control also comes from elsewhere.
+    entries: &'a [u32],
+    /// Whether control runs into each instruction from the one before.
+    is_fallen_into: Vec<bool>,
     effect_at: E,
 }
 
 impl<'a, E: Fn(usize) -> Effect> Paths<'a, E> {
-    pub(super) fn new(all: &'a [Instruction], effect_at: E) -> Self {
+    pub(super) fn new(all: &'a [Instruction], entries: &'a [u32], effect_at: E) -> Self {
         let jump = |(index, it): (usize, &Instruction)| Some((it.jumps_to?, index));
         let mut jumps: Vec<_> = all.iter().enumerate().filter_map(jump).collect();
         jumps.sort_unstable();
-        Self { all, jumps, effect_at }
+        let mut paths = Self { all, jumps, entries, is_fallen_into: vec![true], effect_at };
+        for (index, it) in all.iter().enumerate() {
+            // Padding after a jump is never run.
+            let is_run = !it.is_padding
+                || paths.is_fallen_into[index]
+                || paths.jumps_to(index).next().is_some()
+                || entries.contains(&it.start);
+            paths.is_fallen_into.push(is_run && it.falls_through);
+        }
+        paths
     }
 
     fn jumps_to(&self, index: usize) -> impl Iterator<Item = usize> {
@@ -52,19 +74,15 @@ impl<'a, E: Fn(usize) -> Effect> Paths<'a, E> {
         from_here.iter().take_while(move |&&(to, _)| to == place).map(|&(_, jump)| jump)
     }
 
-    /// Whether control runs into the instruction `index` from the one before. Padding after a jump is never run.
-    fn is_fallen_into(&self, index: usize) -> bool {
-        let is_run = |&it: &usize| !self.all[it].is_padding || self.jumps_to(it).next().is_some();
-        (0..index).rev().find(is_run).is_none_or(|before| self.all[before].falls_through)
-    }
-
     /// Every value that `register` can have before the instruction `index`, unless one is no constant.
     pub(super) fn values(&self, index: usize, register: Register) -> Option<Vec<u32>> {
         let (mut values, mut seen) = (Vec::new(), BTreeSet::new());
         let mut open = vec![(index, register)];
         while let Some((index, register)) = open.pop() {
-            // Control comes to the first from a caller, and to one with no way in from a table or the unwinder.
-            let before = Some(index.checked_sub(1)?).filter(|_| self.is_fallen_into(index));
+            // Control comes to the first from a caller, and to one with no way in from the unwinder.
+            let before =
+                index.checked_sub(1).filter(|_| !self.entries.contains(&self.all[index].start))?;
+            let before = self.is_fallen_into[index].then_some(before);
             let mut ways = self.jumps_to(index).chain(before).peekable();
             ways.peek()?;
             for way in ways.filter(|&way| seen.insert((way, register))) {

@@ -6,12 +6,15 @@
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 mod arch;
 mod elf;
+mod entries;
 mod flow;
 
 use std::io::{self, Read, Seek};
 use std::ops::Range;
 
 pub(super) use elf::Image;
+use elf::Section;
+use flow::Instruction;
 use memchr::memmem::Finder;
 
 use crate::system::raw::OWN_MARK;
@@ -20,13 +23,15 @@ use crate::system::raw::OWN_MARK;
 const CHUNK_BYTES: usize = 64 << 10;
 /// How much is decoded on each side of a call that is in no known function.
 const CONTEXT: usize = 64;
+const LONG_CONTEXT: usize = 1024;
 
 /// An instruction that enters the kernel. Its values are `None` unless they are constants on every path.
 pub(super) struct SystemCall {
     /// Where it is in the file.
     pub(super) offset: usize,
     pub(super) numbers: Option<Vec<u32>>,
-    pub(super) third_arguments: Option<Vec<u32>>,
+    /// The third argument, which is followed only for `madvise`.
+    pub(super) advice: Option<Vec<u32>>,
 }
 
 /// Some code that makes system calls.
@@ -36,6 +41,8 @@ pub(super) struct Caller {
     pub(super) bytes: Vec<u8>,
     /// Whether it is a whole function, by the file's table for unwinding.
     pub(super) is_function: bool,
+    /// The offsets into it that other code or a table jumps to.
+    pub(super) entries: Vec<u32>,
     pub(super) calls: Vec<SystemCall>,
 }
 
@@ -52,7 +59,13 @@ pub(super) fn callers(
                 continue;
             }
             let function = image.function_at(&section, offset)?;
-            let whole = function.map(|it| Caller::read(image, it, true)).transpose()?;
+            // A short function settles it as cheaply.
+            if function.as_ref().is_none_or(|it| it.len() > 4 * LONG_CONTEXT)
+                && is_false_on_a_longer_look(image, &section, offset..context.end)?
+            {
+                continue;
+            }
+            let whole = function.map(|it| Caller::read(image, &section, it, true)).transpose()?;
             // Decoding stops at data, and at an instruction that is newer than the decoder.
             match whole.filter(|&(_, end)| end > offset) {
                 Some((caller, end)) => {
@@ -60,8 +73,14 @@ pub(super) fn callers(
                     found.push(caller);
                 }
                 None => {
-                    let (mut caller, _) = Caller::read(image, context, false)?;
-                    caller.calls.retain(|call| call.offset == offset);
+                    let (mut caller, _) = Caller::read(image, &section, context, false)?;
+                    let after = &caller.bytes[offset + arch::SYSTEM_CALL.len() - caller.offset..];
+                    // Data seldom has a small number in the right place.
+                    let is_code = |it: &SystemCall| {
+                        it.numbers.iter().flatten().any(|&it| it < 1024)
+                            || arch::may_follow_a_call(after)
+                    };
+                    caller.calls.retain(|call| call.offset == offset && is_code(call));
                     found.push(caller);
                 }
             }
@@ -96,6 +115,18 @@ fn candidates(
     Ok(found)
 }
 
+/// Decoding from the wrong byte can stay wrong for all of a short context.
+fn is_false_on_a_longer_look(
+    image: &mut Image<impl Read + Seek>,
+    section: &Section,
+    call: Range<usize>,
+) -> io::Result<bool> {
+    let start = call.start.saturating_sub(LONG_CONTEXT).max(section.offsets.start);
+    let mut bytes = vec![0; call.end - start];
+    image.read_at(start, &mut bytes)?;
+    Ok(arch::is_inside_an_instruction(&bytes, call.start - start))
+}
+
 fn is_own(call: &[u8]) -> bool {
     call.get(arch::SYSTEM_CALL.len()..).is_some_and(|rest| rest.starts_with(&OWN_MARK))
 }
@@ -104,25 +135,28 @@ impl Caller {
     /// It also returns how far `code` could be decoded.
     fn read(
         image: &mut Image<impl Read + Seek>,
+        section: &Section,
         code: Range<usize>,
         is_function: bool,
     ) -> io::Result<(Self, usize)> {
         let mut bytes = vec![0; code.len()];
         image.read_at(code.start, &mut bytes)?;
-        let all = arch::decode(&bytes);
-        let paths = flow::Paths::new(&all, |start| arch::effect(&bytes[start..]));
-        let places = all.iter().map(|it| it.start as usize).enumerate();
-        let foreign =
-            places.filter(|&(index, at)| all[index].is_system_call && !is_own(&bytes[at..]));
-        let calls = foreign.map(|(index, at)| SystemCall {
-            offset: code.start + at,
-            numbers: paths.values(index, arch::NUMBER),
-            third_arguments: paths.values(index, arch::THIRD_ARGUMENT),
-        });
-        let (calls, end) = (
-            calls.collect(),
-            all.last().map_or(0, |last| last.start as usize + usize::from(last.len)),
-        );
-        Ok((Self { offset: code.start, bytes, is_function, calls }, code.start + end))
+        let all: Vec<_> = arch::decode(&bytes).map_while(|it| it).collect();
+        let end =
+            code.start + all.last().map_or(0, |last| last.start as usize + usize::from(last.len));
+        let is_foreign =
+            |it: &Instruction| it.is_system_call && !is_own(&bytes[it.start as usize..]);
+        let (mut entries, mut calls) = (Vec::new(), Vec::new());
+        if all.iter().any(is_foreign) {
+            entries = entries::find(image, section, &code, (&bytes, &all))?;
+            let paths = flow::Paths::new(&all, &entries, |start| arch::effect(&bytes[start..]));
+            for (index, it) in all.iter().enumerate().filter(|(_, it)| is_foreign(it)) {
+                let numbers = paths.values(index, arch::NUMBER);
+                let advises = numbers.iter().flatten().any(|&it| libc::SYS_madvise == it.into());
+                let advice = advises.then(|| paths.values(index, arch::THIRD_ARGUMENT)).flatten();
+                calls.push(SystemCall { offset: code.start + it.start as usize, numbers, advice });
+            }
+        }
+        Ok((Self { offset: code.start, bytes, is_function, entries, calls }, end))
     }
 }

@@ -5,7 +5,7 @@ use iced_x86::{
 };
 
 use super::CONTEXT;
-use super::flow::{Effect, Instruction, Register, Value};
+use super::flow::{Effect, Instruction, Register, Table, Value};
 
 pub(super) const SYSTEM_CALL: [u8; 2] = [0x0F, 0x05];
 pub(super) const NUMBER: Register = 0;
@@ -27,7 +27,7 @@ enum Outcome {
     Nonsense,
 }
 
-/// Where to decode `context` from, unless the bytes `at` that place cannot be a call that returns.
+/// Where to decode `context` from, unless the bytes `at` that place cannot be an instruction.
 pub(super) fn first_instruction(context: &[u8], at: usize, _offset: usize) -> Option<usize> {
     (!context[..at].ends_with(&SIGNAL_RETURN)).then_some(())?;
     let mut decoder = Decoder::new(64, context, DecoderOptions::NONE);
@@ -48,17 +48,35 @@ pub(super) fn first_instruction(context: &[u8], at: usize, _offset: usize) -> Op
         it.mnemonic() == Mnemonic::Mov && general(it.op0_register()) == Some(NUMBER) && is_small
     };
     let mut starts = (0..=at).filter(|&start| outcomes[start] == Outcome::AtTheCall);
-    let first = starts.find(|&start| start < first_few.len() || loads_number(start))?;
+    starts.find(|&start| start < first_few.len() || loads_number(start))
+}
 
-    let mut next = at;
-    while next + LONGEST_INSTRUCTION <= context.len() {
-        let it = Some(decode_at(next)).filter(|it| !is_nonsense(it))?;
-        if !falls_through(&it) || it.is_call_near() || it.is_call_near_indirect() {
-            break;
+/// Whether `code` is instructions up to `call`, and none starts there wherever the first does.
+pub(super) fn is_inside_an_instruction(code: &[u8], call: usize) -> bool {
+    let mut decoder = Decoder::new(64, code, DecoderOptions::NONE);
+    // For each place that decoding from one of the first bytes reaches, whether it does so without nonsense.
+    let mut reached = vec![None; call + 1 + LONGEST_INSTRUCTION];
+    reached[..LONGEST_INSTRUCTION].fill(Some(true));
+    for start in 0..call {
+        if let Some(is_sane) = reached[start] {
+            let it = (decoder.set_position(start).ok(), decoder.decode()).1;
+            *reached[start + it.len()].get_or_insert(false) |= is_sane && !is_nonsense(&it);
         }
-        next += it.len();
     }
-    Some(first)
+    reached[call].is_none() && reached[call..].contains(&Some(true))
+}
+
+/// Whether `code`, which is in no known function, may be what a call returns to, and no table.
+pub(super) fn may_follow_a_call(code: &[u8]) -> bool {
+    let all = Decoder::new(64, code, DecoderOptions::NONE).into_iter();
+    let is_whole =
+        |it: &iced_x86::Instruction| it.ip() as usize + LONGEST_INSTRUCTION <= code.len();
+    let is_last = |it: &iced_x86::Instruction| {
+        !falls_through(it) || is_call(it) || matches!(it.mnemonic(), Mnemonic::Hlt | Mnemonic::Int3)
+    };
+    all.take_while(is_whole)
+        .find(|it| is_nonsense(it) || is_last(it))
+        .is_none_or(|it| !is_nonsense(&it))
 }
 
 fn is_nonsense(it: &iced_x86::Instruction) -> bool {
@@ -82,8 +100,8 @@ fn is_call(it: &iced_x86::Instruction) -> bool {
     matches!(it.flow_control(), FlowControl::Call | FlowControl::IndirectCall)
 }
 
-/// The instructions of `code`, up to the first that is none.
-pub(super) fn decode(code: &[u8]) -> Vec<Instruction> {
+/// The instructions of `code`, with `None` for bytes that are none.
+pub(super) fn decode(code: &[u8]) -> impl Iterator<Item = Option<Instruction>> {
     let describe = |it: iced_x86::Instruction| Instruction {
         start: it.ip32(),
         len: it.len() as u8,
@@ -92,9 +110,33 @@ pub(super) fn decode(code: &[u8]) -> Vec<Instruction> {
         falls_through: falls_through(&it),
         jumps_to: (it.op0_kind() == OpKind::NearBranch64 && !is_call(&it))
             .then(|| it.near_branch_target() as u32),
+        jumps_anywhere: it.flow_control() == FlowControl::IndirectBranch
+            && !it.is_ip_rel_memory_operand(),
     };
     let all = Decoder::new(64, code, DecoderOptions::NONE).into_iter();
-    all.take_while(|it| !it.is_invalid()).map(describe).collect()
+    all.map(move |it| (!it.is_invalid()).then(|| describe(it)))
+}
+
+/// Whatever may be a table of jumps of the function `code`, which is at `address`.
+pub(super) fn tables(code: &[u8], address: usize) -> Option<Vec<Table>> {
+    let table = |it: iced_x86::Instruction| {
+        let address = it.memory_displacement64() as usize;
+        match it.mnemonic() {
+            Mnemonic::Lea if it.is_ip_rel_memory_operand() => {
+                Some(Table { address, stride: 4, base: address })
+            }
+            Mnemonic::Jmp | Mnemonic::Mov if it.memory_index_scale() == 8 => {
+                Some(Table { address, stride: 8, base: 0 })
+            }
+            _ => None,
+        }
+    };
+    Some(
+        Decoder::with_ip(64, code, address as u64, DecoderOptions::NONE)
+            .into_iter()
+            .filter_map(table)
+            .collect(),
+    )
 }
 
 /// That of the first instruction of `code`.

@@ -44,17 +44,18 @@ pub(super) fn jump_target(code: &[u8], address: usize) -> Option<usize> {
 /// Whether the function can be followed as far as the kernel: it has no breakpoint.
 pub(super) fn is_legible(code: &[u8], address: usize) -> bool {
     let is_breakpoint = |instruction: u32| instruction == 0xD420_0000;
-    !entrances(code, address).is_empty() && !instructions(code).into_iter().any(is_breakpoint)
+    !entrances(code, address, &[]).is_empty() && !instructions(code).into_iter().any(is_breakpoint)
 }
 
 /// Where the function at `address` enters the kernel.
-pub(super) fn entrances(code: &[u8], address: usize) -> Vec<Entrance> {
+pub(super) fn entrances(code: &[u8], address: usize, _entries: &[u32]) -> Vec<Entrance> {
     let all = instructions(code);
     let entrance = |(index, &instruction): (usize, &u32)| {
         let at = address + 4 * index;
         if instruction != SVC {
             let stub = branch_target(at, instruction)?;
-            return (stub.wrapping_sub(address) >= code.len()).then_some(Entrance::Hooked { stub });
+            return (stub.wrapping_sub(address) >= code.len())
+                .then_some(Entrance::Hooked { at, stub });
         }
         let site = Site { address: at, bytes: SVC.to_le_bytes().to_vec(), room: 0 };
         Some(Entrance::Open { at, site: Some(site) })

@@ -75,7 +75,7 @@ impl Libc {
         host::mprotect_moves_pinned_pages();
         // Another thread or library may be patching too, and code that is half done makes no sense.
         let after_the_other = |_| {
-            with_loader_locked(|| ());
+            with_loader_locked(libc::munmap as *const () as usize, || ());
             self.try_patch()
         };
         while let Outcome::Changed | Outcome::Busy = self.try_patch().or_else(after_the_other)? {}
@@ -98,13 +98,15 @@ impl Libc {
             if *is_required && !arch::is_legible(&bytes, code.start()) {
                 return Err(format!("libc's {name:?} has a breakpoint, or is of an unknown shape"));
             }
-            for (index, entrance) in arch::entrances(&bytes, code.start()).into_iter().enumerate() {
+            for (index, entrance) in
+                arch::entrances(&bytes, code.start(), &[]).into_iter().enumerate()
+            {
                 match entrance {
                     Entrance::Open { site: Some(site), .. } => sites.push(site),
                     Entrance::Open { .. } if *is_required => {
                         return Err(format!("libc's {name:?} is of an unknown shape"));
                     }
-                    Entrance::Hooked { stub } if *name == c"syscall" && index == 0 => {
+                    Entrance::Hooked { stub, .. } if *name == c"syscall" && index == 0 => {
                         known_stub = Some(stub)
                     }
                     _ => {}
@@ -114,7 +116,7 @@ impl Libc {
         let chain = chain::find(known_stub)
             .ok_or("another library, or an older pindown, has hooked libc's syscall")?;
         // SAFETY: `arch` found the sites, and libc stays loaded.
-        unsafe { patch::divert(chain, &sites, Owner::Libc) }.map_err(|cause| {
+        unsafe { patch::divert(chain, &sites, Owner::Libc, false) }.map_err(|cause| {
             format!("libc's code cannot be patched, which takes mprotect and membarrier: {cause}")
         })
     }

@@ -91,6 +91,10 @@ impl Intercepted<'_> {
         if kind != Kind::Ordinary {
             loader::note_mapping();
         }
+        if let Some(tracker) = Tracker::existing().filter(|_| kind == Kind::Shared) {
+            // First, so that a loss which is older than this mapping is not held against it.
+            tracker.space().lock().map(|mut record| tracker.holes.review(&mut record));
+        }
         let replaces = has(flags, libc::MAP_FIXED) && !has(flags, libc::MAP_FIXED_NOREPLACE);
         let named = pages(address, len).filter(|_| address != 0);
         let map = || self.map_over(named.filter(|_| replaces), len, kind);
@@ -188,6 +192,10 @@ impl Intercepted<'_> {
         let was_watched = change(Released(span), |record| record.discarding(span));
         let result = self.make();
         change(Suspected(span), |record| record.discarded(span, was_watched == Some(true)));
+        if verdict::may_be_patched(span) && !is_plain(origin(span)) {
+            // The file's own bytes are back, as if it had been loaded again.
+            verdict::note_arrival(span, true);
+        }
         result
     }
 

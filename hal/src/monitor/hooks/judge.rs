@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use super::intercept::{CALLS, drops_pages};
 use super::site::{Entrance, Site};
-use super::{Hazard, arch};
-use crate::monitor::code::{self, Image, SystemCall};
+use super::{Hazard, arch, chain};
+use crate::monitor::code::{self, Caller, Image, SystemCall};
 
 /// The sites to hook in a file, and the worst that its other calls can do.
 #[derive(Default)]
@@ -25,23 +25,31 @@ pub(super) fn judge(
 ) -> io::Result<Judgement> {
     let callers = code::callers(image, mapped)?;
     // Its threads may have tiny stacks, or run while all others are stopped, as Go's and a sanitizer's do.
-    let starts_threads = (callers.iter().flat_map(|caller| &caller.calls))
-        .flat_map(|call| call.numbers.iter().flatten())
-        .any(|&number| matches!(number.into(), libc::SYS_clone | libc::SYS_clone3));
+    let starts_threads = callers.iter().any(|it| makes(it, &[libc::SYS_clone, libc::SYS_clone3]));
     let mut judgement = Judgement::default();
     for caller in &callers {
         let (address, end) = (base.wrapping_add(caller.offset), caller.offset + caller.bytes.len());
         let wanted: Vec<_> =
             caller.calls.iter().filter_map(|it| Some((it.offset, hazard_of(it)?))).collect();
         let (mut entrances, mut padding) = (Vec::new(), Vec::new());
-        if caller.is_function && !starts_threads && !wanted.is_empty() {
-            entrances = arch::entrances(&caller.bytes, address);
+        // A function that ends its thread may have unmapped the stack first.
+        if caller.is_function
+            && !starts_threads
+            && !makes(caller, &[libc::SYS_exit])
+            && !wanted.is_empty()
+        {
+            entrances = arch::entrances(&caller.bytes, address, &caller.entries);
             padding.resize(end.next_multiple_of(16) - end, 0);
             image.read_at(end, &mut padding).unwrap_or_else(|_| padding.clear());
         }
         // From the last, which is nearest to the padding.
         for (offset, hazard) in wanted.into_iter().rev() {
             let (call, rest) = (base.wrapping_add(offset), &caller.bytes[offset - caller.offset..]);
+            // Code that is read from memory shows its hooks.
+            let is_hooked = |it: &Entrance| matches!(*it, Entrance::Hooked { at, stub } if at == call && chain::behind(stub).is_some());
+            if entrances.iter().any(is_hooked) {
+                continue;
+            }
             let site_of = |entrance: &mut Entrance| match entrance {
                 Entrance::Open { at, site } if *at == call => site.take(),
                 _ => None,
@@ -56,9 +64,17 @@ pub(super) fn judge(
     Ok(judgement)
 }
 
+fn makes(caller: &Caller, calls: &[c_long]) -> bool {
+    caller
+        .calls
+        .iter()
+        .flat_map(|call| call.numbers.iter().flatten())
+        .any(|&it| calls.contains(&it.into()))
+}
+
 /// What `call` could do if it had no hook. `None` if it needs none.
 fn hazard_of(call: &SystemCall) -> Option<Hazard> {
-    let advice = call.third_arguments.as_ref();
+    let advice = call.advice.as_ref();
     let keeps_pages = advice.is_some_and(|all| !all.iter().any(|&it| drops_pages(it as usize)));
     let of_number = |&number: &u32| match c_long::from(number) {
         libc::SYS_madvise if keeps_pages => None,

@@ -13,7 +13,7 @@ use pindown_core::Span;
 use super::judge::{Judgement, judge};
 use crate::monitor::code::Image;
 use crate::monitor::files::is_the_file;
-use crate::monitor::mappings::List;
+use crate::monitor::mappings::{List, OWN_RINGS};
 use crate::system::descriptor::KeptFile;
 use crate::{FileView, Mapping};
 
@@ -36,18 +36,23 @@ pub(super) fn list(most_lines: usize) -> io::Result<Option<Vec<Code>>> {
             let mut code = Code { span, view, name: OsStr::from_bytes(name).into() };
             // A change of protection splits a mapping.
             let below = all.pop_if(|last| last.is_beside(&code) && last.span.end() == span.start());
-            code.span = below.map_or(span, |below| below.span.hull(span));
+            if let Some(below) = below {
+                code.span = below.span.hull(span);
+                code.view.is_writable |= below.view.is_writable;
+            }
             all.push(code);
         }
     }
     Ok(None)
 }
 
-/// Whether an io_uring's queues are mapped, or a thread of the kernel's polls one.
+/// Whether the program's io_uring's queues are mapped, or a thread of the kernel's polls one.
 pub(super) fn has_ring() -> io::Result<bool> {
     let mut list = List::open()?;
-    while let Some((_, name)) = list.next()? {
-        if name == b"anon_inode:[io_uring]" {
+    while let Some((Mapping { file, .. }, name)) = list.next()? {
+        let is_ours =
+            |view: FileView| OWN_RINGS.try_lock().is_ok_and(|it| it.contains(&view.inode));
+        if name == b"anon_inode:[io_uring]" && !file.is_some_and(is_ours) {
             return Ok(true);
         }
     }
@@ -69,6 +74,19 @@ impl Code {
         place(self.view) == place(other.view)
     }
 
+    pub(super) fn is_writable(&self) -> bool {
+        self.view.is_writable
+    }
+
+    pub(super) fn holds(&self, address: usize) -> bool {
+        (self.span.start()..self.span.end()).contains(&address)
+    }
+
+    /// Whether it is this copy's own shared library, whose calls the tests have surveyed.
+    pub(super) fn is_only_pindown(&self) -> bool {
+        self.holds(list as *const () as usize) && self.name.ends_with("libpindown.so.1")
+    }
+
     pub(super) fn is_mapped(&self) -> io::Result<bool> {
         Ok(self.parts()?.iter().any(|&(_, base)| base == self.base()))
     }
@@ -80,16 +98,18 @@ impl Code {
             let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
             let file = File::options().read(true).custom_flags(flags).open(&self.name).ok();
             let file = KeptFile::new(file.filter(|file| is_the_file(file, self.view))?).ok()?;
-            self.judge_in(file.get().ok()?).ok()
+            self.judge_in(Image::new(file.get().ok()?).ok()?).ok()
         };
         from_file().map(Ok).unwrap_or_else(|| {
             let memory = KeptFile::new(File::open("/proc/thread-self/mem")?)?;
-            self.judge_in(InMemory { memory, parts: self.parts()?, position: 0 })
+            self.judge_in(
+                Image::new(InMemory { memory, parts: self.parts()?, position: 0 })?
+                    .without_sections(),
+            )
         })
     }
 
-    fn judge_in(&self, file: impl Read + Seek) -> io::Result<Judgement> {
-        let mut image = Image::new(file)?;
+    fn judge_in(&self, mut image: Image<impl Read + Seek>) -> io::Result<Judgement> {
         if !image.is_loadable() && reading_implies_running() {
             return Ok(Judgement::default());
         }

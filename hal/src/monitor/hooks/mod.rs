@@ -56,12 +56,7 @@ impl Hooks {
         Tracker::current()?;
         if INSTALLED.get().is_none() {
             // Under no lock, since this takes the loader's. Threads that race each get to the same result.
-            let libc = Libc::install();
-            // From here on, the hooks see a ring being used.
-            if libc.is_ok() && loaded::has_ring().unwrap_or(true) {
-                verdict::note_ring();
-            }
-            let _ = INSTALLED.set(libc.map(|libc| Self { libc, loss: OnceLock::new() }));
+            let _ = INSTALLED.set(Libc::install().map(|libc| Self { libc, loss: OnceLock::new() }));
         }
         let hooks = match INSTALLED.get() {
             Some(Ok(hooks)) => hooks,
@@ -107,6 +102,11 @@ impl Hooks {
     #[inline]
     pub fn are_lost() -> bool {
         Self::existing().is_some_and(|hooks| hooks.loss().is_some())
+    }
+
+    /// Whether there are hooks that are not [settled](Self::is_settled).
+    pub fn are_surveying() -> bool {
+        Self::existing().is_some_and(|hooks| !hooks.is_settled())
     }
 
     /// Takes stock of the mappings again, after the record has lost every origin.

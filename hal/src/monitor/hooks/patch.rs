@@ -9,6 +9,7 @@ use super::chain::{self, Chain, HEADER_BYTES};
 use super::functions::byte_at;
 use super::intercept::intercept;
 use super::site::{Owner, Site};
+use super::verdict;
 use crate::host;
 use crate::system::fork::HeldForks;
 use crate::system::loader::with_loader_locked;
@@ -29,7 +30,7 @@ pub(super) enum Outcome {
     Busy,
 }
 
-/// Joins `chain` and sends each site there.
+/// Joins `chain` and sends each site there. Their code stays writable if it `is_writable`.
 ///
 /// # Safety
 /// The sites come from `arch::entrances`, and lie in one object's code unless that has been unloaded.
@@ -37,8 +38,9 @@ pub(super) unsafe fn divert(
     chain: &'static Chain,
     sites: &[Site],
     owner: Owner,
+    is_writable: bool,
 ) -> io::Result<Outcome> {
-    if !synchronise() {
+    if !host::sync_cores() {
         return Err(io::Error::from_raw_os_error(libc::ENOSYS));
     }
     let places = sites.iter().filter_map(|site| Span::new(site.address, site.bytes.len()));
@@ -56,6 +58,7 @@ pub(super) unsafe fn divert(
             return Ok(Outcome::Changed);
         }
         chain.join(intercept);
+        code.map(verdict::note_patch);
         let Some((code, stubs)) = code.zip(stubs).filter(|_| are_open) else {
             return Ok(Outcome::Needless);
         };
@@ -64,15 +67,17 @@ pub(super) unsafe fn divert(
         unsafe {
             protect(code, RUNNABLE | libc::PROT_WRITE)?;
             let stubs = mem::ManuallyDrop::new(stubs);
-            synchronise();
+            host::sync_cores();
             for (index, site) in sites.iter().enumerate() {
-                arch::write_jump(site, stub_in(&stubs, index), synchronise);
+                arch::write_jump(site, stub_in(&stubs, index), host::sync_cores);
             }
-            protect(code, RUNNABLE).map(|()| Outcome::Patched(stubs))
+            protect(code, RUNNABLE | if is_writable { libc::PROT_WRITE } else { 0 })
+                .map(|()| Outcome::Patched(stubs))
         }
     };
-    with_loader_locked(|| (HeldForks::new(), with_signals_blocked(apply)).1)
-        .unwrap_or(Err(io::ErrorKind::NotFound.into()))
+    let inside = sites.first().map_or(libc::munmap as *const () as usize, |site| site.address);
+    with_loader_locked(inside, || (HeldForks::new(), with_signals_blocked(apply)).1)
+        .unwrap_or_else(|| Err(io::Error::other("the dynamic loader does not know it")))
 }
 
 impl Site {
@@ -113,14 +118,6 @@ fn write_stubs(chain: &Chain, sites: &[Site], owner: Owner, code: Span) -> io::R
 /// Where the code of that stub starts.
 fn stub_in(stubs: &RawPages, index: usize) -> usize {
     stubs.span().start() + index * arch::STUB_BYTES + HEADER_BYTES
-}
-
-/// Makes every thread drop the instructions that it has fetched.
-fn synchronise() -> bool {
-    host::membarrier(
-        libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED_SYNC_CORE,
-        libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED_SYNC_CORE,
-    )
 }
 
 /// Pages that a jump from anywhere in `code` can reach. Below is tried first, since the stack is above.

@@ -5,7 +5,7 @@ pub(super) enum Entrance {
     /// With the instruction's address, and the way to hook it if there is one.
     Open { at: usize, site: Option<Site> },
     /// A copy of pindown has hooked it.
-    Hooked { stub: usize },
+    Hooked { at: usize, stub: usize },
 }
 
 /// Code with room for a jump to a stub, which every way to one system call then takes.

@@ -3,7 +3,6 @@
 //! The loader's `mmap` announces a library before its constructors run. From then until it has been
 //! judged, the survey is not complete, and the caches use no region that relies on the hooks.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io;
 use std::mem::ManuallyDrop;
@@ -21,6 +20,7 @@ use super::patch::{self, Outcome};
 use super::site::Owner;
 use super::stock::take_stock;
 use super::{Hazard, Hooks, chain, verdict};
+use crate::system::loader;
 use crate::system::process::PerProcess;
 use crate::system::raw::RawPages;
 use crate::system::thread::{Thread, Uncancellable};
@@ -67,7 +67,8 @@ impl Survey {
         let (survey, me) = (SURVEY.get_or_default()?, host::thread_identity());
         let is_brief = |_: &u32| ![NOBODY, OWN_THREAD, me].contains(&survey.worker.load(SeqCst));
         Self::advance(hooks);
-        (0..).take_while(is_brief).for_each(host::pause);
+        // Not for ever, since that thread may be waiting for the loader's lock, and the caller have it.
+        (0..10_000).take_while(is_brief).for_each(host::pause);
         Ok(())
     }
 
@@ -90,14 +91,12 @@ impl Survey {
             return;
         }
         let finish = move || {
-            while !hooks.is_settled() {
-                survey.round(hooks, tracker, usize::MAX);
-            }
+            while !hooks.is_settled() && survey.round(hooks, tracker, usize::MAX).is_ok() {}
             survey.worker.store(NOBODY, SeqCst);
         };
         with_ample_stack(|| {
             let _uncancellable = Uncancellable::new();
-            if hooks.is_settled() || survey.round(hooks, tracker, IN_A_CALL) {
+            if hooks.is_settled() || survey.round(hooks, tracker, IN_A_CALL).unwrap_or(true) {
                 return survey.worker.store(NOBODY, SeqCst);
             }
             let mut thread = locked(&survey.thread);
@@ -107,44 +106,54 @@ impl Survey {
         });
     }
 
-    /// Deals with all that has happened so far. Returns `false` if that costs more than `budget`.
-    fn round(&self, hooks: &Hooks, tracker: &Tracker, budget: usize) -> bool {
+    /// Deals with all that has happened so far. Returns `false` if that costs more than `budget`, and
+    /// fails only for want of something that a later round may have.
+    fn round(&self, hooks: &Hooks, tracker: &Tracker, budget: usize) -> io::Result<bool> {
         let (goal, mut progress) = (verdict::arrivals(), locked(&self.progress));
         if !hooks.libc.is_unchanged() {
             self.done.store(0, SeqCst);
             progress.note_missed_calls(tracker);
-            crate::system::loader::note_mapping();
+            loader::note_mapping();
             if let Err(reason) = hooks.libc.hook() {
                 tracker.journal().record(Event::Suspected(Span::ALL));
                 let _ =
                     hooks.loss.set(format!("another library has overwritten them, and {reason}"));
-                return true;
+                return Ok(true);
             }
         }
-        let unlisted = |cause| {
-            verdict::note(Hazard::Remaps, || format!("the mappings cannot be listed: {cause}"))
+        let mut work = || {
+            let is_done = progress.judge_all(&hooks.libc, tracker, budget)?;
+            if is_done && !progress.has_stock {
+                // From here on, the hooks see a ring being used.
+                loaded::has_ring()?.then(verdict::note_ring);
+                take_stock(tracker, verdict::current().0 != Hazard::Remaps)?;
+                tracker.journal().record(Event::Suspected(Span::ALL));
+                progress.has_stock = true;
+            }
+            io::Result::Ok(is_done)
         };
-        match progress.judge_all(&hooks.libc, tracker, budget) {
+        match work() {
             Ok(true) => {}
-            Ok(false) => return false,
-            Err(cause) => {
-                unlisted(cause);
-                progress.has_stock = false;
+            Err(cause) if !is_passing(&cause) => {
+                verdict::note(Hazard::Remaps, || format!("the mappings cannot be listed: {cause}"));
+                tracker.journal().record(Event::Suspected(Span::ALL));
             }
-        }
-        if !std::mem::replace(&mut progress.has_stock, true) {
-            take_stock(tracker, verdict::current().0 != Hazard::Remaps).unwrap_or_else(unlisted);
-            tracker.journal().record(Event::Suspected(Span::ALL));
+            unfinished => return unfinished,
         }
         self.done.store(goal, SeqCst);
-        true
+        Ok(true)
     }
+}
+
+fn is_passing(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::EBADF))
 }
 
 impl Progress {
     fn note_missed_calls(&mut self, tracker: &Tracker) {
         self.has_stock = false;
-        tracker.record().forget_sharers();
+        tracker.holes.distrust();
+        tracker.holes.review(&mut tracker.record());
     }
 
     /// Judges the code that is new. Returns `false` once that would cost more than `budget`.
@@ -157,72 +166,91 @@ impl Progress {
             if !self.enqueue(all, libc, loads) {
                 self.note_missed_calls(tracker);
             }
-            while let Some(code) = self.queue.pop_if(|code| FILE_COST + code.span.len() <= budget) {
-                budget -= FILE_COST + code.span.len();
-                if !self.judge(&code)? {
+            let cost = self.queue.iter().map(|code| FILE_COST + code.span.len()).sum();
+            let Some(left) = budget.checked_sub(cost) else { return Ok(false) };
+            while let Some(code) = self.queue.last().cloned() {
+                let Some(is_quiet) = self.judge(&code, budget > IN_A_CALL)? else {
+                    return Ok(false);
+                };
+                if !is_quiet {
                     self.note_missed_calls(tracker);
                     is_listed = false;
                 }
+                self.queue.pop();
             }
-            if !self.queue.is_empty() {
-                return Ok(false);
-            }
+            budget = left;
         }
         Ok(true)
     }
 
-    /// Takes in a new list. Returns `false` if some of the `loads` so far do not show in it: that code has been
+    /// Takes in a new list. Returns `false` if one of the `loads` so far does not show in it: that code has been
     /// unloaded, or is an old library that has been loaded again and so has lost its hooks.
     fn enqueue(&mut self, mut all: Vec<Code>, libc: &Libc, loads: usize) -> bool {
-        let holds = |code: &Code, at| (code.span.start()..code.span.end()).contains(at);
-        all.retain(|code| !libc.parts.iter().any(|at| holds(code, at)));
+        all.retain(|code| !code.is_only_pindown() && !libc.parts.iter().any(|&at| code.holds(at)));
         let is_new = |code: &&Code| {
             !self.known.iter().any(|old| old.is_beside(code) && old.span.covers(code.span))
         };
-        let new: Vec<_> = all.iter().filter(is_new).cloned().collect();
-        let is_whole = self.loads.replace(loads).is_none_or(|before| loads - before <= new.len());
-        match is_whole {
-            true => self.queue.extend(new),
-            false => self.queue.clone_from(&all),
+        let mut new: Vec<_> = all.iter().filter(is_new).collect();
+        self.queue.extend(new.iter().copied().cloned());
+        let shows =
+            |at| new.iter().position(|code| code.holds(at)).map(|it| new.swap_remove(it)).is_some();
+        let places = verdict::places_of(self.loads.replace(loads).unwrap_or(loads)..loads);
+        let is_whole = places.is_some_and(|places| places.into_iter().all(shows));
+        if !is_whole {
+            self.queue.clone_from(&all);
         }
-        // The smallest is judged first, which puts the loader ahead of whatever needs a thread.
-        self.queue.sort_by_key(|code| Reverse(code.span.len()));
         self.known = all;
         is_whole
     }
 
-    /// Hooks what can be hooked in `code`, and notes what cannot. Returns whether it had no calls to miss.
-    fn judge(&mut self, code: &Code) -> io::Result<bool> {
-        let name = code.name.display();
-        let mut hook = || loop {
-            let Judgement { sites, hazard } = code.judge()?;
-            verdict::note(hazard, || hazard.blame(&name));
-            let (Some(first), Some(chain)) = (sites.first(), chain::find(None)) else {
-                return Ok(hazard == Hazard::None);
+    /// Hooks what can be hooked in `code`, and notes what cannot. Returns whether it had no calls to miss, or
+    /// `None` if that takes waiting for the loader, which only the survey's own thread may do.
+    fn judge(&mut self, code: &Code, may_wait: bool) -> io::Result<Option<bool>> {
+        let (name, mut loads) = (code.name.display(), None);
+        loop {
+            let outcome = match self.hook(code) {
+                Ok((Hazard::None, has_sites)) => return Ok(Some(!has_sites)),
+                Err(cause) if is_passing(&cause) => return Err(cause),
+                Err(_) if !may_wait => return Ok(None),
+                outcome => outcome,
             };
+            // It may be coming or going. A failure counts only if nothing was loaded from before it until after.
+            let before = loads.replace(verdict::loads());
+            outcome.is_err().then(loader::await_loads);
+            match outcome {
+                // It has been unloaded, but may have run.
+                _ if !code.is_mapped()? => {}
+                Ok((hazard, _)) => verdict::note(hazard, || hazard.blame(name)),
+                Err(_) if before != Some(verdict::loads()) => continue,
+                Err(cause) => verdict::note(Hazard::Remaps, || {
+                    format!("{name} cannot be read or hooked: {cause}")
+                }),
+            }
+            return Ok(Some(false));
+        }
+    }
+
+    /// Returns the hazard that is left, and whether there were sites to hook.
+    fn hook(&mut self, code: &Code) -> io::Result<(Hazard, bool)> {
+        let Judgement { sites, hazard } = code.judge()?;
+        while let Some((first, chain)) = sites.first().zip(chain::find(None)) {
             // SAFETY: `arch` found the sites, in the file of that one mapping.
-            match unsafe { patch::divert(chain, &sites, Owner::Other) }? {
+            match unsafe { patch::divert(chain, &sites, Owner::Other, code.is_writable()) }? {
+                // The older ones were for a library that has been unloaded.
                 Outcome::Patched(stubs) => {
-                    // The older ones were for a library that has been unloaded.
-                    self.stubs.insert(first.address, stubs).map(ManuallyDrop::into_inner);
-                    return Ok(false);
+                    _ = self.stubs.insert(first.address, stubs).map(ManuallyDrop::into_inner)
                 }
-                // Another copy of pindown may have been late.
-                Outcome::Needless => return Ok(false),
+                Outcome::Needless => {}
                 Outcome::Changed => {
                     return Err(io::Error::other("it has a breakpoint, or has been patched"));
                 }
-                Outcome::Busy => chain::await_neighbour(),
+                Outcome::Busy => {
+                    chain::await_neighbour();
+                    continue;
+                }
             }
-        };
-        hook().or_else(|cause| {
-            // If not, it has been unloaded, but may have run.
-            if code.is_mapped()? {
-                verdict::note(Hazard::Remaps, || {
-                    format!("{name} cannot be read or hooked: {cause}")
-                });
-            }
-            Ok(false)
-        })
+            break;
+        }
+        Ok((hazard, !sites.is_empty()))
     }
 }

@@ -38,6 +38,10 @@ impl Hooks {
         false
     }
 
+    pub fn are_surveying() -> bool {
+        false
+    }
+
     pub fn recover(&self, _: &Tracker) {}
 
     pub fn canary(&self) -> Option<&'static AtomicUsize> {

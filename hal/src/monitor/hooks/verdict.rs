@@ -3,6 +3,7 @@
 //! A forked child inherits all of it. SeqCst throughout: each word is ordered with an event in the
 //! journal, or with a system call.
 
+use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -23,6 +24,12 @@ static HAS_RING: AtomicBool = AtomicBool::new(false);
 static ARRIVALS: AtomicUsize = AtomicUsize::new(1);
 /// How many of those times were new mappings.
 static LOADS: AtomicUsize = AtomicUsize::new(0);
+/// Where the latest of those start.
+static LOADED_AT: [AtomicUsize; 256] = [const { AtomicUsize::new(0) }; _];
+/// How many times code was patched, and the starts and ends of that code. Later ones widen earlier ones.
+static PATCHES: AtomicUsize = AtomicUsize::new(0);
+static PATCHED: [(AtomicUsize, AtomicUsize); 64] =
+    [const { (AtomicUsize::new(usize::MAX), AtomicUsize::new(0)) }; _];
 
 /// The worst that is known, and its cause.
 #[inline]
@@ -59,7 +66,9 @@ pub(super) fn note_ring() {
 
 /// Notes that `code` has become executable, and may be a file's. This is safe inside a hook.
 pub(super) fn note_arrival(code: Span, is_new_mapping: bool) {
-    LOADS.fetch_add(is_new_mapping.into(), SeqCst);
+    if is_new_mapping {
+        LOADED_AT[LOADS.fetch_add(1, SeqCst) % LOADED_AT.len()].store(code.start(), SeqCst);
+    }
     ARRIVALS.fetch_add(1, SeqCst);
     // The event only makes the caches ask whether the survey is complete.
     tell(code);
@@ -67,7 +76,7 @@ pub(super) fn note_arrival(code: Span, is_new_mapping: bool) {
 
 fn tell(suspected: Span) {
     let tracker = Tracker::existing();
-    Holes::lose_count(tracker.map(|tracker| tracker.holes));
+    Holes::distrust_all_but(tracker.map(|tracker| tracker.holes));
     tracker.inspect(|tracker| tracker.journal().record(Event::Suspected(suspected)));
 }
 
@@ -78,4 +87,28 @@ pub(super) fn arrivals() -> usize {
 
 pub(super) fn loads() -> usize {
     LOADS.load(SeqCst)
+}
+
+/// Where each of those `loads` was, unless they are too many.
+pub(super) fn places_of(loads: Range<usize>) -> Option<Vec<usize>> {
+    (loads.len() <= LOADED_AT.len())
+        .then(|| loads.map(|it| LOADED_AT[it % LOADED_AT.len()].load(SeqCst)).collect())
+}
+
+pub(super) fn note_patch(code: Span) {
+    if !PATCHED
+        .iter()
+        .any(|(start, end)| (start.load(SeqCst), end.load(SeqCst)) == (code.start(), code.end()))
+    {
+        let (start, end) = &PATCHED[PATCHES.fetch_add(1, SeqCst) % PATCHED.len()];
+        start.fetch_min(code.start(), SeqCst);
+        end.fetch_max(code.end(), SeqCst);
+    }
+}
+
+/// Whether `pages` may hold hooks. This is safe inside a hook.
+#[inline]
+pub(super) fn may_be_patched(pages: Span) -> bool {
+    let mut all = PATCHED.iter().take(PATCHES.load(SeqCst));
+    all.any(|(start, end)| start.load(SeqCst) < pages.end() && pages.start() < end.load(SeqCst))
 }

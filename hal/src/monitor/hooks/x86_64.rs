@@ -77,13 +77,16 @@ pub(super) fn is_legible(code: &[u8], address: usize) -> bool {
     decode(code, address).any(|it| it.mnemonic() == Mnemonic::Syscall || leaves(&it))
 }
 
-/// Where the function at `address` enters the kernel.
-pub(super) fn entrances(code: &[u8], address: usize) -> Vec<Entrance> {
+/// Where the function at `address` enters the kernel. Other code jumps to the offsets `entries`.
+pub(super) fn entrances(code: &[u8], address: usize, entries: &[u32]) -> Vec<Entrance> {
     if !code.array_windows().any(|&pair| pair == SYSCALL) {
         return Vec::new();
     }
     let all: Vec<_> = decode(code, address).collect();
-    let is_target = |it: &Instruction| all.iter().any(|jump| jump.near_branch_target() == it.ip());
+    let is_target = |it: &Instruction| {
+        entries.contains(&((it.ip() as usize - address) as u32))
+            || all.iter().any(|jump| jump.near_branch_target() == it.ip())
+    };
     let entrance = |index: usize| {
         let is_straight = |it: &&Instruction| it.flow_control() == FlowControl::Next;
         let first = index - all[..index].iter().rev().take_while(is_straight).count();
@@ -93,7 +96,7 @@ pub(super) fn entrances(code: &[u8], address: usize) -> Vec<Entrance> {
         if let Some(stub) = stub.filter(|stub| stub.wrapping_sub(address) >= code.len())
             && !all[first..=index].iter().any(is_target)
         {
-            return Entrance::Hooked { stub };
+            return Entrance::Hooked { at: all[index].ip() as usize, stub };
         }
         let offset = |index: usize| all[index].ip() as usize - address;
         let can_move = |&start: &usize| {
@@ -337,7 +340,7 @@ mod tests {
 
     /// The site's offset, for a function with one entrance.
     fn only_site(code: &[u8], address: usize) -> Option<usize> {
-        match &entrances(code, address)[..] {
+        match &entrances(code, address, &[])[..] {
             [Entrance::Open { site, .. }] => site.as_ref().map(|it| it.address - address),
             _ => Some(usize::MAX),
         }
@@ -398,7 +401,7 @@ mod tests {
         for offset in [0, 59, 62, 63, 100] {
             let pages = RawPages::map(0, 4096).unwrap();
             let [address, stub_address] = [offset, 1024].map(|it| pages.span().start() + it);
-            let site = match entrances(&CODE, address).pop() {
+            let site = match entrances(&CODE, address, &[]).pop() {
                 _ if offset == 100 => site_by_padding(address + 9, &CODE[9..], &[0xCC; 5]).unwrap(),
                 Some(Entrance::Open { site: Some(site), .. }) => site,
                 _ => unreachable!("it has a site at {offset}"),

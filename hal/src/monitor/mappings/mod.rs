@@ -12,6 +12,7 @@ use std::fs::{self, File};
 use std::io;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
+use std::sync::Mutex;
 
 use pindown_core::Span;
 
@@ -23,6 +24,9 @@ use search::Search;
 const PATH: &str = "/proc/thread-self/maps";
 /// The file that stands behind anonymous huge pages. Nobody else can reach it.
 pub(crate) const HUGE_ANONYMOUS: &[u8] = b"/anon_hugepage (deleted)";
+
+/// The inodes of the rings whose queues a loopback has mapped.
+pub(crate) static OWN_RINGS: Mutex<Vec<u64>> = Mutex::new(Vec::new());
 
 /// One mapping of this process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -97,7 +97,7 @@ impl Reader {
         };
         let descriptor = Descriptor(_file.identity);
         // Once a process has a second thread, registering for this takes the kernel milliseconds.
-        host::barrier();
+        let _ = host::sync_cores() || host::barrier();
         let is_probe_sound = self_test::run(descriptor)?;
         let shared = Arc::new(Shared {
             descriptor,
