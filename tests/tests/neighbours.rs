@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use pindown::{Access, Context, Monitor};
 use pindown_tests::{
-    Buffer, Library, Way, is_hit_unchecked, is_monitored, isolated_with, key, numbering, page,
-    under,
+    Buffer, Library, Way, is_cached, is_hit_unchecked, is_monitored, isolated_with, key, numbering,
+    page, under, until,
 };
 
 /// One process, with no daemon and no network.
@@ -58,7 +58,13 @@ fn start_both() {
     start_ucx();
 }
 
+fn await_survey(context: &Context) {
+    let buffer = Buffer::new(1);
+    until(|| is_cached(context, buffer.at(0).addr()));
+}
+
 fn both_work(context: &Context, monitor: Monitor) {
+    await_survey(context);
     let (buffer, before) = (Buffer::new(1), SEEN.load(Relaxed));
     assert!(is_monitored(context, &buffer) && is_hit_unchecked(context, buffer.at(0).addr()));
     drop(buffer);
@@ -109,6 +115,7 @@ fn ended(start: fn(), monitor: Monitor) {
         assert_ne!(code.read_volatile(), hooked);
     }
     context.statistics().unwrap();
+    await_survey(&context);
     hooks_see_unmaps_and_the_break(&context);
     assert_eq!(context.statistics().unwrap().monitor, monitor);
 }

@@ -213,10 +213,9 @@ fn a_second_libc_is_named() {
     isolated(|| {
         let context = default();
         // SAFETY: it runs only glibc's constructors.
-        assert!(
-            !unsafe { libc::dlmopen(libc::LM_ID_NEWLM, c"libm.so.6".as_ptr(), libc::RTLD_NOW) }
-                .is_null()
-        );
+        let second =
+            unsafe { libc::dlmopen(libc::LM_ID_NEWLM, c"libm.so.6".as_ptr(), libc::RTLD_NOW) };
+        assert!(!second.is_null());
         until(|| monitor_of(&context) != Monitor::Hooks);
         assert!(says(&context, "/libc"));
     });
@@ -318,12 +317,11 @@ mod anonymous_shared_memory {
             let ways: [&dyn Fn(); 3] = [
                 &|| punch(address),
                 &|| (drop(default()), assert!(in_child(|| punch(address)))).1,
-                // SAFETY: it maps the page once more.
                 &|| {
-                    punch(
-                        unsafe { libc::mremap(address as _, 0, page(), libc::MREMAP_MAYMOVE) }
-                            .addr(),
-                    )
+                    // SAFETY: it maps the page once more.
+                    let alias =
+                        unsafe { libc::mremap(address as _, 0, page(), libc::MREMAP_MAYMOVE) };
+                    punch(alias.addr())
                 },
             ];
             for way in ways {

@@ -374,7 +374,9 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             };
             if lags || miss.target.is_some_and(|it| it.id.is_none()) {
                 miss.pin = Pin::Uncached;
-                miss.reason = |misses| &mut misses.unwatchable;
+                if !miss.is_unsettled {
+                    miss.reason = |misses| &mut misses.unwatchable;
+                }
             }
         }
         let is_worth_it =

@@ -115,6 +115,8 @@ pub enum Unwatched {
     Inaccessible,
     /// The monitor cannot watch them.
     Refused,
+    /// The monitor cannot tell yet.
+    Pending,
 }
 
 /// A monitor that can also vouch for a whole range at once, or by looking at pages before each hit.

@@ -82,9 +82,9 @@ pub fn pin_fast<'c, R: Registrar, L: Lock>(
     let region = cache.mark(slot, cache.index.get(address, access, 0));
     let conflicts = conflicts_with(access) | CLOSED | UNTOUCHED | FENCED | ASKS;
     let flags = region.state() & conflicts;
-    // SAFETY: the state was read after the mark, and says that the region is open and has a check.
     let is_counted = || {
         flags == CHECKED
+            // SAFETY: the state was read after the mark, and says that the region is open and has a check.
             && matches!(unsafe { region.check() }, Check::Count(it) if cache.has_count(it))
     };
     if flags != 0 && !(core::hint::cold_path(), is_counted()).1 || !region.covers(address, len) {

@@ -320,5 +320,6 @@ fn reason_for(why: Unwatched) -> Reason {
         Unwatched::SharedMapping => |misses| &mut misses.shared_mapping,
         Unwatched::Inaccessible => |misses| &mut misses.inaccessible,
         Unwatched::Refused => |misses| &mut misses.unwatchable,
+        Unwatched::Pending => |misses| &mut misses.absent,
     }
 }

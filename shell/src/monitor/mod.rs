@@ -164,7 +164,7 @@ impl Watcher for Monitors {
     }
 
     fn review(&self) {
-        self.sources.as_ref().map(|sources| sources.settle());
+        self.sources.as_ref().inspect(|sources| sources.review());
     }
 }
 

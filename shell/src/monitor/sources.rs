@@ -129,7 +129,7 @@ impl Sources {
         let grade = if is_closed { u8::MAX } else { hazard.map_or(u8::MAX - 1, |it| it as u8) };
         if self.reported.load(Relaxed) < grade && self.reported.fetch_max(grade, Relaxed) < grade {
             self.is_lost.store(mode == Monitor::None, Relaxed);
-            self.trouble(mode, opened).map(|trouble| self.fallbacks.report(trouble));
+            self.trouble(mode, opened).into_iter().for_each(|it| self.fallbacks.report(it));
         }
         mode
     }
@@ -193,6 +193,14 @@ impl Sources {
         self.hooks.is_none_or(|hooks| !self.process.is_inherited() && hooks.settle())
     }
 
+    /// Does `settle`, and waits a little if that has been left to a thread.
+    #[inline]
+    pub(super) fn review(&self) {
+        if !self.settle() && !self.process.is_inherited() {
+            self.hooks.inspect(|hooks| hooks.await_survey());
+        }
+    }
+
     /// The terms for `pages`, if the record alone can give them.
     pub(super) fn recorded_terms(&self, pages: Span, is_persistent: bool) -> Option<Terms> {
         let mode = self.settle().then(|| self.mode())?;
@@ -214,7 +222,7 @@ impl Sources {
     /// Under `layered`, the kernel's report of an unmap comes after the address can be reused. That is
     /// harmless, since every call that could map it again is hooked.
     pub(super) fn watch(&self, pages: Span, scope: Scope) -> Result<Notice, Unwatched> {
-        self.settle().then_some(()).ok_or(Unwatched::Refused)?;
+        self.settle().then_some(()).ok_or(Unwatched::Pending)?;
         let (mode, (origin, is_watched)) = (self.mode(), self.look_up(pages));
         let is_known = origin.is_some() && self.has_hooks();
         match (mode, self.userfaultfd()) {

@@ -14,7 +14,7 @@ use log::Level;
 use pindown_core::Span;
 use pindown_core::cache::{Limit, Misses};
 use pindown_core::unstable::{End, Observer};
-use pindown_hal::{Hooks, host, locked};
+use pindown_hal::{host, locked};
 
 use crate::diagnostics::Fallbacks;
 use crate::report::{MappingReport, Report};
@@ -150,9 +150,6 @@ impl Observer for RailProfile {
     fn registered(&self, asked: Span, region: Span, reason: Misses, since: u64) {
         let (profile, took) = (&*self.0, self.now().saturating_sub(since));
         let counted = Cause::counts(&reason).into_iter().find(|&(_, count)| count != 0);
-        // New code is no fault of the buffer's, and the user has nothing to mend.
-        let counted =
-            counted.filter(|&(cause, _)| cause != Cause::Unwatchable || !Hooks::are_surveying());
         let counted = counted.map_or(Cause::FirstUse, |(cause, _)| cause);
         let mut guard = locked(&profile.state);
         let state = &mut *guard;

@@ -93,7 +93,9 @@ impl Intercepted<'_> {
         }
         if let Some(tracker) = Tracker::existing().filter(|_| kind == Kind::Shared) {
             // First, so that a loss which is older than this mapping is not held against it.
-            tracker.space().lock().map(|mut record| tracker.holes.review(&mut record));
+            if let Some(mut record) = tracker.space().lock() {
+                tracker.holes.review(&mut record);
+            }
         }
         let replaces = has(flags, libc::MAP_FIXED) && !has(flags, libc::MAP_FIXED_NOREPLACE);
         let named = pages(address, len).filter(|_| address != 0);
@@ -269,7 +271,7 @@ impl Intercepted<'_> {
             unsafe { ptr::with_exposed_provenance::<[u64; 2]>(request).read_unaligned() };
         // Neither `malloc` nor a signal handler makes this call, so it can wait for the record.
         let span = Span::new(start as usize, len as usize);
-        span.zip(Tracker::existing()).map(|(span, tracker)| tracker.record().give_up(span));
+        span.zip(Tracker::existing()).inspect(|(span, tracker)| tracker.record().give_up(*span));
         self.make()
     }
 }

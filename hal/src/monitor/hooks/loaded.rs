@@ -29,7 +29,11 @@ pub(super) struct Code {
 pub(super) fn list(most_lines: usize) -> io::Result<Option<Vec<Code>>> {
     let (mut list, mut all) = (List::open()?, Vec::<Code>::new());
     for _ in 0..most_lines {
-        let Some((Mapping { span, file, .. }, name)) = list.next()? else { return Ok(Some(all)) };
+        let Some((Mapping { span, file, .. }, name)) = list.next()? else {
+            // An emulator's list may show none of the code that it runs.
+            let is_true = all.iter().any(|code| code.holds(libc::munmap as *const () as usize));
+            return is_true.then_some(Some(all)).ok_or_else(|| io::Error::other("libc is missing"));
+        };
         if let Some(view) =
             file.filter(|it| it.is_executable && !it.is_shared && name != b"/dev/zero")
         {

@@ -104,9 +104,9 @@ impl Hooks {
         Self::existing().is_some_and(|hooks| hooks.loss().is_some())
     }
 
-    /// Whether there are hooks that are not [settled](Self::is_settled).
-    pub fn are_surveying() -> bool {
-        Self::existing().is_some_and(|hooks| !hooks.is_settled())
+    /// Gives a thread that has only just taken the survey over a few milliseconds to finish it.
+    pub fn await_survey(&self) {
+        Survey::await_thread(self);
     }
 
     /// Takes stock of the mappings again, after the record has lost every origin.

@@ -58,7 +58,7 @@ pub(super) unsafe fn divert(
             return Ok(Outcome::Changed);
         }
         chain.join(intercept);
-        code.map(verdict::note_patch);
+        code.into_iter().for_each(verdict::note_patch);
         let Some((code, stubs)) = code.zip(stubs).filter(|_| are_open) else {
             return Ok(Outcome::Needless);
         };

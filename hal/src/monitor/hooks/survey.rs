@@ -9,6 +9,7 @@ use std::mem::ManuallyDrop;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
 use pindown_core::Span;
 use pindown_core::journal::Event;
@@ -32,6 +33,11 @@ const IN_A_CALL: usize = 12 << 20;
 const FILE_COST: usize = 64 << 10;
 const LINE_COST: usize = 2 << 10;
 
+/// How long one call waits for that thread, and how old the thread may be for that. An MPI program's code
+/// takes it about 10 ms, so the first pins are cached there too. Beside more code, pins register instead.
+const LONGEST_WAIT: Duration = Duration::from_millis(6);
+const YOUTH: Duration = Duration::from_millis(30);
+
 const NOBODY: usize = 0;
 const OWN_THREAD: usize = 1;
 
@@ -42,10 +48,12 @@ static SURVEY: PerProcess<Survey> = PerProcess::new();
 pub(super) struct Survey {
     /// How many arrivals of code have been dealt with.
     done: AtomicUsize,
-    /// Who is at work: one of the two constants, or a thread's identity. Only that one takes the locks.
+    /// Who is at work: one of the two constants, or a thread's identity. Only that one takes the next two locks.
     worker: AtomicUsize,
     progress: Mutex<Progress>,
     thread: Mutex<Option<Thread>>,
+    /// When the thread was started.
+    start: Mutex<Option<Instant>>,
 }
 
 #[derive(Default)]
@@ -69,7 +77,16 @@ impl Survey {
         Self::advance(hooks);
         // Not for ever, since that thread may be waiting for the loader's lock, and the caller have it.
         (0..10_000).take_while(is_brief).for_each(host::pause);
+        Self::await_thread(hooks);
         Ok(())
+    }
+
+    /// The time decides only whether the caller's next pin is cached.
+    #[cold]
+    pub(super) fn await_thread(hooks: &Hooks) {
+        let Some(start) = SURVEY.existing().and_then(|it| *locked(&it.start)) else { return };
+        let end = (start + YOUTH).min(Instant::now() + LONGEST_WAIT);
+        (64..).take_while(|_| !hooks.is_settled() && Instant::now() < end).for_each(host::pause);
     }
 
     #[inline]
@@ -100,7 +117,8 @@ impl Survey {
                 return survey.worker.store(NOBODY, SeqCst);
             }
             let mut thread = locked(&survey.thread);
-            thread.take().map(Thread::join);
+            thread.take().into_iter().for_each(Thread::join);
+            *locked(&survey.start) = Some(Instant::now());
             survey.worker.store(OWN_THREAD, SeqCst);
             *thread = Thread::spawn(c"pindown-survey", finish).map_err(|_| finish()).ok();
         });

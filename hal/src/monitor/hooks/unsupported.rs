@@ -38,9 +38,7 @@ impl Hooks {
         false
     }
 
-    pub fn are_surveying() -> bool {
-        false
-    }
+    pub fn await_survey(&self) {}
 
     pub fn recover(&self, _: &Tracker) {}
 

@@ -21,7 +21,14 @@ impl List {
         let _uncancellable = Uncancellable::new();
         // The kernel may write each byte of a path as four.
         let line = Vec::with_capacity(4 * libc::PATH_MAX as usize + 256);
-        Ok(Self { reader: BufReader::with_capacity(2048, File::open(PATH)?), line, _uncancellable })
+        let open = |path| File::open(path).map(|file| BufReader::with_capacity(2048, file));
+        // It is the only one that an emulator translates.
+        let mut reader = open("/proc/self/maps").or_else(|_| open(PATH))?;
+        if !matches!(reader.fill_buf(), Ok([_, ..])) {
+            drop(reader);
+            reader = open(PATH)?;
+        }
+        Ok(Self { reader, line, _uncancellable })
     }
 
     /// The next mapping, and its name.
