@@ -46,13 +46,13 @@ pub use registrar::mlock::Mlock;
 #[cfg(feature = "verbs")]
 pub use registrar::verbs::{ForkSafety, Port, Verbs};
 pub use registrar::{
-    Device, Keys, enable_on_demand, has_raw_keys, hides_pages, lacks_atomics, may_cache,
-    open_fabric,
+    Device, Keys, enable_on_demand, has_raw_keys, hides_pages, is_pinnable, lacks_atomics,
+    may_cache, open_fabric,
 };
 pub use segment::{FileSystem, Location, Segment, SegmentOptions, SegmentStatus};
 pub use system::cgroup::MemoryLimits;
+pub use system::chores::{Chore, Occasion};
 pub use system::error::{Error, ErrorKind};
-pub use system::fork::BeforeFork;
 pub use system::host;
 pub use system::loader::loaded_object_at;
 pub use system::lock::{FutexLock, locked};

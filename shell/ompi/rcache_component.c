@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "opal/runtime/opal_params.h"
+#include "opal/runtime/opal_progress.h"
 
 enum { MAX_RAILS = 8 };
 
@@ -50,8 +51,21 @@ static int open_component(void)
     return OPAL_SUCCESS;
 }
 
+/* Deregisters freed memory in a program that calls MPI but pins nothing. */
+static int collect_now_and_then(void)
+{
+    static _Thread_local unsigned calls;
+    /* Acquire: pairs with `add_transport`. */
+    pindown *context = ++calls % 256 ? NULL : __atomic_load_n(&first_context, __ATOMIC_ACQUIRE);
+    if (context)
+        pindown_collect(context);
+    return 0;
+}
+
 static int close_component(void)
 {
+    if (first_context)
+        opal_progress_unregister(collect_now_and_then);
     strcpy(mca_rcache_pindown_component.rcache_version.mca_component_name, "pindown");
     while (last_rail) {
         pindown *context = last_rail->context;
@@ -98,9 +112,10 @@ static mca_rcache_base_module_t *add_transport(mca_rcache_base_resources_t *tran
         return NULL;
     rail_init(rail, transport);
     rail->super.rcache_component = &mca_rcache_pindown_component;
-    pindown_registrar registrar = rail_registrar;
-    registrar.user = rail;
-    const pindown_rail wanted = {.registrar = &registrar};
+    /* A transport expects no call while the program is outside MPI. */
+    pindown_device device = {.registrar = rail_registrar, .is_thread_bound = 1};
+    device.registrar.user = rail;
+    const pindown_rail wanted = {.device = &device, .device_size = sizeof device};
 
     pthread_mutex_lock(&adding);
     bool has_room = last_rail && last_rail->number + 1 < MAX_RAILS;
@@ -114,8 +129,10 @@ static mca_rcache_base_module_t *add_transport(mca_rcache_base_resources_t *tran
         if (!rail->previous || rail->context == first_context)
             __atomic_store_n(&first_rails, rail->number + 1, __ATOMIC_RELAXED);
         /* Release: pairs with the mpool's loads. */
-        if (!rail->previous)
+        if (!rail->previous) {
             __atomic_store_n(&first_context, rail->context, __ATOMIC_RELEASE);
+            opal_progress_register_lp(collect_now_and_then);
+        }
     }
     pthread_mutex_unlock(&adding);
     if (!code)

@@ -59,12 +59,14 @@ pub struct Record<'s, S> {
     /// The last byte of each System V segment, since detaching one names no length.
     segment_ends: Ranges<'s>,
     watched: Ranges<'s>,
+    /// What a registrar may have hidden from forked children since it was mapped.
+    hidden: Ranges<'s>,
     has_lost_all: bool,
 }
 
 impl<'s, S: System> Record<'s, S> {
     pub(super) const fn storage_bytes(capacity: usize) -> usize {
-        Ranges::storage_bytes(capacity).saturating_mul(6)
+        Ranges::storage_bytes(capacity).saturating_mul(7)
     }
 
     pub(super) fn new(system: S, capacity: usize, storage: &mut Storage<'s>) -> Option<Self> {
@@ -77,6 +79,7 @@ impl<'s, S: System> Record<'s, S> {
             watched: ranges()?,
             segment_ends: ranges()?,
             shared: ranges()?,
+            hidden: ranges()?,
             has_lost_all: false,
         })
     }
@@ -142,6 +145,7 @@ impl<'s, S: System> Record<'s, S> {
         self.end_watches(span);
         let Some(kind) = kind else { return self.forget(span) };
         self.adopt(span, kind);
+        self.take_hidden(span, |_| ());
         if kind == Kind::Ordinary {
             self.join_neighbours(span);
         }
@@ -193,6 +197,26 @@ impl<'s, S: System> Record<'s, S> {
     pub fn forget_sharers(&mut self) {
         // No run is long enough to be split.
         let _ = self.shared.remove(Span::ALL);
+    }
+
+    /// Notes that `span` is being hidden from forked children.
+    pub fn hiding(&mut self, span: Span) {
+        // Too much is better than too little.
+        if !self.hidden.insert(span) {
+            self.hidden.insert(Span::ALL);
+        }
+    }
+
+    /// Forgets what was hidden in `span`, and shows `visit` each part.
+    #[inline]
+    pub fn take_hidden(&mut self, span: Span, mut visit: impl FnMut(Span)) {
+        while let Some(part) = self.hidden.first_part(span) {
+            if self.hidden.cut(part).is_some() {
+                self.hidden.insert(Span::ALL);
+                return visit(span);
+            }
+            visit(part);
+        }
     }
 
     /// Notes that `span` is a System V segment.

@@ -75,6 +75,13 @@ pub trait Registrar: Sync {
         let _ = access;
         false
     }
+
+    /// Whether only the threads that use the cache may call it, as with a library that is not thread-safe.
+    ///
+    /// Otherwise a hosted cache deregisters freed memory on a thread of its own. It asks once.
+    fn is_thread_bound(&self) -> bool {
+        false
+    }
 }
 
 impl<R: Registrar + ?Sized> Registrar for &R {
@@ -108,6 +115,10 @@ impl<R: Registrar + ?Sized> Registrar for &R {
 
     fn is_on_demand(&self, access: Access) -> bool {
         R::is_on_demand(self, access)
+    }
+
+    fn is_thread_bound(&self) -> bool {
+        R::is_thread_bound(self)
     }
 }
 
@@ -168,7 +179,8 @@ explain!(DeviceError {
         ("the device is out of keys or of lockable memory"), "release other regions";
     Self::BadAddress =>
         ("part of it is unmapped, read-only or of a kind that this device cannot pin"),
-        "check the address, the length and the access";
+        "check the address, the length and the access. For a file, a private and writable mapping \
+         always works but is copied; a shared one works on tmpfs, and for sending from Linux 6.2 on";
     Self::Unsupported => ("this device cannot register a dma-buf"),
         "use a card and a driver that can, or give your registrar a function for it";
     Self::Other(code) => ("the device failed with error code {code}"), match code {

@@ -13,13 +13,14 @@ pub enum Switch {
 }
 
 impl Switch {
-    /// Reads `off`, `no`, `false` or `0`; `on`, `yes`, `true` or `1`; `auto` or `-1`; in either case.
+    /// Reads `off`, `no`, `n`, `false` or `0`; `on`, `yes`, `y`, `true` or `1`; `auto`, `try` or `-1`; in
+    /// either case.
     pub fn from_name(name: &str) -> Option<Self> {
         let is_among = |names: &[&str]| names.iter().any(|it| it.eq_ignore_ascii_case(name.trim()));
         let names: [(&[&str], _); 3] = [
-            (&["off", "no", "false", "0"], Self::Off),
-            (&["on", "yes", "true", "1"], Self::On),
-            (&["auto", "-1"], Self::Auto),
+            (&["off", "no", "n", "false", "0"], Self::Off),
+            (&["on", "yes", "y", "true", "1"], Self::On),
+            (&["auto", "try", "-1"], Self::Auto),
         ];
         names.into_iter().find(|(names, _)| is_among(names)).map(|(_, switch)| switch)
     }

@@ -62,6 +62,8 @@ pub enum Pin {
     Owned {
         /// Whether the region serves requests for fewer rights too.
         widens_rights: bool,
+        /// Whether the pages are private, so that `madvise` or `mprotect` can take them from it.
+        is_private: bool,
     },
     /// As [`Cache::pin_dmabuf`].
     DmaBuf(DmaBuf),
@@ -72,6 +74,11 @@ impl Pin {
     #[inline(always)]
     fn takes_any(&self) -> bool {
         self.is_cached() || matches!(self, Self::Lookup)
+    }
+
+    /// Whether a region that it registers stays until it is revoked, or a report ends it.
+    fn lasts(&self) -> bool {
+        matches!(self, Self::Persistent | Self::Owned { is_private: true, .. })
     }
 
     /// Whether a region that it registers is an ordinary one, which monitors and eviction end.
@@ -180,7 +187,8 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// and it also serves requests that ask for no remote right.
     pub fn pin_owned(&self, span: Span, access: Access) -> Result<Lease<'_, R::Key>, Error> {
         let request = Request::new(span.start(), span.len(), access);
-        self.acquire(Reader::SHARED, request, &Pin::Owned { widens_rights: false }, &mut None)
+        let pin = Pin::Owned { widens_rights: false, is_private: false };
+        self.acquire(Reader::SHARED, request, &pin, &mut None)
     }
 
     /// Registers `len` bytes of a dma-buf for this lease alone. Work requests name them as `address`.
@@ -240,7 +248,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let request = Request { address, len, access };
         let mut miss = self.classify(request, pin)?;
         let searches = !matches!(pin, Pin::Owned { .. });
-        miss.is_unsettled = searches && !self.is_gate_open() && self.stays_unsettled();
+        miss.is_unsettled = !self.is_gate_open() && self.tend_gate() && searches;
         let mut metadata = self.current_metadata()?;
         // Most misses are on the host's memory, in pages that no region touches.
         let is_plain = pin.is_cached() && miss.target.is_none();
@@ -262,8 +270,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         miss: &mut Miss,
         caught_up: &mut CaughtUp,
     ) -> Result<ControlFlow<u32, Guard<'c, 's, L>>, Error> {
-        let (mut round, mut is_prepared) =
-            (0_u32, miss.target.is_none() && miss.pin != Pin::Persistent);
+        let (mut round, mut is_prepared) = (0_u32, miss.target.is_none() && !miss.pin.lasts());
         loop {
             let (found, should_wait) = self.search(&metadata, miss, *caught_up == Some(false));
             if let Some(id) = found {
@@ -344,11 +351,13 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         for (id, span) in metadata.tree.overlapping(pages) {
             let (record, state) = (&metadata.records[id as usize], self.region(id).state());
             let is_persistent =
-                record.phase == Phase::Lasting && record.yields_to != Authority::Owner;
+                record.phase == Phase::Lasting && record.yields_to < Authority::Owner;
             if !record.phase.is_valid() {
                 is_coming |= span.covers(pages);
                 will_serve |= span.covers(pages) && state & conflicts == 0;
-            } else if self.allocation_of(metadata, id) != miss.target.and_then(|it| it.id) {
+            } else if self.allocation_of(metadata, id) != miss.target.and_then(|it| it.id)
+                || self.is_detached(metadata, id)
+            {
             } else if !span.covers(pages) {
                 partial = true;
             } else if state & conflicts != 0 {
@@ -387,7 +396,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// What comes before registering device memory or a persistent region, with no lock held.
     #[cold]
     fn prepare(&self, miss: &Miss) -> Result<(), Error> {
-        if miss.pin == Pin::Persistent {
+        if miss.pin.lasts() {
             // A late report about an earlier mapping at this address would end the new region.
             (0..CATCH_UP_ATTEMPTS).any(|_| self.environment.monitor.catch_up());
         }

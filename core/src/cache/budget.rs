@@ -5,8 +5,9 @@ use crate::sync::{AtomicUsize, Relaxed};
 /// How many bytes may be pinned, and how many are.
 #[derive(Debug)]
 pub struct Budget {
-    limit: usize,
     /// Relaxed throughout: the counts guard no memory.
+    limit: AtomicUsize,
+    ceiling: AtomicUsize,
     used: AtomicUsize,
     /// The part of `used` that stays pinned whatever leases are released.
     lasting: AtomicUsize,
@@ -15,27 +16,45 @@ pub struct Budget {
 impl Budget {
     /// A budget of `limit` bytes, all unused.
     pub const fn new(limit: usize) -> Self {
-        Self { limit, used: AtomicUsize::new(0), lasting: AtomicUsize::new(0) }
+        let (limit, ceiling) = (AtomicUsize::new(limit), AtomicUsize::new(limit));
+        Self { limit, ceiling, used: AtomicUsize::new(0), lasting: AtomicUsize::new(0) }
     }
 
-    /// The bytes that may be pinned.
+    /// The bytes that may be pinned before idle regions are evicted.
+    #[inline]
     pub fn limit(&self) -> usize {
-        self.limit
+        self.limit.load(Relaxed)
+    }
+
+    /// The bytes that may be pinned once none is idle. It is the limit, unless the host has set another.
+    #[doc(hidden)]
+    #[inline]
+    pub fn ceiling(&self) -> usize {
+        self.ceiling.load(Relaxed)
+    }
+
+    /// Changes both, with effect from the next miss.
+    #[doc(hidden)]
+    pub fn set(&self, limit: usize, ceiling: usize) {
+        self.limit.store(limit.min(ceiling), Relaxed);
+        self.ceiling.store(ceiling, Relaxed);
     }
 
     /// The bytes that are pinned, or about to be.
+    #[inline]
     pub fn used(&self) -> usize {
         self.used.load(Relaxed)
     }
 
     #[inline]
     pub(super) fn available(&self) -> usize {
-        self.limit - self.used()
+        self.limit().saturating_sub(self.used())
     }
 
+    /// Charges `bytes`, unless more than `most` would then be used.
     #[inline]
-    pub(super) fn try_charge(&self, bytes: usize) -> bool {
-        let add = |used: usize| (bytes <= self.limit - used).then(|| used + bytes);
+    pub(super) fn try_charge(&self, bytes: usize, most: usize) -> bool {
+        let add = |used: usize| (bytes <= most.saturating_sub(used)).then(|| used + bytes);
         self.used.fetch_update(Relaxed, Relaxed, add).is_ok()
     }
 
@@ -44,7 +63,9 @@ impl Budget {
         self.used.fetch_sub(bytes, Relaxed);
     }
 
-    pub(super) fn lasting(&self) -> usize {
+    /// The bytes of pools and of persistent regions.
+    #[doc(hidden)]
+    pub fn lasting(&self) -> usize {
         self.lasting.load(Relaxed)
     }
 

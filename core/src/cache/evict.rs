@@ -15,8 +15,14 @@ use crate::{DeviceError, Lock, Registrar, Span};
 struct Progress {
     is_checked: bool,
     absorbed_to: usize,
+    /// Whether it has given up keeping to the limit, and keeps only to the ceiling.
+    overdraws: bool,
     round: u32,
 }
+
+/// A registrar that does not say why it refuses costs at least this many regions, and twice the bytes
+/// that were asked for. If that does not help, it was not full.
+const FEWEST_ON_SUSPICION: usize = 7;
 
 impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// Deregisters one region that nobody uses, and returns whether there was one. It is how a
@@ -28,7 +34,9 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// Does [`evict`](Self::evict) with a region whose end helps against `limit`.
     #[doc(hidden)]
     pub fn evict_for(&self, limit: Limit) -> Result<bool, Error> {
-        Ok(self.evict_one(&mut self.current_metadata()?, limit, Backing::Pinned))
+        let mut metadata = self.current_metadata()?;
+        Ok(self.evict_one(&mut metadata, limit, Backing::Pinned)
+            || self.await_leaving(&mut metadata))
     }
 
     pub(super) fn has_room(&self, metadata: &CacheMetadata<'_>, pages: Span) -> bool {
@@ -67,14 +75,16 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             .reserve(miss.plan.pages, rights_flags(miss.plan.access, self.config.widen_rights));
         // After a failure, or if the registrar panics, the id is free again.
         let mut metadata = guard(metadata, |metadata| metadata.set_phase(id, Phase::Free));
+        let (budget, charge) = (self.budget(), miss.backing.charge(miss.plan.pages));
         loop {
+            let most = if progress.overdraws { budget.ceiling() } else { budget.limit() };
             let limit = if metadata.charged >= self.config.max_regions {
                 Limit::Regions(self.config.max_regions)
-            } else if self.budget().try_charge(miss.backing.charge(miss.plan.pages)) {
+            } else if budget.try_charge(charge, most) {
                 ScopeGuard::into_inner(metadata).charged += 1;
                 return Ok(id);
             } else {
-                Limit::Bytes(self.budget().limit())
+                Limit::Bytes(most)
             };
             self.make_room_for(&mut metadata, miss, limit, &mut progress)?;
         }
@@ -100,12 +110,15 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let has_made_some = miss.has_neighbours
             && self.absorb_next(metadata, miss.plan, &mut progress.absorbed_to, true)
             || self.evict_one(metadata, limit, backing)
+            || matches!(limit, Limit::Bytes(most) if most < self.budget().ceiling())
+                && !miss.is_wide()
+                && !core::mem::replace(&mut progress.overdraws, true)
             || self.await_room(metadata, limit, &mut progress.round);
         if has_made_some { Ok(()) } else { Err(self.exhausted(metadata, miss, limit)) }
     }
 
-    /// After the registrar has refused `miss` for `cause`, evicts and asks again for as long as it is out
-    /// of resources.
+    /// After the registrar has refused `miss` for `cause`, evicts and asks again for as long as it is
+    /// or may be out of resources.
     ///
     /// The limits are an estimate, and the registrar has the last word. `freed` is what the metadata
     /// said last.
@@ -117,25 +130,38 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         mut freed: usize,
     ) -> Result<R::Key, Error> {
         let (pages, mut batch, mut round, mut was_alone) = (miss.plan.pages, 1_usize, 0, false);
-        while cause == DeviceError::OutOfResources && !miss.is_wide() {
-            if miss.backing != Backing::Device {
+        let (host, on_host) =
+            (self.environment.host, Some(pages).filter(|_| miss.backing != Backing::Device));
+        // What has been evicted on suspicion.
+        let (mut regions, mut bytes) = (0_usize, 0_usize);
+        while !miss.is_wide() {
+            let is_full = cause == DeviceError::OutOfResources;
+            let is_spent = regions >= FEWEST_ON_SUSPICION && bytes / 2 >= pages.len();
+            if !is_full && (is_spent || !host.may_mean_full(cause, on_host, miss.plan.access)) {
+                break;
+            }
+            if on_host.is_some() {
                 self.registrar.check(pages).map_err(|cause| Error::Register { pages, cause })?;
             }
             let mut metadata = self.current_metadata()?;
+            let before = metadata.statistics.bytes;
             let evict = |metadata: &mut _| self.evict_one(metadata, Limit::Device, miss.backing);
             // Another thread may have made room since the registrar was asked.
-            if metadata.freed == freed
-                && !evict(&mut metadata)
-                && !self.await_room(&mut metadata, Limit::Device, &mut round)
-            {
-                let error = self.exhausted(&metadata, miss, Limit::Device);
-                // Another cache's last lease may have ended since then, so that takes two refusals.
-                if error.is_retryable() || core::mem::replace(&mut was_alone, true) {
-                    return Err(error);
+            if metadata.freed == freed && !evict(&mut metadata) {
+                if !is_full && !self.await_leaving(&mut metadata) {
+                    break;
+                }
+                if is_full && !self.await_room(&mut metadata, Limit::Device, &mut round) {
+                    let error = self.exhausted(&metadata, miss, Limit::Device);
+                    // Another cache's last lease may have ended since then, so that takes two refusals.
+                    if error.is_retryable() || core::mem::replace(&mut was_alone, true) {
+                        return Err(error);
+                    }
                 }
             }
             // Doubling bounds the failed calls when one large region must displace many small.
-            (1..batch).take_while(|_| evict(&mut metadata)).count();
+            regions += 1 + (1..batch).take_while(|_| evict(&mut metadata)).count();
+            bytes = bytes.saturating_add(before.saturating_sub(metadata.statistics.bytes));
             (batch, freed) = (batch.saturating_mul(2), metadata.freed);
             drop(metadata);
             cause = match self.call_registrar(miss) {
@@ -174,7 +200,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let charge = miss.backing.charge(miss.plan.pages);
         let own = if limit == Limit::Device { charge } else { 0 };
         let pinned_bytes = self.budget().used().saturating_sub(own);
-        let (most_bytes, most_regions) = (self.budget().limit(), self.config.max_regions);
+        let (most_bytes, most_regions) = (self.budget().ceiling(), self.config.max_regions);
         let limit = if charge > most_bytes.saturating_sub(lasting_bytes) {
             Limit::Bytes(most_bytes)
         } else if metadata.lasting >= most_regions {

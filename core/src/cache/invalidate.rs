@@ -4,7 +4,7 @@
 //! hit that finds it closed goes to the lock, and taking the lock opens it again.
 
 use super::metadata::{Authority, CacheMetadata, List, Phase};
-use super::region::ONE_LEASE;
+use super::region::{CHECKED, CLOSED, ONE_LEASE, UNTOUCHED};
 use super::retire::MAX_PAUSES;
 use super::{Cache, Error, Guard};
 use crate::journal::{Cursor, Event, Next};
@@ -64,7 +64,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             Guard::unlocked(&mut metadata, || host.pause(round));
             round = round.saturating_add(1);
         }
-        if is_settled {
+        if is_settled && (metadata.len(List::Garbage) == 0 || host.has_collector()) {
             // Release: pairs with `is_gate_open`.
             self.gate.drained.store(head, Release);
         }
@@ -75,10 +75,16 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         self.environment.classifier.is_none_or(|classifier| classifier.is_settled())
     }
 
-    /// Whether the regions that rely on the monitor must not be used, even once it has been reviewed.
+    /// Does what a closed gate asks of a pin. Returns whether the regions that rely on the monitor must
+    /// not be used, even once it has been reviewed.
     #[cold]
-    pub(super) fn stays_unsettled(&self) -> bool {
-        !self.environment.host.is_inherited() && !self.is_settled() && {
+    pub(super) fn tend_gate(&self) -> bool {
+        let host = self.environment.host;
+        if !host.has_collector() {
+            self.collect_invalidated();
+            host.before_registering();
+        }
+        !host.is_inherited() && !self.is_settled() && {
             self.environment.monitor.review();
             !self.is_settled()
         }
@@ -105,13 +111,61 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
     /// Reports that `span` is about to be released, so that no region touching it is used again.
     ///
-    /// Leases keep their keys, and a registration in flight is not cached. It only marks: the
-    /// next miss, a last release or [`collect`](Self::collect) deregisters. So an allocator or a
-    /// registrar may call it.
+    /// It only marks, so an allocator or a registrar may call it. The keys work until the next miss,
+    /// a last release or [`collect`](Self::collect) deregisters them. If the registrar does not hold on
+    /// to pages by itself, keep their frames until [`reclaim`](Self::reclaim) allows otherwise.
     pub fn invalidate(&self, span: Span) {
         if let Ok(mut metadata) = self.metadata() {
             self.rule_out(&mut metadata, span, Authority::Caller);
         }
+    }
+
+    /// Deregisters what it can, and returns whether no key reaches the frames that were behind `span`
+    /// when it was [invalidated](Self::invalidate). On `false`, a lease or a registration is in
+    /// flight, or the registrar has refused: keep the frames, and ask again later.
+    ///
+    /// The addresses may be used again meanwhile. Valid regions there are neither counted nor ended.
+    pub fn reclaim(&self, span: Span) -> bool {
+        let Ok(mut metadata) = self.current_metadata() else { return false };
+        // A region that fails to go is counted below.
+        let _ = self.collect_within(&mut metadata, span);
+        let mut invalid = metadata.iter(List::Garbage).chain(metadata.iter(List::Detached));
+        !invalid.any(|id| self.region(id).pages().overlaps(span)) && !is_owned(&metadata, span)
+    }
+
+    /// Invalidates the idle regions of private memory, which a fork would copy. `false` if the cache is busy.
+    #[doc(hidden)]
+    pub fn try_shed(&self) -> bool {
+        let Some(mut metadata) = self.written.metadata.try_lock() else { return false };
+        for clock in [List::Clock, List::Surplus] {
+            for _ in 0..metadata.len(clock) {
+                let Some(id) = metadata.first(clock) else { break };
+                match self.region(id).state() & CHECKED == 0 && !self.is_leased(&metadata, id) {
+                    true => self.invalidate_region(&mut metadata, id),
+                    false => metadata.set_phase(id, Phase::Cached),
+                }
+            }
+        }
+        true
+    }
+
+    /// Shows `visit` the pages of each valid region that counts against the budget, under the lock.
+    #[doc(hidden)]
+    pub fn for_each_pinned(&self, visit: impl FnMut(Span)) {
+        let Ok(metadata) = self.metadata() else { return };
+        let all = metadata.tree.overlapping(Span::ALL);
+        all.filter(|&(id, _)| self.charge(&metadata, id) != 0).map(|it| it.1).for_each(visit);
+    }
+
+    /// Whether pages may have been taken from under an owned region that touches `span`.
+    #[doc(hidden)]
+    pub fn has_detached(&self, span: Span) -> bool {
+        self.current_metadata()
+            .is_ok_and(|it| it.tree.overlapping(span).any(|(id, _)| self.is_detached(&it, id)))
+    }
+
+    pub(super) fn is_detached(&self, metadata: &CacheMetadata<'_>, id: u32) -> bool {
+        metadata.phase(id) == Phase::Lasting && self.region(id).state() & CLOSED != 0
     }
 
     /// Applies `event` now, which spares the journal and the hits on other regions. It never
@@ -142,15 +196,15 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         while let Some((hull, start)) = hull.zip(from) {
             from = self.review(hull, start, |_| true)?;
         }
-        self.collect_within(&mut self.current_metadata()?, Span::ALL)
+        let mut metadata = self.current_metadata()?;
+        self.await_leaving(&mut metadata);
+        self.collect_within(&mut metadata, Span::ALL)
     }
 
     /// Deregisters every region that touches `span`. After `Ok`, none of their keys works.
     pub fn revoke(&self, span: Span) -> Result<(), Error> {
         self.revoke_as(span, Authority::Caller)?;
-        let metadata = self.metadata()?;
-        let is_owned = |(id, _)| metadata.records[id as usize].yields_to == Authority::Owner;
-        if metadata.tree.overlapping(span).any(is_owned) { Err(Error::Owned) } else { Ok(()) }
+        if is_owned(&*self.metadata()?, span) { Err(Error::Owned) } else { Ok(()) }
     }
 
     /// Deregisters every region that touches `span`, even those that [`pin_owned`](Self::pin_owned)
@@ -158,7 +212,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     ///
     /// Only their owner may call it. Until it returns `Ok`, keep the memory.
     pub fn revoke_owned(&self, span: Span) -> Result<(), Error> {
-        self.revoke_as(span, Authority::Owner)
+        self.revoke_as(span, Authority::PrivateOwner)
     }
 
     fn revoke_as(&self, span: Span, authority: Authority) -> Result<(), Error> {
@@ -237,13 +291,25 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
     fn rule_out(&self, metadata: &mut CacheMetadata<'_>, mut rest: Span, authority: Authority) {
         metadata.doubt(rest);
+        // The report of all addresses is a fork's, which owners guard against.
+        let is_release = authority == Authority::Report && rest != Span::ALL;
         loop {
-            let yields =
-                |&(id, _): &(u32, Span)| metadata.records[id as usize].yields_to <= authority;
-            let Some((id, span)) = metadata.tree.overlapping(rest).find(yields) else { return };
+            let yields = |id: u32| metadata.records[id as usize].yields_to <= authority;
+            let detaches = |id: u32| {
+                metadata.records[id as usize].yields_to == Authority::PrivateOwner
+                    && is_release
+                    && metadata.phase(id) == Phase::Lasting
+                    && !self.is_detached(metadata, id)
+            };
+            let found = metadata.tree.overlapping(rest).find(|&(id, _)| yields(id) || detaches(id));
+            let Some((id, span)) = found else { return };
+            match yields(id) {
+                true => self.invalidate_region(metadata, id),
+                // Its other blocks keep their keys.
+                false => self.raise(metadata, id, UNTOUCHED | CLOSED),
+            }
             // Spared regions before this one need not be walked past again.
             rest = Span::stored(rest.start().max(span.start()), rest.end());
-            self.invalidate_region(metadata, id);
         }
     }
 
@@ -251,9 +317,21 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     pub(super) fn invalidate_region(&self, metadata: &mut CacheMetadata<'_>, id: u32) {
         if metadata.phase(id).is_valid() {
             metadata.statistics.invalidations += 1;
+            let earlier = if metadata.len(List::Garbage) == 0 { 0 } else { metadata.garbage_bytes };
+            metadata.garbage_bytes = earlier.saturating_add(self.region(id).pages().len());
             self.retire(metadata, id);
+            match self.environment.host.has_collector() {
+                true => self.environment.host.note_garbage(metadata.garbage_bytes),
+                // That closes the gate. Relaxed: the lock orders it against the opening.
+                false => _ = self.gate.drained.fetch_sub(1, Relaxed),
+            }
         } else if metadata.phase(id) == Phase::Pending {
             metadata.set_phase(id, Phase::SingleUse);
         }
     }
+}
+
+fn is_owned(metadata: &CacheMetadata<'_>, span: Span) -> bool {
+    let mut regions = metadata.tree.overlapping(span);
+    regions.any(|(id, _)| metadata.records[id as usize].yields_to >= Authority::Owner)
 }

@@ -83,6 +83,8 @@ pub(super) enum Authority {
     Report,
     Caller,
     Owner,
+    /// The same, for private pages. A report closes such a region, since some of them may have moved.
+    PrivateOwner,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Zeroable)]
@@ -171,6 +173,10 @@ pub(super) struct CacheMetadata<'s> {
     pub(super) lasting: usize,
     /// How many bytes merges may still register beyond what was asked for.
     pub(super) merge_credit: usize,
+    /// How many bytes misses have asked for since the host last reviewed the budget.
+    pub(super) unreviewed: usize,
+    /// The size of the regions that were invalidated since there last was no garbage.
+    pub(super) garbage_bytes: usize,
     /// Deregistrations that some thread is in the middle of.
     pub(super) leaving: usize,
     /// Counts the regions that have given up their charge, and wraps.
@@ -204,6 +210,8 @@ impl<'s> CacheMetadata<'s> {
             charged: 0,
             lasting: 0,
             merge_credit: 0,
+            unreviewed: 0,
+            garbage_bytes: 0,
             leaving: 0,
             freed: 0,
             epoch: 1,
@@ -252,6 +260,7 @@ impl<'s> CacheMetadata<'s> {
         (record.marked_in, record.holders, record.backing) = (0, [0; 2], backing);
         record.clock = if backing == Backing::Pinned { List::Clock } else { List::UnpinnedClock };
         record.yields_to = match (pin, backing) {
+            (Pin::Owned { is_private: true, .. }, Backing::Pinned) => Authority::PrivateOwner,
             (Pin::Owned { .. }, _) => Authority::Owner,
             (_, Backing::OnDemand) => Authority::Caller,
             (Pin::Persistent, _) => Authority::Report,

@@ -63,15 +63,23 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         if bytes > most {
             return Err(Error::TooLarge { bytes, limit: Limit::RegionBytes(most) });
         }
-        if miss.backing.charge(miss.pages) > self.budget().limit() {
-            return Err(Error::TooLarge { bytes, limit: Limit::Bytes(self.budget().limit()) });
+        let charge = miss.backing.charge(miss.pages);
+        metadata.unreviewed = metadata.unreviewed.saturating_add(charge);
+        if metadata.unreviewed > self.budget().limit() / 8 {
+            metadata.unreviewed = 0;
+            Guard::unlocked(&mut metadata, || self.environment.host.review_budget(miss.pages));
+            if charge > self.budget().ceiling() {
+                return Err(Error::TooLarge {
+                    bytes,
+                    limit: Limit::Bytes(self.budget().ceiling()),
+                });
+            }
         }
         if metadata.len(List::Garbage) != 0 {
             // A failure is counted and sent to the host. It is not this pin's.
             let _ = self.collect_garbage(&mut metadata);
         }
-        metadata.merge_credit =
-            metadata.merge_credit.saturating_add(miss.backing.charge(miss.pages));
+        metadata.merge_credit = metadata.merge_credit.saturating_add(charge);
         if miss.has_neighbours || miss.target.is_some() {
             let plain = miss.plan;
             miss.plan = self.widen(&mut metadata, miss);
@@ -87,7 +95,16 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
     /// Whether its region outlasts its leases, until it is evicted.
     fn stays(&self, miss: &Miss) -> bool {
-        miss.pin.is_cached() && (self.config.leave_pinned || matches!(miss.pin, Pin::Kept))
+        // Beyond the limit, its pages might be freed and stay pinned with no room to spare.
+        let is_safe = || self.budget().available() != 0 || !self.is_overdrawn_alone(miss);
+        miss.pin.is_cached() && (self.config.leave_pinned || miss.pin == Pin::Kept) && is_safe()
+    }
+
+    #[cold]
+    fn is_overdrawn_alone(&self, miss: &Miss) -> bool {
+        miss.backing == Backing::Pinned
+            && self.budget().used() > self.budget().limit()
+            && !self.environment.host.has_collector()
     }
 
     #[inline(never)]
@@ -212,7 +229,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let is_open = matches!(phase, Phase::Cached | Phase::Lasting);
         let rights = match miss.pin {
             // Its owner chose the rights of owned memory, so it also serves those who need none.
-            Pin::Owned { widens_rights } => {
+            Pin::Owned { widens_rights, .. } => {
                 rights_flags(plan.access, self.config.widen_rights || widens_rights) & !EXPOSED
             }
             _ => rights_flags(plan.access, self.config.widen_rights),

@@ -108,6 +108,15 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let _ = self.current_metadata().map(|mut metadata| self.collect_garbage(&mut metadata));
     }
 
+    /// Waits for other threads' deregistrations, and returns whether any has ended.
+    pub(super) fn await_leaving(&self, metadata: &mut Guard<'_, 's, L>) -> bool {
+        let (freed, mut rounds) = (metadata.freed, 0..MAX_PAUSES);
+        while let Some(round) = rounds.next().filter(|_| metadata.leaving != 0) {
+            Guard::unlocked(metadata, || self.environment.host.pause(round));
+        }
+        metadata.freed != freed
+    }
+
     /// Deregisters the retired regions that have no lease. Returns how many, and the first failure.
     pub(super) fn collect_garbage(
         &self,

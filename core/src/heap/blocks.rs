@@ -90,12 +90,13 @@ impl Blocks {
         &mut self,
         source: &dyn Source,
         metadata: &dyn Source,
-        enough: usize,
+        [enough, most]: [usize; 2],
     ) -> usize {
         let mut released = 0;
         for index in (0..self.segments.len() as u32).rev() {
             if released < enough
                 && self.segment(index).taken == 0
+                && self.segment(index).size <= most - released
                 && self.by_address.remove(index).is_some()
             {
                 let mut start = 0;

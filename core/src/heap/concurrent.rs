@@ -1,4 +1,8 @@
 //! A heap for many threads, whose fast path shares no lock.
+//!
+//! Of two frees that race, one has to fail. While each block is freed by the reader that allocated it, there
+//! is no race, and a plain store will do. The first free of another reader's block closes every reader's
+//! stacks, and from then on each free claims its mark with an atomic instruction.
 #![allow(unsafe_code, reason = "its stacks point at its marks, and it frees both")]
 
 use core::fmt;
@@ -7,7 +11,7 @@ use core::num::NonZero;
 use super::classes::{CLASSES, class_for, size_of_class};
 use super::marks::{LINE, Marks};
 use super::stacks::{DEPTH, Stack, Stacks};
-use super::{Error, Heap};
+use super::{Block, Error, Heap};
 use crate::base::lock::Mutex;
 use crate::readers::{Host, PerReader, Reader};
 use crate::sync::Relaxed;
@@ -16,11 +20,24 @@ use crate::{Lock, Source, Span, Storage};
 /// The most that a reader takes ahead of need.
 const REFILL_BYTES: usize = 128 << 10;
 
-// What a mark says of the block that starts at its line. From 1 to `CLASSES`: allocated, of the
-// class below that number.
-const NO_BLOCK: u8 = 0;
-const UNCLASSED: u8 = 254;
-const STACKED: u8 = 255;
+// What a mark's low bits say of the block that starts at its line. From 1 to `CLASSES`: allocated, of the
+// class below that number. Such a mark has its reader's tag in the other bits.
+const STATE: u16 = 0x7F;
+const NO_BLOCK: u16 = 0;
+const UNCLASSED: u16 = 0x7E;
+const STACKED: u16 = 0x7F;
+/// The tag of all the readers that have none of their own.
+const ANYBODY: u16 = !STATE;
+
+fn tag_of(reader: Reader) -> u16 {
+    let own = reader.0.saturating_add(1).saturating_mul(usize::from(STATE) + 1);
+    own.try_into().unwrap_or(ANYBODY)
+}
+
+#[inline(always)]
+fn class_of(mark: u16) -> usize {
+    usize::from(mark & STATE).wrapping_sub(1)
+}
 
 /// The outcome of [`Concurrent::resize_in_place`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +65,10 @@ struct Locked<S: Source, B: Source> {
     /// One more than the highest reader that has opened its stacks.
     readers: usize,
     taken: usize,
+    /// The highest `taken` since it was last asked for.
+    peak: usize,
+    /// Whether a reader has freed another's block.
+    is_shared: bool,
     /// Freed blocks go past the stacks, where they would hold their segments, until one is allocated.
     is_shrinking: bool,
 }
@@ -55,8 +76,7 @@ struct Locked<S: Source, B: Source> {
 /// A [`Heap`] behind a lock, with a stack of free blocks for each [`Reader`] and size class.
 ///
 /// It deals in addresses. Blocks are multiples of 64 bytes, and any thread may free any. Misuse is an
-/// error as it is for the heap, except that two frees of one block that race with each other may
-/// both pass.
+/// error as it is for the heap.
 pub struct Concurrent<'s, S: Source, B: Source, L: Lock> {
     /// Relaxed: a block's mark belongs to whoever has the block. These and the stacks are in memory
     /// from the heap's source of metadata.
@@ -87,7 +107,14 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
             depths: core::array::from_fn(|class| {
                 (class_bytes / size_of_class(class)).min(DEPTH) as u8
             }),
-            locked: Mutex::new(Locked { heap, readers: 0, taken: 0, is_shrinking: false }),
+            locked: Mutex::new(Locked {
+                heap,
+                readers: 0,
+                taken: 0,
+                peak: 0,
+                is_shared: false,
+                is_shrinking: false,
+            }),
         })
     }
 
@@ -105,8 +132,9 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
         align: usize,
     ) -> Option<NonZero<usize>> {
         let class = Self::class(size, align)?;
-        let (address, mark) = self.stacks.get(reader)?.with(class, Stack::pop)?;
-        mark.store(class as u8 + 1, Relaxed);
+        let stacks = self.stacks.get(reader)?;
+        let (address, mark) = stacks.with(class, Stack::pop)?;
+        mark.store(stacks.tag.load(Relaxed) + class as u16 + 1, Relaxed);
         NonZero::new(address)
     }
 
@@ -116,11 +144,15 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
         let (Some(mark), Some(stacks)) = (self.marks.get(address), self.stacks.get(reader)) else {
             return false;
         };
-        let class = usize::from(mark.load(Relaxed)).wrapping_sub(1);
+        let (seen, bias) = (mark.load(Relaxed), stacks.bias.load(Relaxed));
+        let claim = || match seen ^ bias <= STATE {
+            true => (mark.store(STACKED, Relaxed), true).1,
+            false => bias == 0 && mark.compare_exchange(seen, STACKED, Relaxed, Relaxed).is_ok(),
+        };
+        let class = class_of(seen);
         let push = |stack: &Stack| {
             // SAFETY: the marks and the stacks are freed together.
-            unsafe { stack.push(address, mark, self.depths[class].into()) }
-                .then(|| mark.store(STACKED, Relaxed))
+            unsafe { stack.push((address, mark), self.depths[class].into(), claim) }.then_some(())
         };
         stacks.with(class, push).is_some()
     }
@@ -155,13 +187,13 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
             return self.take(locked, size, align, UNCLASSED);
         };
         let (size, depth) = (size_of_class(class), usize::from(self.depths[class]));
-        let address = self.take(locked, size, LINE, class as u8 + 1)?;
+        let address = self.take(locked, size, LINE, tag_of(reader) + class as u16 + 1)?;
         if let Some(stack) = self.open(locked, reader, class) {
             let most = (depth / 2).min(REFILL_BYTES / size);
             for _ in 0..stack.next_refill().min(most) {
                 let Ok(spare) = self.take(locked, size, LINE, STACKED) else { break };
                 // SAFETY: as in `try_free`.
-                let push = |mark| unsafe { stack.push(spare.get(), mark, depth) };
+                let push = |mark| unsafe { stack.push((spare.get(), mark), depth, || true) };
                 if !self.marks.get(spare.get()).is_some_and(push) {
                     self.give_back(locked, spare.get());
                     break;
@@ -172,14 +204,26 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
     }
 
     /// Frees the block that starts at `address`. `None` if that took no lock.
-    pub fn free(&self, reader: Reader, address: usize) -> Result<Option<Freed>, Error> {
+    pub fn free(
+        &self,
+        reader: Reader,
+        address: usize,
+        host: &dyn Host,
+    ) -> Result<Option<Freed>, Error> {
         if self.try_free(reader, address) {
             return Ok(None);
         }
         let locked = &mut *self.locked.lock();
         self.starting_at(&locked.heap, address)?;
-        let mark = self.marks.get(address).map_or(NO_BLOCK, |mark| mark.load(Relaxed));
-        let (class, mut has_cleared) = (usize::from(mark).wrapping_sub(1), false);
+        let mark = self.marks.get(address).ok_or(Error::NotAllocated)?;
+        let seen = mark.load(Relaxed);
+        let (class, mut has_cleared) = (class_of(seen), false);
+        if class < CLASSES && seen & !STATE != tag_of(reader) && !locked.is_shared {
+            locked.is_shared = true;
+            self.close_all(locked, host);
+        }
+        let claim = |now| (now == seen && now != STACKED).then_some(STACKED);
+        mark.fetch_update(Relaxed, Relaxed, claim).or(Err(Error::NotAllocated))?;
         if !locked.is_shrinking
             && let Some(stack) = self.open(locked, reader, class)
         {
@@ -239,6 +283,12 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
     pub fn drain_all(&self, reader: Reader, host: &dyn Host) -> usize {
         let locked = &mut *self.locked.lock();
         self.stacks.get(reader).inspect(|stacks| self.empty(locked, stacks));
+        self.close_all(locked, host);
+        locked.is_shrinking = true;
+        locked.taken
+    }
+
+    fn close_all(&self, locked: &mut Locked<S, B>, host: &dyn Host) {
         self.stacks.iter(locked.readers).for_each(|stacks| stacks.set_open(false));
         if locked.readers != 0 && host.barrier() {
             for stacks in self.stacks.iter(core::mem::take(&mut locked.readers)) {
@@ -249,12 +299,36 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
                 self.empty(locked, stacks);
             }
         }
-        locked.is_shrinking = true;
-        locked.taken
     }
 
-    /// Gives free segments back to the source until `bytes` have gone, and then lends `work` the source.
-    pub fn trim<T>(&self, bytes: usize, work: impl FnOnce(&S) -> T) -> T {
+    /// The size of the blocks that are allocated or on a stack.
+    pub fn taken(&self) -> usize {
+        self.locked.lock().taken
+    }
+
+    /// By how much that has been higher since the last call.
+    pub fn take_swing(&self) -> usize {
+        let Locked { taken, peak, .. } = &mut *self.locked.lock();
+        core::mem::replace(peak, *taken).saturating_sub(*taken)
+    }
+
+    /// Shows `visit` each free stretch of a segment, under the lock. Returns `false` if that is taken.
+    pub fn try_for_each_free(&self, mut visit: impl FnMut(Span)) -> bool {
+        let Some(locked) = self.locked.try_lock() else { return false };
+        let mut pieces = locked.heap.pieces().filter(|&(_, is_live)| !is_live).peekable();
+        while let Some((Block { offset, mut size }, _)) = pieces.next() {
+            while let Some((next, _)) = pieces.next_if(|it| it.0.offset == offset.add(size)) {
+                size += next.size;
+            }
+            let start = locked.heap.address(offset);
+            start.and_then(|it| Span::new(it.addr().get(), size)).into_iter().for_each(&mut visit);
+        }
+        true
+    }
+
+    /// Gives free segments back to the source, and then lends `work` the source. `bytes` are enough, and
+    /// the most.
+    pub fn trim<T>(&self, bytes: [usize; 2], work: impl FnOnce(&S) -> T) -> T {
         let heap = &mut self.locked.lock().heap;
         heap.trim_until(bytes);
         work(heap.source())
@@ -269,6 +343,11 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
     fn open(&self, locked: &mut Locked<S, B>, reader: Reader, class: usize) -> Option<&Stack> {
         (class < CLASSES).then_some(())?;
         let stacks = self.stacks.get_or_acquire(reader, &locked.heap.metadata)?;
+        let tag = tag_of(reader);
+        stacks.tag.store(tag, Relaxed);
+        // Without a tag of its own, it frees under the lock until the heap is shared. No block has the tag 0.
+        let bias = if tag == ANYBODY { 1 } else { tag };
+        stacks.bias.store(if locked.is_shared { 0 } else { bias }, Relaxed);
         stacks.set_open(true);
         locked.readers = locked.readers.max(reader.0 + 1);
         stacks.by_class.get(class)
@@ -280,22 +359,22 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
 
     fn take(
         &self,
-        Locked { heap, taken, .. }: &mut Locked<S, B>,
+        Locked { heap, taken, peak, .. }: &mut Locked<S, B>,
         size: usize,
         align: usize,
-        state: u8,
+        state: u16,
     ) -> Result<NonZero<usize>, Error> {
         let block = heap.allocate_block(size, align)?;
         let address = heap.address(block.offset).ok_or(Error::Foreign)?.expose_provenance();
         let mark = self.marks.enter(address.get(), &heap.metadata);
         mark.inspect_err(|_| _ = heap.free(block.offset))?.store(state, Relaxed);
         *taken += block.size;
+        *peak = (*peak).max(*taken);
         Ok(address)
     }
 
     /// Returns whether the block was the last in its stretch of memory.
     fn give_back(&self, Locked { heap, taken, .. }: &mut Locked<S, B>, address: usize) -> bool {
-        // It fails only after two frees raced, and then the block is free already.
         let size = heap.offset_of(address).and_then(|offset| heap.free_block(offset));
         size.inspect(|size| *taken -= size).is_some() && self.marks.leave(address)
     }

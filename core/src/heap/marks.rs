@@ -1,4 +1,4 @@
-//! A byte for each cache line at which a block may start, found from its address with no lock.
+//! Two bytes for each cache line at which a block may start, found from its address with no lock.
 //!
 //! ```text
 //! address ─ 2 MiB unit ─▶ table ─▶ leaf ─▶ leaf     a chain, which below 8 GiB has one leaf
@@ -13,7 +13,7 @@ use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicUsize};
 
-use crate::sync::AtomicU8;
+use crate::sync::AtomicU16;
 use crate::{OutOfMemory, Source, Storage};
 
 /// Blocks are whole cache lines, so that a device and the processor never share one.
@@ -32,7 +32,7 @@ struct Leaf {
     next: AtomicPtr<Leaf>,
     /// How many blocks start in it.
     blocks: AtomicUsize,
-    marks: [AtomicU8; UNIT / LINE],
+    marks: [AtomicU16; UNIT / LINE],
 }
 
 /// The calls that change it need a lock round them.
@@ -70,7 +70,7 @@ impl<'s> Marks<'s> {
 
     /// The mark of the line that starts at `address`, if a block starts in its unit.
     #[inline]
-    pub(super) fn get(&self, address: usize) -> Option<&AtomicU8> {
+    pub(super) fn get(&self, address: usize) -> Option<&AtomicU16> {
         self.find(address).map(|(_, leaf)| &leaf.marks[address % UNIT / LINE])
     }
 
@@ -79,7 +79,7 @@ impl<'s> Marks<'s> {
         &self,
         address: usize,
         source: &dyn Source,
-    ) -> Result<&AtomicU8, OutOfMemory> {
+    ) -> Result<&AtomicU16, OutOfMemory> {
         let leaf = match self.find(address) {
             Some((_, leaf)) => leaf,
             None => {
@@ -146,7 +146,7 @@ mod tests {
     #[test]
     fn units_that_share_a_chain_keep_their_own_marks_and_leaves_are_reused() {
         let uninit = |len| std::vec![core::mem::MaybeUninit::uninit(); len];
-        let (mut table, mut memory) = (uninit(Marks::STORAGE_BYTES), uninit(3 * 33_000));
+        let (mut table, mut memory) = (uninit(Marks::STORAGE_BYTES), uninit(3 * 66_000));
         let (marks, arena) =
             (Marks::new(&mut Storage::new(&mut table)).unwrap(), crate::Arena::new(&mut memory));
         let [a, b, c, d] = [1, 2, 3, 4].map(|turn| turn * CHAINS * UNIT + 5 * LINE);

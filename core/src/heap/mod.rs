@@ -221,14 +221,16 @@ impl<S: Source, B: Source> Heap<S, B> {
 
     /// The allocated blocks, in order.
     pub fn blocks(&self) -> impl Iterator<Item = Block> {
+        self.pieces().filter_map(|(block, is_live)| is_live.then_some(block))
+    }
+
+    /// All that the segments are divided into, in order, and whether each piece is allocated.
+    fn pieces(&self) -> impl Iterator<Item = (Block, bool)> {
         let pieces_of = move |start| {
             let next = |(block, _): &(Block, bool)| self.piece_at(block.offset.add(block.size));
             core::iter::successors(self.piece_at(start), next)
         };
-        self.blocks
-            .segment_starts()
-            .flat_map(pieces_of)
-            .filter_map(|(block, is_live)| is_live.then_some(block))
+        self.blocks.segment_starts().flat_map(pieces_of)
     }
 
     fn piece_at(&self, offset: Offset) -> Option<(Block, bool)> {
@@ -267,10 +269,11 @@ impl<S: Source, B: Source> Heap<S, B> {
 
     /// Gives wholly free segments back to the source, and returns their size.
     pub fn trim(&mut self) -> usize {
-        self.trim_until(usize::MAX)
+        self.trim_until([usize::MAX; 2])
     }
 
-    fn trim_until(&mut self, bytes: usize) -> usize {
+    /// `bytes` are enough, and the most.
+    fn trim_until(&mut self, bytes: [usize; 2]) -> usize {
         chosen!(&mut self.allocator, it => it.tidy(&mut self.blocks));
         self.blocks.release_free_segments(&self.source, &self.metadata, bytes)
     }

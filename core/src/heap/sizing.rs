@@ -7,13 +7,16 @@ const MOST_SLACK: usize = 8 << 20;
 /// After memory has been given back and wanted again this many times, it is kept.
 const CYCLES_TO_LEARN: u32 = 2;
 
-/// The policy of one pool. Every size is in bytes, and `held` is the size of all its chunks.
+/// The policy of one pool. Every size is in bytes: `held` is that of all its chunks, and `taken` that of
+/// the blocks which are allocated or which threads keep.
 #[derive(Debug)]
 pub struct Sizing {
     first_chunk: usize,
     largest_chunk: usize,
-    /// What a pool may hold whatever is in use.
+    /// What a pool may hold beyond its blocks, however few they are.
     slack: usize,
+    /// What it holds in any case.
+    reserve: usize,
     /// The most that is known to have been allocated at one time.
     peak: usize,
     /// What is kept besides the slack, because it has been wanted again after it was given back.
@@ -26,12 +29,13 @@ pub struct Sizing {
 }
 
 impl Sizing {
-    /// For a pool of up to `max_bytes`, whose chunks can have up to `max_chunk`.
-    pub fn new(max_bytes: usize, max_chunk: usize) -> Self {
+    /// For a pool of `reserve` to `max_bytes`, whose chunks can have up to `max_chunk`.
+    pub fn new(reserve: usize, max_bytes: usize, max_chunk: usize) -> Self {
         Self {
             first_chunk: (max_bytes / 32).clamp(SMALLEST_CHUNK, LARGEST_FIRST_CHUNK),
             largest_chunk: (max_bytes / 16).clamp(SMALLEST_CHUNK, LARGEST_CHUNK).min(max_chunk),
             slack: (max_bytes / 8).clamp(SMALLEST_CHUNK, MOST_SLACK),
+            reserve,
             peak: 0,
             kept: 0,
             given_back: 0,
@@ -42,14 +46,21 @@ impl Sizing {
     }
 
     /// The size of the next chunk, which has to have `needed`.
-    pub fn next_chunk(&self, held: usize, needed: usize) -> usize {
-        (held / 4).max(self.first_chunk).min(self.largest_chunk).max(needed)
+    ///
+    /// It has room for more such blocks as long as all that is unused stays below a tenth. Small blocks
+    /// fill the ends of older chunks, so they get a 32nd of the pool in any case.
+    pub fn next_chunk(&self, held: usize, taken: usize, needed: usize) -> usize {
+        let may_be_unused = (taken.saturating_add(needed) / 10).max(self.slack / 4 * 3);
+        let spare = may_be_unused.saturating_sub(held.saturating_sub(taken));
+        let least = if needed <= held / 512 { (held / 32).max(SMALLEST_CHUNK) } else { 0 };
+        let size = needed.saturating_add(spare).max(least);
+        let size = size.min((held / 4).max(self.first_chunk)).min(self.largest_chunk);
+        if size / 16 >= needed { size } else { (size - size % needed.max(1)).max(needed) }
     }
 
-    /// Whether the pool may grow without first taking back the free blocks that threads keep.
-    pub fn may_grow(&self, held: usize, needed: usize) -> bool {
-        let allowed = self.peak.saturating_mul(2).saturating_add(self.slack);
-        held.saturating_add(self.next_chunk(held, needed)) <= allowed
+    /// Whether the pool may grow by `bytes` without first taking back the free blocks that threads keep.
+    pub fn may_grow(&self, held: usize, bytes: usize) -> bool {
+        held.saturating_add(bytes) <= self.peak.saturating_add((self.peak / 8).max(self.slack))
     }
 
     /// Notes that blocks of this size in all are allocated.
@@ -68,13 +79,24 @@ impl Sizing {
 
     /// The pool is too large while less than this is taken.
     pub fn low_water(&self, held: usize) -> usize {
-        held.saturating_sub(self.slack + self.kept) / 2
+        let needed = if held > self.reserve { held.saturating_sub(self.kept) } else { 0 };
+        needed.saturating_sub((needed / 9).max(self.slack))
+    }
+
+    /// How much the pool should give back.
+    pub fn excess(&self, held: usize, taken: usize) -> usize {
+        self.low_water(held).saturating_sub(taken)
+    }
+
+    /// The most that it may give back.
+    pub fn above_reserve(&self, held: usize) -> usize {
+        held.saturating_sub(self.reserve)
     }
 
     /// Whether a pool that is too large should take back the threads' free blocks. It is so each
-    /// time that `taken` halves, which keeps the cost small.
+    /// time that `taken` falls by a quarter, which keeps the cost small.
     pub fn should_drain(&mut self, taken: usize) -> bool {
-        let is_due = taken < self.drained_at / 2;
+        let is_due = taken < self.drained_at / 4 * 3;
         self.drained_at = if is_due { taken } else { self.drained_at.max(taken) };
         is_due
     }
@@ -83,6 +105,11 @@ impl Sizing {
     pub fn note_shrinking(&mut self, bytes: usize) {
         self.given_back += bytes;
         self.has_just_shrunk |= bytes != 0;
+    }
+
+    /// Notes that for a long while, the program has not wanted more than `bytes` beyond what it has now.
+    pub fn note_swing(&mut self, bytes: usize) {
+        self.kept = self.kept.min(bytes.saturating_add(bytes / 4));
     }
 
     /// Forgets what was worth keeping, since memory is short or the program has asked for a trim.

@@ -10,7 +10,7 @@ use bytemuck::Zeroable;
 
 use super::classes::CLASSES;
 use crate::sync::{
-    Acquire, AtomicBool, AtomicU8, AtomicUsize, Relaxed, Release, SeqCst, compiler_fence,
+    Acquire, AtomicBool, AtomicU16, AtomicUsize, Relaxed, Release, SeqCst, compiler_fence,
 };
 
 pub(super) const DEPTH: usize = 128;
@@ -29,7 +29,7 @@ pub(super) struct Stack {
 
 impl Stack {
     #[inline]
-    pub(super) fn pop(&self) -> Option<(usize, &AtomicU8)> {
+    pub(super) fn pop(&self) -> Option<(usize, &AtomicU16)> {
         let top = self.len.load(Relaxed).wrapping_sub(1);
         let [address, mark] = self.blocks.get(top)?.each_ref().map(|word| word.load(Relaxed));
         self.len.store(top, Relaxed);
@@ -37,20 +37,26 @@ impl Stack {
         Some((address, unsafe { &*ptr::with_exposed_provenance(mark) }))
     }
 
-    /// Returns whether there was room.
+    /// Returns whether there was room, and `claim` then agreed.
     ///
     /// # Safety
     /// `mark` lasts as long as the stack.
     #[inline]
-    pub(super) unsafe fn push(&self, address: usize, mark: &AtomicU8, depth: usize) -> bool {
+    pub(super) unsafe fn push(
+        &self,
+        (address, mark): (usize, &AtomicU16),
+        depth: usize,
+        claim: impl FnOnce() -> bool,
+    ) -> bool {
         let len = self.len.load(Relaxed);
-        if len < depth {
+        let is_taken = len < depth && claim();
+        if is_taken {
             let [first, second] = &self.blocks[len % DEPTH];
             first.store(address, Relaxed);
             second.store(ptr::from_ref(mark).expose_provenance(), Relaxed);
             self.len.store(len + 1, Relaxed);
         }
-        len < depth
+        is_taken
     }
 
     /// How many blocks to take ahead of need. It starts at 0 and doubles, so that a thread
@@ -77,6 +83,11 @@ impl Stack {
 pub(super) struct Stacks {
     is_open: AtomicBool,
     is_busy: AtomicBool,
+    /// What its reader puts in the marks of the blocks that it allocates. Relaxed, like the next: only
+    /// that reader uses it.
+    pub(super) tag: AtomicU16,
+    /// The tag of the blocks that it may free without an atomic instruction, or 0.
+    pub(super) bias: AtomicU16,
     pub(super) by_class: [Stack; CLASSES],
 }
 

@@ -323,5 +323,5 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
 fn copies_that_fit<R: Registrar, L: Lock>(cache: &Cache<'_, R, L>, request: Request) -> usize {
     let pages = plan::checked(request).ok().and_then(|buffer| buffer.to_pages(cache.page_size()));
     let pages = pages.filter(|pages| pages.len() <= cache.max_region_bytes());
-    pages.map_or(0, |pages| cache.budget().limit() / pages.len())
+    pages.map_or(0, |pages| cache.budget().ceiling() / pages.len())
 }

@@ -47,7 +47,7 @@ pub struct Pipeline<'c, 's, R: Registrar, L: Lock = SpinLock> {
 
 /// A quarter of the budget, so that a sender and a receiver each have room to overlap two.
 fn largest_fragment<R: Registrar, L: Lock>(cache: &Cache<'_, R, L>) -> usize {
-    (cache.budget().limit() / 4).min(cache.max_region_bytes()).max(cache.page_size().bytes())
+    (cache.budget().ceiling() / 4).min(cache.max_region_bytes()).max(cache.page_size().bytes())
 }
 
 impl<'c, 's, R: Registrar, L: Lock> Pipeline<'c, 's, R, L> {

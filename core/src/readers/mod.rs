@@ -9,7 +9,7 @@ mod per_reader;
 pub(crate) use per_reader::PerReader;
 
 use crate::base::error::Limit;
-use crate::{DeviceError, Span};
+use crate::{Access, DeviceError, Span};
 
 /// Names the slots that the calling thread may use, in any cache.
 ///
@@ -63,6 +63,35 @@ pub unsafe trait Host: Sync {
     /// Hears that a cache is about to register. A host with several caches can have the others
     /// [`collect`](crate::cache::Cache::collect), so that freed memory does not stay pinned there.
     fn before_registering(&self) {}
+
+    /// Whether released memory will be unpinned without a miss, by a thread that calls
+    /// [`collect`](crate::cache::Cache::collect). If not, the next pin of any kind does that.
+    #[doc(hidden)]
+    fn has_collector(&self) -> bool {
+        true
+    }
+
+    /// Hears that regions of `bytes` in all wait for that thread. The caller may be an allocator or a
+    /// signal handler, and has the cache's lock.
+    #[doc(hidden)]
+    fn note_garbage(&self, bytes: usize) {
+        let _ = bytes;
+    }
+
+    /// May change the budget before `pages` are registered. It is called whenever misses have asked for
+    /// an eighth of the limit.
+    #[doc(hidden)]
+    fn review_budget(&self, pages: Span) {
+        let _ = pages;
+    }
+
+    /// Whether a registrar that has refused `pages` for `cause` may really be full. `None` stands for
+    /// a device's memory.
+    #[doc(hidden)]
+    fn may_mean_full(&self, cause: DeviceError, pages: Option<Span>, access: Access) -> bool {
+        let _ = (cause, pages, access);
+        false
+    }
 
     /// Unpins something else for a cache that has met `limit` and has nothing left to evict.
     /// Returns whether it did.

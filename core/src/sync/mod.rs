@@ -7,7 +7,9 @@ pub(crate) use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release,
 #[cfg(not(all(test, loom)))]
 #[cfg_attr(not(feature = "unstable"), expect(unused_imports, reason = "only it has flags"))]
 pub(crate) use core::sync::atomic::{
-    AtomicBool, AtomicU8, AtomicU32, AtomicUsize, compiler_fence, fence,
+    AtomicBool, AtomicU8, AtomicU16, AtomicU32, AtomicUsize, compiler_fence, fence,
 };
 #[cfg(all(test, loom))]
-pub(crate) use shadow::{AtomicBool, AtomicU8, AtomicU32, AtomicUsize, compiler_fence, fence};
+pub(crate) use shadow::{
+    AtomicBool, AtomicU8, AtomicU16, AtomicU32, AtomicUsize, compiler_fence, fence,
+};

@@ -88,5 +88,6 @@ macro_rules! atomic {
 
 atomic!(AtomicBool, bool, |word: u64| word != 0);
 atomic!(AtomicU8, u8, |word: u64| word as u8);
+atomic!(AtomicU16, u16, |word: u64| word as u16);
 atomic!(AtomicU32, u32, |word: u64| word as u32);
 atomic!(AtomicUsize, usize, |word: u64| word as usize);

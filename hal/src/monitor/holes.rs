@@ -12,7 +12,6 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::{io, mem, ptr};
 
 use pindown_core::unstable::{Record, System};
-use rustix::fs::{Mode, OFlags};
 
 use crate::host;
 use crate::system::raw::{RawPages, protect};
@@ -71,14 +70,7 @@ impl Holes {
 
     fn is_witness_exclusive(&self) -> Option<bool> {
         const PRESENT_AND_EXCLUSIVE: u64 = 1 << 63 | 1 << 56;
-        let (place, mut entry) = (self.witness / host::page_size().bytes() * 8, [0; 8]);
-        let file =
-            rustix::fs::open(c"/proc/thread-self/pagemap", OFlags::CLOEXEC, Mode::empty()).ok()?;
-        rustix::io::pread(&file, &mut entry, place as u64).ok()?;
-        // Not libc's `close`, which can cancel the thread.
-        // SAFETY: the descriptor is not used again.
-        unsafe { rustix::io::close(std::os::fd::IntoRawFd::into_raw_fd(file)) };
-        Some(u64::from_ne_bytes(entry) & PRESENT_AND_EXCLUSIVE == PRESENT_AND_EXCLUSIVE)
+        host::page_entry(self.witness).map(|it| it & PRESENT_AND_EXCLUSIVE == PRESENT_AND_EXCLUSIVE)
     }
 }
 

@@ -5,6 +5,8 @@ pub(crate) mod userfaultfd;
 #[cfg_attr(not(has_hooks), path = "hooks/unsupported.rs")]
 pub(crate) mod hooks;
 
+pub(crate) mod hidden;
+
 #[cfg(has_hooks)]
 mod code;
 pub(crate) mod files;

@@ -14,7 +14,7 @@ use super::holes::Holes;
 use super::uffd::Descriptor;
 use crate::system::lock::{HookLock, locked};
 use crate::system::process::PerProcess;
-use crate::{Error, InChild, Process, WithStorage, host};
+use crate::{Chore, Error, InChild, Process, WithStorage, host};
 
 /// Separate ranges of each sort. The default `vm.max_map_count` is 65,530, and most have neighbours.
 const CAPACITY: usize = 1 << 15;
@@ -63,6 +63,7 @@ impl System for Targets {
         // A busy cache is about to read the journal anyway.
         if self.caches.iter().filter(|cache| !cache.try_apply(event)).count() != 0 {
             self.journal.record(event);
+            hurry_for(event);
         }
     }
 
@@ -71,6 +72,13 @@ impl System for Targets {
             let ask = |round| (host::pause(round), cache.try_has_regions(span)).1;
             (0..16).find_map(ask).unwrap_or(true)
         })
+    }
+}
+
+/// Has the collector read the journal soon, if the `event` that has gone there may have ended large regions.
+pub(crate) fn hurry_for(event: Event) {
+    if let Event::Released(span) = event {
+        Chore::hurry(span.len());
     }
 }
 

@@ -166,6 +166,11 @@ impl Registrar for FixedBuffers {
     fn limits(&self) -> DeviceLimits {
         DeviceLimits::new(SLOTS as usize, self.max_region_bytes)
     }
+
+    /// The program's ring may have a single issuer.
+    fn is_thread_bound(&self) -> bool {
+        self.own.is_none()
+    }
 }
 
 impl Drop for FixedBuffers {

@@ -4,17 +4,21 @@
 pub(crate) mod fabric;
 pub(crate) mod fixed_buffers;
 pub(crate) mod mlock;
+mod refusal;
 mod slots;
 #[cfg(feature = "verbs")]
 pub(crate) mod verbs;
 
 use std::ffi::c_void;
 use std::fmt;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use pindown_core::rails::Link;
 use pindown_core::{Access, DeviceError, DeviceLimits, DmaBuf, Registrar, Span};
 
-use crate::{Error, Fabric, FixedBuffers, Mlock, error};
+use crate::monitor::hidden;
+use crate::{Error, Fabric, FixedBuffers, Mlock, error, host};
+pub use refusal::is_pinnable;
 
 /// What a transfer needs in order to name a region.
 ///
@@ -109,14 +113,25 @@ fn is_asked_to_hide() -> bool {
     ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE"].iter().any(|name| std::env::var_os(name).is_some())
 }
 
-/// Whether a forked child lacks the pages that `device` has registered.
+/// Whether another library's registrar may do so. It is found out at the first open.
+fn others_may_hide() -> bool {
+    /// 0, or one more than the answer. Relaxed: it guards no memory.
+    static VERDICT: AtomicU8 = AtomicU8::new(0);
+    if VERDICT.load(Relaxed) == 0 {
+        let may = is_asked_to_hide() || !host::copies_pinned_pages_on_fork();
+        VERDICT.store(1 + u8::from(may), Relaxed);
+    }
+    VERDICT.load(Relaxed) == 2
+}
+
+/// Whether a forked child may lack the pages that `device` has registered.
 ///
 /// libfabric and the program's own registrar are taken to use libibverbs.
 pub fn hides_pages(device: &Device) -> bool {
     match device {
         #[cfg(feature = "verbs")]
         Device::Verbs(verbs) => verbs.hides_pages(),
-        Device::Custom(_) | Device::Fabric(_) => is_asked_to_hide(),
+        Device::Custom(_) | Device::Fabric(_) => others_may_hide(),
         _ => false,
     }
 }
@@ -165,13 +180,20 @@ impl Registrar for Device {
 
     #[inline]
     fn register(&self, pages: Span, access: Access) -> Result<Keys, DeviceError> {
-        self.registrar().register(pages, access)
+        let register = || self.registrar().register(pages, access);
+        // Drivers have several codes for the memlock limit, which is raised only once it is in the way.
+        let keys = register()
+            .or_else(|it| if host::raise_memlock_limit() { register() } else { Err(it) })?;
+        if hides_pages(self) {
+            hidden::note(pages);
+        }
+        Ok(keys)
     }
 
     #[inline]
     unsafe fn deregister(&self, keys: Keys, pages: Span) -> Result<(), DeviceError> {
         // SAFETY: the keys are this registrar's own, so the caller's promise carries over.
-        unsafe { self.registrar().deregister(keys, pages) }
+        hidden::deregistering(|| unsafe { self.registrar().deregister(keys, pages) })
     }
 
     #[inline]
@@ -194,6 +216,10 @@ impl Registrar for Device {
 
     fn is_on_demand(&self, access: Access) -> bool {
         self.registrar().is_on_demand(access)
+    }
+
+    fn is_thread_bound(&self) -> bool {
+        self.registrar().is_thread_bound()
     }
 }
 

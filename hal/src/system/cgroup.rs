@@ -65,6 +65,11 @@ impl MemoryLimits {
         self.0.iter().map(|group| group.limit).min()
     }
 
+    /// How many more bytes fit under every limit, if there is one.
+    pub fn room(&self) -> Option<usize> {
+        self.0.iter().filter_map(Group::room).min()
+    }
+
     /// Fails unless `bytes` more fit under every limit, without swapping.
     pub fn require_room(&self, bytes: usize) -> Result<(), Error> {
         match self.0.iter().filter_map(|group| Some((group.room()?, group.limit))).min() {

@@ -2,17 +2,15 @@
 #![allow(unsafe_code, reason = "installs fork handlers")]
 
 use std::ffi::c_int;
-use std::fmt;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex};
 
 use pindown_core::Lock;
 use pindown_core::journal::Event;
 
+use super::chores;
 use super::descriptor::{Identity, KeptFile};
-use super::process::PerProcess;
-use super::thread::Uncancellable;
 use crate::{Error, FutexLock, Process, host, locked};
 
 static FORKS: FutexLock = FutexLock::UNLOCKED;
@@ -86,59 +84,6 @@ impl Drop for Uninherited {
     }
 }
 
-type Work = Arc<dyn Fn() + Send + Sync>;
-
-#[derive(Default)]
-struct Preparations {
-    /// Locked while they run, so that none runs after its [`BeforeFork`] has been dropped.
-    all: Mutex<Vec<Work>>,
-    /// The thread that is running them, or 0. Relaxed: it is compared only with the caller's own.
-    runner: AtomicUsize,
-}
-
-static PREPARATIONS: PerProcess<Preparations> = PerProcess::new();
-
-/// Has some work done before each `fork`, until this is dropped.
-pub struct BeforeFork(Work, &'static Process);
-
-impl BeforeFork {
-    /// `work` runs on the thread that forks, and may call a registrar.
-    pub fn new(work: impl Fn() + Send + Sync + 'static) -> Result<Self, Error> {
-        let (work, process): (Work, _) = (Arc::new(work), Process::current()?);
-        locked(&PREPARATIONS.get_or_default()?.all).push(Arc::clone(&work));
-        Ok(Self(work, process))
-    }
-
-    fn run_all() {
-        let (Some(preparations), me) = (PREPARATIONS.existing(), host::thread_identity()) else {
-            return;
-        };
-        // The work may itself have forked.
-        if preparations.runner.load(Relaxed) != me {
-            let (all, _uncancellable) = (locked(&preparations.all), Uncancellable::new());
-            preparations.runner.store(me, Relaxed);
-            for work in all.iter() {
-                let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(&**work));
-            }
-            preparations.runner.store(0, Relaxed);
-        }
-    }
-}
-
-impl Drop for BeforeFork {
-    fn drop(&mut self) {
-        if let Some(preparations) = PREPARATIONS.existing().filter(|_| !self.1.is_inherited()) {
-            locked(&preparations.all).retain(|work| !Arc::ptr_eq(work, &self.0));
-        }
-    }
-}
-
-impl fmt::Debug for BeforeFork {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("BeforeFork").finish_non_exhaustive()
-    }
-}
-
 /// Handlers run in the reverse of the order in which they were installed. Those that keep pindown waiting go
 /// in when it is loaded, so that a fork has all of the program's locks before it stops pindown.
 #[used]
@@ -168,12 +113,9 @@ fn install_once(flag: &AtomicBool, handlers: [Option<extern "C" fn()>; 3]) -> c_
 
 pub(super) fn install_handlers() -> Result<(), Error> {
     static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
-    extern "C" fn prepare() {
-        BeforeFork::run_all();
-    }
     // A linker keeps only those objects of an archive that are named.
     std::hint::black_box(&AT_LOAD);
-    match install_inner_handlers().max(install_once(&IS_INSTALLED, [Some(prepare), None, None])) {
+    match install_inner_handlers().max(install_once(&IS_INSTALLED, chores::FORK_HANDLERS)) {
         0 => Ok(()),
         code => {
             let cause = std::io::Error::from_raw_os_error(code);

@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 use std::{fs, io};
 
-use pindown_core::PageSize;
+use pindown_core::{PageSize, Span};
 use procfs_core::{FromBufRead, Meminfo};
-use rustix::fs::{Access, AtFlags, CWD};
-use rustix::process::Resource;
+use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags};
+use rustix::process::{Resource, Rlimit};
 use rustix::system::uname;
 use rustix::thread::CapabilitySet;
 
@@ -35,10 +35,25 @@ pub fn physical_bytes() -> usize {
     (pages as usize).saturating_mul(page_size().bytes())
 }
 
-/// How many bytes this process may pin, or `None` if it has no limit or is exempt from it.
+/// How many bytes this process may pin once it has raised its soft limit, or `None` if it has no limit or is
+/// exempt from it.
 #[doc(alias = "RLIMIT_MEMLOCK")]
 pub fn memlock_limit() -> Option<usize> {
-    limit(Resource::Memlock).filter(|_| !may_lock_anything())
+    let hard = rustix::process::getrlimit(Resource::Memlock).maximum?;
+    hard.try_into().ok().filter(|_| !may_lock_anything())
+}
+
+/// Raises the soft limit on pinning to the hard one, and returns whether that was higher.
+pub(crate) fn raise_memlock_limit() -> bool {
+    let Rlimit { current, maximum } = rustix::process::getrlimit(Resource::Memlock);
+    current != maximum
+        && rustix::process::setrlimit(Resource::Memlock, Rlimit { current: maximum, maximum })
+            .is_ok()
+}
+
+/// What the host could still give to programs without swapping.
+pub fn available_bytes() -> Option<usize> {
+    read_proc::<Meminfo>("meminfo")?.mem_available?.try_into().ok()
 }
 
 /// How many addresses one table that is mostly unused may take, or `None` if they cost nothing.
@@ -77,10 +92,12 @@ pub fn can_create_in(directory: &Path) -> io::Result<()> {
 
 fn may_lock_anything() -> bool {
     // The capability counts only in the first user namespace, which maps every id.
-    let is_contained = fs::read_to_string("/proc/self/uid_map")
-        .is_ok_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"]));
+    let is_contained = || {
+        fs::read_to_string("/proc/self/uid_map")
+            .is_ok_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"]))
+    };
     let capabilities = rustix::thread::capabilities(None);
-    capabilities.is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK)) && !is_contained
+    capabilities.is_ok_and(|it| it.effective.contains(CapabilitySet::IPC_LOCK)) && !is_contained()
 }
 
 /// How many mappings a process may have.
@@ -93,6 +110,33 @@ pub fn max_map_count() -> usize {
 pub fn heap_end() -> usize {
     // SAFETY: with 0 it only reports the break.
     unsafe { raw(libc::SYS_brk, [0]) }.unwrap_or(0).next_multiple_of(page_size().bytes())
+}
+
+/// Has core dumps leave out `pages`, if the kernel can.
+pub fn leave_out_of_core_dumps(pages: Span) {
+    // SAFETY: it changes no contents.
+    let _ = unsafe {
+        raw(libc::SYS_madvise, [pages.start(), pages.len(), libc::MADV_DONTDUMP as usize])
+    };
+}
+
+/// What the page tables say of `address`. This is safe inside `malloc`.
+pub(crate) fn page_entry(address: usize) -> Option<u64> {
+    let (place, mut entry) = (address / page_size().bytes() * 8, [0; 8]);
+    let file =
+        rustix::fs::open(c"/proc/thread-self/pagemap", OFlags::CLOEXEC, Mode::empty()).ok()?;
+    let read = rustix::io::pread(&file, &mut entry, place as u64);
+    // Not libc's `close`, which can cancel the thread.
+    // SAFETY: the descriptor is not used again.
+    unsafe { rustix::io::close(std::os::fd::IntoRawFd::into_raw_fd(file)) };
+    read.ok().map(|_| u64::from_ne_bytes(entry))
+}
+
+/// Whether the page at `address` is in memory, and is neither a file's nor shared.
+pub fn is_private_page(address: usize) -> bool {
+    const PRESENT: u64 = 1 << 63;
+    const OF_A_FILE: u64 = 1 << 61;
+    page_entry(address).is_some_and(|entry| entry & (PRESENT | OF_A_FILE) == PRESENT)
 }
 
 /// The host's name.

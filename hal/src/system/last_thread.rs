@@ -12,15 +12,19 @@ use procfs_core::process::Stat;
 use super::thread::Thread;
 
 /// How the names start of the threads that are not the program's: any pindown's, and io_uring's.
-const HELPERS: [&str; 4] = ["pindown-keeper", "pindown-monitor", "iou-wrk-", "iou-sqp-"];
+/// The first two look whether they are alone.
+const HELPERS: [&str; 5] =
+    ["pindown-keeper", "pindown-collect", "pindown-monitor", "iou-wrk-", "iou-sqp-"];
 
 /// Exits as libc would if none of the program's threads is left. Returns whether it has begun to.
 ///
-/// Each copy of pindown has one thread that calls this, and only one of those acts. That thread has
+/// Of the threads that call this, in any copy of pindown, only one acts. That thread has
 /// the program's descriptors, to which `exit` flushes. Until `main` has ended, nothing is allocated.
 pub(crate) fn exit_if_alone() -> bool {
     // The first thread gives up its directory as it ends.
-    if rustix::fs::stat(c"/proc/self/cwd").is_ok() || is_alone() != Some(true) {
+    if rustix::fs::readlinkat_raw(rustix::fs::CWD, c"/proc/self/cwd", &mut [0; 1]).is_ok()
+        || is_alone() != Some(true)
+    {
         return false;
     }
     let exit = || std::process::exit(0);
@@ -42,5 +46,8 @@ fn is_alone() -> Option<bool> {
     // which all the helpers were alive.
     let is_all = status(process)?.num_threads == helpers.len() as i64 + 1
         && helpers.iter().all(|(_, path)| path.exists());
-    Some(is_all && helpers.iter().all(|(it, _)| it.comm != me.comm || it.pid >= me.pid))
+    Some(
+        is_all
+            && helpers.iter().all(|(it, _)| !HELPERS[..2].contains(&&*it.comm) || it.pid >= me.pid),
+    )
 }

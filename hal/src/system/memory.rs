@@ -207,6 +207,14 @@ impl Pages {
         Ok(Self { start, len })
     }
 
+    /// Says whether forked children get `part` of it, which is whole pages.
+    pub fn set_inherited(&self, part: Span, is_inherited: bool) {
+        let advice = if is_inherited { libc::MADV_DOFORK } else { libc::MADV_DONTFORK };
+        // SAFETY: the mapping is ours, and keeps its contents. If it cannot be split, it stays as it was.
+        part.intersection(self.span())
+            .map(|it| unsafe { libc::madvise(pointer_to(it), it.len(), advice) });
+    }
+
     /// Calls `madvise`, with `advice` that keeps the contents.
     pub(crate) fn advise(&self, advice: i32) -> io::Result<()> {
         // SAFETY: the mapping is ours.

@@ -1,6 +1,7 @@
 //! What every binding needs of Linux: errors, memory, threads, locks, fork and facts about the host.
 
 pub(crate) mod cgroup;
+pub(crate) mod chores;
 pub(crate) mod descriptor;
 pub(crate) mod error;
 pub(crate) mod fork;

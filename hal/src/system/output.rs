@@ -5,11 +5,16 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::{io, mem, ptr};
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{Mode, OFlags, Stat};
 use rustix::io::Errno;
 
 use super::streams::above_standard_streams;
 use super::thread::{Uncancellable, with_signals_blocked};
+
+/// Standard output and standard error.
+// SAFETY: using a closed descriptor only fails.
+const STREAMS: [BorrowedFd<'_>; 2] =
+    unsafe { [BorrowedFd::borrow_raw(1), BorrowedFd::borrow_raw(2)] };
 
 /// Where some text goes.
 #[derive(Clone, Copy, Debug)]
@@ -18,7 +23,7 @@ pub enum Output<'p> {
     StandardError,
     /// The end of a file, which is made if need be.
     Append(&'p Path),
-    /// A file, in the place of what it had.
+    /// A file, in the place of what it had, unless the program writes to it too.
     Replace(&'p Path),
 }
 
@@ -26,11 +31,22 @@ impl Output<'_> {
     /// Writes `text`. It keeps no descriptor, takes no lock of a stream, and raises no signal.
     pub fn write(self, text: &str) -> io::Result<()> {
         let (path, flags) = match self {
-            // SAFETY: writing to a closed descriptor only fails.
-            Self::StandardError => return write_all(unsafe { BorrowedFd::borrow_raw(2) }, text),
+            Self::StandardError => return write_all(STREAMS[1], text),
             Self::Append(path) => (path, OFlags::APPEND),
+            // That names a descriptor of the program's.
+            Self::Replace(path) if ["/dev/fd", "/proc"].iter().any(|it| path.starts_with(it)) => {
+                (path, OFlags::APPEND)
+            }
             Self::Replace(path) => (path, OFlags::TRUNC),
         };
+        // Only its own descriptor has the place at which the program writes next.
+        let inode = |it: Stat| (it.st_dev, it.st_ino);
+        let file = rustix::fs::stat(path).map(inode);
+        let is_the_file =
+            |it: &BorrowedFd<'_>| file.is_ok() && rustix::fs::fstat(it).map(inode) == file;
+        if let Some(stream) = STREAMS.into_iter().find(is_the_file) {
+            return write_all(stream, text);
+        }
         // A pipe that nobody reads must not stop the program.
         let flags = flags
             | OFlags::WRONLY

@@ -1,11 +1,13 @@
 //! Storage for the core's metadata, in pages that become resident only as they are used.
 #![allow(unsafe_code, reason = "a value borrows the pages that are kept beside it")]
 
+use std::collections::BTreeSet;
 use std::ops::Deref;
+use std::sync::Mutex;
 
 use pindown_core::{OutOfMemory, Storage};
 
-use crate::{Error, Pages, host};
+use crate::{Error, Pages, PerProcess, host, locked};
 
 /// What a forked child sees in [`ZeroedPages`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,7 +20,23 @@ pub enum InChild {
 
 /// The pages behind a [`Storage`].
 #[derive(Debug)]
-pub struct ZeroedPages(#[expect(dead_code, reason = "they are only dropped")] Pages);
+pub struct ZeroedPages(Pages);
+
+/// Where they all are, in order.
+static TABLES: PerProcess<Mutex<BTreeSet<(usize, usize)>>> = PerProcess::new();
+
+/// Where all [`ZeroedPages`] are, in order, unless another call is changing that.
+#[cfg(has_hooks)]
+pub(crate) fn tables() -> Option<Vec<pindown_core::Span>> {
+    let tables = TABLES.existing()?.try_lock().ok()?;
+    Some(tables.iter().filter_map(|&(start, len)| pindown_core::Span::new(start, len)).collect())
+}
+
+impl Drop for ZeroedPages {
+    fn drop(&mut self) {
+        TABLES.existing().map(|it| locked(it).remove(&self.key()));
+    }
+}
 
 impl ZeroedPages {
     /// Maps `bytes` of storage.
@@ -39,7 +57,14 @@ impl ZeroedPages {
         }
         // SAFETY: the pages are fresh and never move, and the caller's promise covers the lifetime.
         let storage = unsafe { Storage::from_zeroed(pages.start(), bytes) };
-        Ok((Self(pages), storage))
+        let (pages, tables) =
+            (Self(pages), TABLES.get_or_default().or(Err(OutOfMemory { bytes }))?);
+        locked(tables).insert(pages.key());
+        Ok((pages, storage))
+    }
+
+    fn key(&self) -> (usize, usize) {
+        (self.0.span().start(), self.0.span().len())
     }
 }
 

@@ -79,10 +79,11 @@ typedef struct pindown_keys {
 } pindown_keys;
 
 /**
- * The program's own way of registering memory. Any thread may call it, and several at once.
+ * The program's own way of registering memory. Any thread may call it, and several at once: also one of
+ * this library's, unless a `pindown_device` says that it is thread-bound.
  * Both functions return 0 or an errno value. ENOMEM means: evict something and try again.
- * Of this library, they may call pindown_invalidate. Where a fork hides or takes pinned pages, a fork
- * handler calls deregister_range: install any handler that locks your registrar before pindown_open.
+ * Of this library, they may call pindown_invalidate. A fork handler calls deregister_range: install
+ * any handler that locks your registrar before pindown_open.
  */
 typedef struct pindown_registrar {
     void *user;
@@ -115,6 +116,11 @@ typedef struct pindown_device {
      */
     size_t max_regions;
     size_t max_region_bytes;
+    /**
+     * Not 0 if only the threads that use the context may call it. Freed memory is then deregistered
+     * by the next pin or pindown_collect, and less is kept cached when memory is short.
+     */
+    uint64_t is_thread_bound;
 } pindown_device;
 
 /**
@@ -609,10 +615,12 @@ int pindown_pin_fragment(pindown *context,
 int pindown_set_log(void (*sink)(void *user, const char *message), void *user);
 
 /**
- * The pool for `hints`, which are "key=value,key=value" or NULL, with the keys pool, access,
+ * The pool for `hints`, which are "key=value,key=value" or NULL, with the keys pool, access, max_bytes, reserve,
  * alignment, page_size, transparent, numa_node, require and widen_rights. It is made on first use.
  */
-int pindown_get_pool(pindown *context, const char *hints, pindown_pool **out);
+int pindown_get_pool(pindown *context,
+                     const char *hints,
+                     pindown_pool **out);
 
 /**
  * A block of at least `size` bytes, which may be 0. An `alignment` of 0 means the pool's.

@@ -37,10 +37,11 @@ impl From<Keys> for pindown::Keys {
     }
 }
 
-/// The program's own way of registering memory. Any thread may call it, and several at once.
+/// The program's own way of registering memory. Any thread may call it, and several at once: also one of
+/// this library's, unless a `pindown_device` says that it is thread-bound.
 /// Both functions return 0 or an errno value. ENOMEM means: evict something and try again.
-/// Of this library, they may call pindown_invalidate. Where a fork hides or takes pinned pages, a fork
-/// handler calls deregister_range: install any handler that locks your registrar before pindown_open.
+/// Of this library, they may call pindown_invalidate. A fork handler calls deregister_range: install
+/// any handler that locks your registrar before pindown_open.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Callbacks {
@@ -116,6 +117,9 @@ pub(crate) struct DeviceSpec {
     /// The most regions at one time, and the most bytes in one. 0: no limit.
     max_regions: usize,
     max_region_bytes: usize,
+    /// Not 0 if only the threads that use the context may call it. Freed memory is then deregistered
+    /// by the next pin or pindown_collect, and less is kept cached when memory is short.
+    is_thread_bound: u64,
 }
 
 impl DeviceSpec {
@@ -142,6 +146,10 @@ impl Registrar for DeviceSpec {
     fn limits(&self) -> DeviceLimits {
         let most = |limit| if limit == 0 { usize::MAX } else { limit };
         DeviceLimits::new(most(self.max_regions), most(self.max_region_bytes))
+    }
+
+    fn is_thread_bound(&self) -> bool {
+        self.is_thread_bound != 0
     }
 
     fn register_device_memory(

@@ -34,7 +34,7 @@ pub(crate) struct Found {
     keys: [Keys; 8],
 }
 
-/// The pool for `hints`, which are "key=value,key=value" or NULL, with the keys pool, access,
+/// The pool for `hints`, which are "key=value,key=value" or NULL, with the keys pool, access, max_bytes, reserve,
 /// alignment, page_size, transparent, numa_node, require and widen_rights. It is made on first use.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pindown_get_pool(

@@ -35,7 +35,7 @@ struct Arguments {
 #[derive(Args)]
 #[command(next_help_heading = "Settings")]
 struct Sources {
-    /// Read settings from this TOML file [default: the one that PINDOWN_CONFIG names].
+    /// Read settings from this file [default: the one that PINDOWN_CONFIG names].
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Set these, over the file and the PINDOWN_* variables.

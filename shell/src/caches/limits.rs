@@ -2,8 +2,9 @@
 
 use pindown_core::Registrar;
 use pindown_core::cache::Config;
-use pindown_hal::{Device, Error, MemoryLimits, error, host};
+use pindown_hal::{Device, Error, error, host};
 
+use super::Allowance;
 use crate::readers::MAX_READERS;
 use crate::settings::Settings;
 
@@ -18,17 +19,14 @@ pub(crate) fn config(
     settings: &Settings,
     device: &Device,
     rails: usize,
-    cgroup: &MemoryLimits,
+    allowance: &Allowance,
 ) -> Result<Config, Error> {
     let page_size = settings.page_size.unwrap_or_else(host::page_size);
     if page_size < host::page_size() {
         let least = host::page_size().bytes();
         return Err(error!(InvalidInput, "page_size must be at least this system's, {least}"));
     }
-    let memory = cgroup.lowest().unwrap_or_else(host::physical_bytes);
-    let max_bytes = settings
-        .max_bytes
-        .unwrap_or_else(|| host::memlock_limit().unwrap_or(usize::MAX).min(memory / 4 * 3));
+    let max_bytes = allowance.expected();
     // Half for the regions, and half for the index.
     let table_bytes = host::sparse_table_limit().map_or(usize::MAX, |limit| limit / rails / 2);
     let max_regions = match settings.max_regions {

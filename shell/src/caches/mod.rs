@@ -1,14 +1,16 @@
 //! One context's registration caches: one for each rail, under one monitor and one budget.
 #![allow(unsafe_code, reason = "the caches borrow from the set that holds them")]
 
+mod allowance;
 mod append_only;
-mod fork;
+mod chores;
 mod lease;
 mod leased;
 mod limits;
 mod registration;
 mod user;
 
+pub(crate) use allowance::Allowance;
 pub(crate) use append_only::AppendOnly;
 pub(crate) use lease::CoreLease;
 pub use lease::{Lease, OwnedLease};
@@ -18,12 +20,14 @@ pub(crate) use user::User;
 
 use std::cell::UnsafeCell;
 use std::fmt::Debug;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use pindown_core::cache::{self, Budget, Host, Pin, Reader};
 use pindown_core::unstable::Explain;
-use pindown_hal::{BeforeFork, FutexLock, Process, Subscription, ZeroedPages, host};
+use pindown_hal::{
+    Chore, FutexLock, Occasion, Process, Subscription, ZeroedPages, host, is_pinnable,
+};
 
 use crate::device_memory::Vendors;
 use crate::diagnostics::Fallbacks;
@@ -38,6 +42,9 @@ pub(crate) type Cache = cache::Cache<'static, Device, FutexLock>;
 pub(crate) trait OwnedMemory: Debug + Send + Sync {
     /// Deregisters some that is not in use, and returns whether it did.
     fn make_room(&self, caches: &Caches) -> bool;
+
+    /// Gives back what has long been spare, and keeps a fork from copying what is free.
+    fn do_chores(&self, caches: &Caches, occasion: Occasion);
 
     /// Deregisters all of it, since the caches' last user has gone.
     fn shut_down(&self, caches: &Caches);
@@ -60,6 +67,12 @@ pub(crate) struct Caches {
     /// Whether a peer names the bytes of each rail's regions by their offsets.
     zero_based: AppendOnly<bool>,
     pub(crate) budget: Budget,
+    pub(crate) allowance: Allowance,
+    /// Whether the collector's thread may call every registrar. Relaxed: a rail that forbids that is
+    /// published afterwards.
+    has_collector: AtomicBool,
+    /// Otherwise, the thread that has called them, if there is just one. Relaxed: it is only compared.
+    only_caller: AtomicUsize,
     pub(crate) process: &'static Process,
     pub(crate) fallbacks: Arc<Fallbacks>,
     /// Present under `check_leases`.
@@ -77,8 +90,8 @@ unsafe impl Sync for Caches {}
 /// The fields are dropped in this order, since each borrows the next.
 #[derive(Debug, Default)]
 struct Open {
-    /// What lets a fork's handler, the hooks and the userfaultfd reach the caches.
-    borrowers: Mutex<Vec<(BeforeFork, Option<Subscription>)>>,
+    /// What lets the chores, the hooks and the userfaultfd reach the caches.
+    borrowers: Mutex<Vec<(Chore, Option<Subscription>)>>,
     /// One for each rail that has a device.
     caches: AppendOnly<Cache>,
     storage: Mutex<Vec<ZeroedPages>>,
@@ -104,15 +117,14 @@ impl Caches {
     }
 
     /// Registers memory of pindown's own with one rail, if there is that rail.
-    pub(crate) fn pin_owned(
+    pub(crate) fn pin_lasting(
         &self,
         rail: usize,
         span: Span,
         access: Access,
-        widens_rights: bool,
+        pin: Pin,
     ) -> Result<Option<Keys>, CacheError> {
-        let (request, pin) =
-            (Request::new(span.start(), span.len(), access), Pin::Owned { widens_rights });
+        let request = Request::new(span.start(), span.len(), access);
         let key =
             |cache: &Cache| Ok(cache.acquire(Reader::SHARED, request, &pin, &mut None)?.key());
         self.all().get(rail).map(key).transpose()
@@ -175,7 +187,27 @@ unsafe impl Host for Caches {
         self.process.is_inherited()
     }
 
+    fn has_collector(&self) -> bool {
+        self.has_collector.load(Relaxed)
+    }
+
+    fn note_garbage(&self, bytes: usize) {
+        Chore::hurry(bytes);
+    }
+
+    fn review_budget(&self, pages: Span) {
+        self.set_budget(Some(pages), self.has_collector());
+    }
+
+    fn may_mean_full(&self, cause: DeviceError, pages: Option<Span>, access: Access) -> bool {
+        matches!(cause, DeviceError::BadAddress | DeviceError::Other(libc::EIO | libc::EAGAIN))
+            && pages.is_none_or(|pages| is_pinnable(pages, access))
+    }
+
     fn before_registering(&self) {
+        if !self.has_collector() {
+            self.note_caller();
+        }
         if let caches @ [_, _, ..] = self.all() {
             caches.iter().for_each(Cache::collect_invalidated);
         }
@@ -183,7 +215,12 @@ unsafe impl Host for Caches {
 
     fn relieve(&self, limit: Limit) -> bool {
         let is_shared = !matches!(limit, Limit::Regions(_));
+        let is_raised = || {
+            self.set_budget(None, self.has_collector());
+            matches!(limit, Limit::Bytes(most) if most < self.budget.ceiling())
+        };
         is_shared && self.all().iter().any(|cache| cache.evict_for(limit) == Ok(true))
+            || is_raised()
             || self.owned.make_room(self)
     }
 

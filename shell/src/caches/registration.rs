@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use pindown_core::cache::Pin;
 use pindown_core::journal::Event;
 use pindown_hal::{Process, error};
 
@@ -60,7 +61,8 @@ impl Registration {
     /// Registers it with each rail for which it has no key yet.
     pub(crate) fn add_new_rails(&mut self) -> Result<(), Error> {
         let access = self.access | Access::LOCAL_WRITE;
-        while let Some(keys) = self.caches.pin_owned(self.keys.len(), self.span, access, false)? {
+        let pin = Pin::Owned { widens_rights: false, is_private: false };
+        while let Some(keys) = self.caches.pin_lasting(self.keys.len(), self.span, access, pin)? {
             self.keys.push(keys);
         }
         Ok(())

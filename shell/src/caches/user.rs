@@ -8,15 +8,17 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use pindown_core::cache::{Budget, Config, Environment};
 use pindown_core::rails::{Link, MAX_RAILS};
 use pindown_hal::{
-    BeforeFork, InChild, Process, Uncancellable, ZeroedPages, error, locked, may_cache,
+    Chore, InChild, Process, Uncancellable, ZeroedPages, error, hides_pages, locked, may_cache,
 };
 
-use super::{AppendOnly, Cache, Caches, LeasedRanges, Open, OwnedMemory, fork, limits};
+use super::{
+    Allowance, AppendOnly, Cache, Caches, LeasedRanges, Open, OwnedMemory, chores, limits,
+};
 use crate::device_memory::Vendors;
 use crate::diagnostics::Fallbacks;
 use crate::monitor::Monitors;
 use crate::profile::{Profile, RailProfile};
-use crate::{Device, Error, Keys};
+use crate::{Device, Error, Keys, Registrar, Settings};
 
 /// Keeps the [`Caches`] open. A context has one, as has each pool, owned lease and registration.
 #[derive(Debug)]
@@ -36,9 +38,9 @@ impl User {
     pub(crate) fn open(
         rails: Vec<(Device, Link, Config)>,
         (monitors, vendors, profile): (Monitors, Vendors, Option<Profile>),
-        owned: Arc<dyn OwnedMemory>,
+        (owned, allowance): (Arc<dyn OwnedMemory>, Allowance),
         fallbacks: Arc<Fallbacks>,
-        checks_leases: bool,
+        settings: &Settings,
     ) -> Result<Self, Error> {
         let (common, devices) = (rails[0].2, rails.iter().map(|(device, ..)| device));
         let fork_hazard = devices.clone().find_map(limits::fork_hazard);
@@ -58,9 +60,12 @@ impl User {
             monitors,
             vendors,
             budget: Budget::new(common.max_bytes),
+            allowance,
+            has_collector: settings.collector.into(),
+            only_caller: chores::NOBODY.into(),
             process: Process::current()?,
             fallbacks,
-            leased: checks_leases.then(LeasedRanges::default),
+            leased: settings.check_leases.then(LeasedRanges::default),
             page_size: common.page_size,
             needs_fork_protection: fork_hazard.is_some(),
             needs_shared_pages: limits::needs_shared_pages(devices),
@@ -107,12 +112,20 @@ impl User {
             let error = Error::from(cause).with_context("no room for the cache's metadata");
             error.with_remedy("lower max_regions")
         })?;
+        // The first time takes the loader's lock, which a miss must not.
+        hides_pages(&device);
+        lent.has_collector.fetch_and(!device.is_thread_bound(), Relaxed);
         let cache = Cache::new(device, config, environment, storage)?;
         // It can fail, so it comes before the cache is in place, and does nothing until then.
         let rail = self.all().len();
-        let prepare =
-            move || _ = lent.all().get(rail).inspect(|cache| fork::prepare(cache, is_lost));
-        let (before_fork, mut subscription) = (BeforeFork::new(prepare)?, None);
+        let chore = Chore::new(move |occasion| lent.do_chores(rail, is_lost, occasion))?;
+        if let Some(Err(error)) = lent.has_collector.load(Relaxed).then(|| chore.start_collector())
+        {
+            lent.has_collector.store(false, Relaxed);
+            lent.fallbacks
+                .report(error.with_context("freed memory stays pinned until the next pin"));
+        }
+        let mut subscription = None;
 
         locked(&open.storage).push(pages);
         lent.zero_based.push(link.is_zero_based, |_| ());
@@ -121,7 +134,8 @@ impl User {
             subscription =
                 lent.monitors.tracker().map(|tracker| unsafe { tracker.subscribe(cache) });
         });
-        locked(&open.borrowers).push((before_fork, subscription));
+        locked(&open.borrowers).push((chore, subscription));
+        lent.set_budget(None, lent.has_collector.load(Relaxed));
         Ok(())
     }
 
@@ -168,10 +182,10 @@ impl Drop for User {
         if self.users.fetch_sub(1, AcqRel) != 1 {
             return;
         }
-        self.owned.shut_down(self);
-        // A fork's handler may still be reading the list. In a child, a thread that is gone may hold the lock.
-        // SAFETY: nothing replaces it before the next step.
+        // The chores may still be reading the list. In a child, a thread that is gone may hold the lock.
+        // SAFETY: nothing replaces it before the last step.
         let _ = unsafe { &(*self.open.get()).borrowers }.try_lock().map(|mut it| it.clear());
+        self.owned.shut_down(self);
         // SAFETY: every other borrow of the caches came from a user, and none is left.
         let open = std::mem::take(unsafe { &mut *self.open.get() });
         // In a forked child, even closing a device could undo the parent's registrations.

@@ -18,9 +18,9 @@ use log::Level;
 use pindown_core::cache::Pin;
 use pindown_core::rails::Network;
 use pindown_core::unstable::Roughly;
-use pindown_hal::{MemoryLimits, error, with_ample_stack};
+use pindown_hal::{error, with_ample_stack};
 
-use crate::caches::{self, AppendOnly, Cache, User};
+use crate::caches::{self, Allowance, AppendOnly, Cache, User};
 use crate::device_memory::Vendors;
 use crate::diagnostics::Fallbacks;
 use crate::monitor::Monitors;
@@ -113,8 +113,9 @@ impl Context {
         let unmonitored = Network::new(&links, rails::policy(settings))?;
         let is_in_order = rails.is_sorted_by_key(|rail| rail.device.is_none());
         let mut devices: Vec<_> = rails.into_iter().filter_map(|rail| rail.device).collect();
-        let cgroup = MemoryLimits::current();
-        let configs = devices.iter().map(|it| caches::config(settings, it, devices.len(), &cgroup));
+        let allowance = Allowance::new(settings)?;
+        let configs =
+            devices.iter().map(|it| caches::config(settings, it, devices.len(), &allowance));
         let mut configs = configs.collect::<Result<Vec<_>, _>>()?;
         if devices.is_empty() || !is_in_order {
             return Err(error!(
@@ -139,13 +140,13 @@ impl Context {
         let profile = settings
             .is_profiled()
             .then(|| Profile::new(leaves_pinned, has_monitor, Arc::clone(&fallbacks)));
-        let pools = Arc::new(Pools::new(settings, cgroup, &fallbacks));
+        let pools = Arc::new(Pools::new(settings, &fallbacks));
         let caches = User::open(
             devices.into_iter().zip(&links).zip(configs).map(|((a, &b), c)| (a, b, c)).collect(),
             (monitors, vendors, profile),
-            pools.clone(),
+            (pools.clone(), allowance),
             fallbacks,
-            settings.check_leases,
+            settings,
         )?;
         let blueprint =
             Box::new(Mutex::new(Blueprint { settings: settings.clone(), links, leaves_pinned }));
@@ -330,7 +331,7 @@ impl Context {
     }
 
     /// Deregisters what was invalidated and is not leased, and returns how many regions that was.
-    /// Misses do this too. It also finds the regions of freed device memory and of changed files.
+    /// That happens by itself too, a little later. It also finds the regions of freed device memory and of changed files.
     pub fn collect(&self) -> Result<usize, CacheError> {
         self.caches.all().iter().map(Cache::collect).sum()
     }

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use pindown_core::cache::Reader;
 use pindown_core::rails::{self, Link, Network, Policy, Rails};
-use pindown_hal::{FutexLock, MemoryLimits, error, locked, with_ample_stack};
+use pindown_hal::{FutexLock, error, locked, with_ample_stack};
 
 use super::{Context, backend, request};
 use crate::caches::{self, CoreLease};
@@ -114,7 +114,7 @@ impl Context {
             backend::page_on_demand(&mut devices, settings, &self.caches.fallbacks)?;
             let [device] = devices;
             let mut config =
-                caches::config(settings, &device, longer.len(), &MemoryLimits::current())?;
+                caches::config(settings, &device, longer.len(), &self.caches.allowance)?;
             config.leave_pinned = *leaves_pinned;
             self.caches.add(device, link, config)?;
         }

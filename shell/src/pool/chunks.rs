@@ -1,12 +1,14 @@
 //! The memory of one pool: mapped, faulted in, and registered with every rail.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Once};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Mutex, Once};
 
+use pindown_core::cache::Pin;
 use pindown_core::unstable::Sizing;
 use pindown_core::{PageSize, Registrar, Span, Switch};
-use pindown_hal::{MemoryLimits, PageKind, Pages, Placement, error, host, locked};
+use pindown_hal::{PageKind, Pages, Placement, error, host, locked};
 use scopeguard::{ScopeGuard, guard};
 
 use super::hints::Kind;
@@ -41,6 +43,8 @@ struct Chunk {
     state: State,
     /// A thread is registering it with the rails for which it has no key, so it has to stay.
     is_registering: bool,
+    /// Whether its free parts are hidden from a fork that is under way.
+    has_hidden: bool,
     properties: Properties,
 }
 
@@ -55,8 +59,10 @@ struct Table {
 #[derive(Debug)]
 pub(super) struct Chunks {
     kind: Kind,
-    pub(super) max_bytes: usize,
-    cgroup: Arc<MemoryLimits>,
+    /// What the settings and the hints allow.
+    max_bytes: usize,
+    /// Whether any chunk has hidden parts. Release and acquire: it falls once they are inherited again.
+    has_hidden: AtomicBool,
     table: Mutex<Table>,
     /// A copy of the sizing's, which a free can read without the lock. Relaxed: it guards no memory.
     low_water: AtomicUsize,
@@ -65,17 +71,47 @@ pub(super) struct Chunks {
 }
 
 impl Chunks {
-    pub(super) fn new(
-        caches: &Caches,
-        kind: Kind,
-        max_bytes: usize,
-        cgroup: Arc<MemoryLimits>,
-    ) -> Self {
-        let largest = caches.all().iter().map(|cache| cache.registrar().limits().max_region_bytes);
-        let sizing = Sizing::new(max_bytes, largest.min().unwrap_or(0));
+    pub(super) fn new(caches: &Caches, kind: Kind, max_bytes: usize) -> Self {
+        let most = max_bytes.min(share(caches, kind));
+        let sizing = Sizing::new(kind.reserve, most, largest_region(caches));
         let table = Mutex::new(Table { by_start: BTreeMap::new(), bytes: 0, sizing });
         let (reported_pages, reported_node) = (Once::new(), Once::new());
-        Self { kind, max_bytes, cgroup, table, low_water: 0.into(), reported_pages, reported_node }
+        let (has_hidden, low_water) = (false.into(), 0.into());
+        Self { kind, max_bytes, has_hidden, table, low_water, reported_pages, reported_node }
+    }
+
+    /// The limit on the size of all the chunks.
+    pub(super) fn max_bytes(&self, caches: &Caches) -> usize {
+        self.max_bytes.min(share(caches, self.kind))
+    }
+
+    /// Keeps a fork from copying `free`. The caller has the heap's lock.
+    pub(super) fn hide(&self, free: Span) {
+        let mut table = locked(&self.table);
+        let Some((_, chunk)) = table.by_start.range_mut(..=free.start()).next_back() else {
+            return;
+        };
+        let page = chunk.properties.pages.size().bytes();
+        if let Some(pages) =
+            Span::between(free.start().next_multiple_of(page), free.end() & !(page - 1))
+        {
+            chunk.has_hidden = true;
+            self.has_hidden.store(true, Release);
+            chunk.memory.set_inherited(pages, false);
+        }
+    }
+
+    /// Undoes `hide`, after the fork, or before a block that was free is used.
+    #[inline]
+    pub(super) fn reveal(&self) {
+        if self.has_hidden.load(Acquire) {
+            let mut table = locked(&self.table);
+            for chunk in table.by_start.values_mut().filter(|it| it.has_hidden) {
+                chunk.memory.set_inherited(chunk.memory.span(), true);
+                chunk.has_hidden = false;
+            }
+            self.has_hidden.store(false, Release);
+        }
     }
 
     pub(super) fn holding(&self, address: usize) -> Option<Properties> {
@@ -173,14 +209,20 @@ impl Chunks {
         align: usize,
         pages: PageKind,
     ) -> Result<Span, Error> {
-        self.charge(size)?;
+        self.charge(caches, size)?;
         let mapped = self.map(caches, size, align, pages);
         let (memory, is_on_node) = mapped.inspect_err(|_| locked(&self.table).bytes -= size)?;
         let (span, properties) =
             (memory.span(), Properties { keys: Vec::new(), pages, is_on_node });
         locked(&self.table).by_start.insert(
             span.start(),
-            Chunk { memory, state: State::InUse, is_registering: true, properties },
+            Chunk {
+                memory,
+                state: State::InUse,
+                is_registering: true,
+                has_hidden: false,
+                properties,
+            },
         );
         // After a failure or a panic, this rolls back the rails that succeeded.
         let rollback = guard((), |()| match std::thread::panicking() {
@@ -196,10 +238,11 @@ impl Chunks {
     fn register(&self, caches: &Caches, span: Span) -> Result<(), CacheError> {
         let unfinished = guard((), |()| self.update(span, |chunk| chunk.is_registering = false));
         loop {
-            let (mut rail, mut is_done) = (0, true);
+            let (mut rail, mut is_done, mut is_private) = (0, true, true);
             // Under the lock, so that a new rail is seen either here or by `add_new_rails`.
             self.update(span, |chunk| {
                 rail = chunk.properties.keys.len();
+                is_private = !is_shared(caches, chunk.properties.pages);
                 is_done = rail == caches.all().len();
                 chunk.is_registering = !is_done;
             });
@@ -207,7 +250,9 @@ impl Chunks {
                 ScopeGuard::into_inner(unfinished);
                 return Ok(());
             }
-            let keys = caches.pin_owned(rail, span, self.kind.access, self.kind.widen_rights)?;
+            let Kind { access, widen_rights: widens_rights, .. } = self.kind;
+            let pin = Pin::Owned { widens_rights, is_private };
+            let keys = caches.pin_lasting(rail, span, access, pin)?;
             self.update(span, |chunk| chunk.properties.keys.extend(keys));
         }
     }
@@ -231,10 +276,10 @@ impl Chunks {
         locked(&self.table).by_start.get_mut(&span.start()).map(change);
     }
 
-    fn charge(&self, size: usize) -> Result<(), Error> {
-        let mut table = locked(&self.table);
-        let (held, most) = (table.bytes, self.max_bytes);
-        if size > most - held {
+    fn charge(&self, caches: &Caches, size: usize) -> Result<(), Error> {
+        let (most, mut table) = (self.max_bytes(caches), locked(&self.table));
+        let held = table.bytes;
+        if size > most.saturating_sub(held) {
             return Err(error!(
                 OutOfMemory,
                 "no room for {size} more bytes: the pool holds {held} and may hold {most}",
@@ -262,9 +307,9 @@ impl Chunks {
             _ => "free some memory, or raise ulimit -v",
         };
         if !matches!(pages, PageKind::Hugetlb(_)) {
-            self.cgroup.require_room(size)?;
+            caches.allowance.cgroup.require_room(size)?;
         }
-        let is_shared = caches.needs_shared_pages && pages == PageKind::Ordinary;
+        let is_shared = is_shared(caches, pages);
         let placement = Placement {
             align: if size < STRETCH { align } else { align.max(STRETCH) },
             pages,
@@ -332,6 +377,20 @@ impl Chunks {
             locked(&self.table).by_start.values().map(|it| it.memory.span()).collect();
         spans.into_iter().map(|span| revoke(caches, span)).fold(Ok(()), Result::and)
     }
+}
+
+fn is_shared(caches: &Caches, pages: PageKind) -> bool {
+    caches.needs_shared_pages && pages == PageKind::Ordinary
+}
+
+/// The most that can be pinned with every rail at once.
+fn share(caches: &Caches, kind: Kind) -> usize {
+    let rails = caches.pinning_rails(kind.access);
+    caches.allowance.ceiling(rails).checked_div(rails).unwrap_or(usize::MAX)
+}
+
+pub(super) fn largest_region(caches: &Caches) -> usize {
+    caches.all().iter().map(|cache| cache.registrar().limits().max_region_bytes).min().unwrap_or(0)
 }
 
 /// Ends this context's keys for `span`, and has every other context drop its own.

@@ -36,6 +36,10 @@ pub struct Hints {
     /// Whether a pin that asks for only some of the pool's remote rights gets the pool's key, and so
     /// all of them. Otherwise such a pin registers its buffer again.
     pub widen_rights: bool,
+    /// The most that this pool holds, in the place of the setting `pool_max_bytes`.
+    pub max_bytes: Option<usize>,
+    /// How much it registers at once and then keeps, whatever is in use and whoever needs room.
+    pub reserve: Option<usize>,
 }
 
 /// What sets pools apart.
@@ -47,6 +51,8 @@ pub(super) struct Kind {
     pub(super) numa_node: Option<u32>,
     pub(super) require: bool,
     pub(super) widen_rights: bool,
+    pub(super) max_bytes: Option<usize>,
+    pub(super) reserve: usize,
 }
 
 impl Kind {
@@ -57,6 +63,8 @@ impl Kind {
         numa_node: None,
         require: false,
         widen_rights: false,
+        max_bytes: None,
+        reserve: 0,
     };
 
     /// Itself, but for what `hints` say.
@@ -72,6 +80,8 @@ impl Kind {
             numa_node: hints.numa_node.or(self.numa_node),
             require: hints.require || self.require,
             widen_rights: hints.widen_rights || self.widen_rights,
+            max_bytes: hints.max_bytes.or(self.max_bytes),
+            reserve: hints.reserve.unwrap_or(self.reserve),
         }
     }
 }
@@ -79,7 +89,7 @@ impl Kind {
 /// A key, what it accepts, and how to store it.
 type Key = (&'static str, &'static str, fn(&mut Hints, &str) -> Option<()>);
 
-const KEYS: [Key; 8] = [
+const KEYS: [Key; 10] = [
     ("pool", "a name", |hints, text| (!text.is_empty()).then(|| hints.pool = Some(text.into()))),
     (
         "access",
@@ -104,6 +114,12 @@ const KEYS: [Key; 8] = [
     ("numa_node", "a number", |hints, text| text.parse().ok().map(|it| hints.numa_node = Some(it))),
     ("require", "on or off", |hints, text| flag(text).map(|it| hints.require = it)),
     ("widen_rights", "on or off", |hints, text| flag(text).map(|it| hints.widen_rights = it)),
+    ("max_bytes", "a size of at least 4096, such as 512m", |hints, text| {
+        parse_size(text).filter(|&it| it >= 4096).map(|it| hints.max_bytes = Some(it))
+    }),
+    ("reserve", "a size such as 64m", |hints, text| {
+        parse_size(text).map(|it| hints.reserve = Some(it))
+    }),
 ];
 
 fn flag(text: &str) -> Option<bool> {

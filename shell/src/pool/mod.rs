@@ -106,7 +106,7 @@ impl Pool {
     ///
     /// # Safety
     /// If `block` is allocated, it is the caller's, and neither the program nor a device uses it
-    /// any more. No other thread frees it at the same time.
+    /// any more.
     #[inline]
     pub unsafe fn free(&self, block: *mut u8) -> Result<(), Error> {
         self.store.free(&self.caches, block.addr())
@@ -153,7 +153,7 @@ impl Pool {
 
     /// What it holds. It takes time in proportion to the blocks.
     pub fn statistics(&self) -> Result<PoolStatistics, Error> {
-        self.store.statistics()
+        self.store.statistics(&self.caches)
     }
 
     /// An alignment that is no power of two stays none, so that the heap refuses it.

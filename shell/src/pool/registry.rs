@@ -3,18 +3,21 @@
 use std::io::{self, Write};
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use pindown_core::heap::{self, Strategy};
-use pindown_hal::{MemoryLimits, error, host, locked, with_ample_stack};
+use pindown_hal::{Occasion, error, host, locked, with_ample_stack};
 
 use super::hints::Kind;
 use super::store::Store;
 use super::{Allocation, Hints, Pool};
 use crate::caches::{Caches, OwnedMemory, User};
 use crate::diagnostics::Fallbacks;
-use crate::{CacheError, Error, PoolReport, Registrar, Settings};
+use crate::{CacheError, Error, PoolReport, Settings};
 
 const MAX_POOLS: usize = 64;
+/// Memory that a pool has kept for reuse goes back once it has not been wanted for this long.
+const KEPT_FOR: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
 pub(crate) struct Pools {
@@ -23,19 +26,19 @@ pub(crate) struct Pools {
     adding: Mutex<()>,
     strategy: Strategy,
     max_bytes: usize,
-    cgroup: Arc<MemoryLimits>,
+    reviewed: Mutex<Instant>,
     leaks_to_show: usize,
 }
 
 impl Pools {
-    pub(crate) fn new(settings: &Settings, cgroup: MemoryLimits, fallbacks: &Fallbacks) -> Self {
+    pub(crate) fn new(settings: &Settings, fallbacks: &Fallbacks) -> Self {
         let max_bytes = settings.pool_max_bytes.unwrap_or(usize::MAX);
         Self {
             stores: (0..MAX_POOLS).map(|_| OnceLock::new()).collect(),
             adding: Mutex::new(()),
             strategy: settings.strategy(fallbacks),
             max_bytes: max_bytes.min(host::physical_bytes()),
-            cgroup: Arc::new(cgroup),
+            reviewed: Mutex::new(Instant::now()),
             leaks_to_show: settings.show_leaks.try_into().unwrap_or(usize::MAX),
         }
     }
@@ -98,7 +101,7 @@ impl Pools {
 
     pub(crate) fn find(&self, caches: &User, address: usize) -> Option<Allocation> {
         let store = self.holding(address)?;
-        let (block, chunk) = store.find(address)?;
+        let (block, chunk) = store.find(caches, address)?;
         Some(Allocation {
             pool: Pool { store: Arc::clone(store), caches: caches.clone(), alignment: 1 },
             base: std::ptr::with_exposed_provenance_mut(block.start()),
@@ -110,6 +113,11 @@ impl Pools {
     }
 
     fn get(&self, caches: &Caches, hints: &Hints) -> Result<&Arc<Store>, Error> {
+        let store = self.find_or_make(caches, hints)?;
+        store.fill_reserve(caches).map(|()| store)
+    }
+
+    fn find_or_make(&self, caches: &Caches, hints: &Hints) -> Result<&Arc<Store>, Error> {
         if caches.process.is_inherited() {
             return Err(CacheError::Inherited.into());
         }
@@ -126,14 +134,17 @@ impl Pools {
                 "a context has at most {MAX_POOLS} pools", "use fewer names and hints"
             )
         })?;
-        // No more can be pinned with every rail at once.
-        let kind = Kind::PLAIN.with(hints);
-        let pinning = caches.all().iter().filter(|it| !it.registrar().is_on_demand(kind.access));
-        let share = caches.budget.limit().checked_div(pinning.count());
-        let max_bytes = self.max_bytes.min(share.unwrap_or(usize::MAX));
-        let (name, limits) = (hints.pool.clone(), (max_bytes, Arc::clone(&self.cgroup)));
+        let (name, kind) = (hints.pool.clone(), Kind::PLAIN.with(hints));
+        let max_bytes = kind.max_bytes.map_or(self.max_bytes, |it| it.min(host::physical_bytes()));
+        if kind.reserve > max_bytes {
+            return Err(error!(
+                InvalidInput,
+                ("a pool cannot reserve {} bytes and hold at most {max_bytes}", kind.reserve),
+                "lower the hint reserve, or raise the hint max_bytes"
+            ));
+        }
         let store = with_ample_stack(|| {
-            Store::new(caches, name, kind, self.strategy, limits).map(Arc::new)
+            Store::new(caches, name, kind, self.strategy, max_bytes).map(Arc::new)
         })?;
         Ok(place.get_or_init(|| store))
     }
@@ -199,6 +210,18 @@ impl Pools {
 impl OwnedMemory for Pools {
     fn make_room(&self, caches: &Caches) -> bool {
         self.iter().any(|store| store.trim(caches).0 != 0)
+    }
+
+    fn do_chores(&self, caches: &Caches, occasion: Occasion) {
+        match occasion {
+            Occasion::BeforeFork => self.iter().for_each(|store| store.before_fork()),
+            Occasion::AfterFork => self.iter().for_each(|store| store.after_fork()),
+            Occasion::Round if locked(&self.reviewed).elapsed() < KEPT_FOR => {}
+            Occasion::Round => {
+                *locked(&self.reviewed) = Instant::now();
+                self.iter().for_each(|store| store.review(caches));
+            }
+        }
     }
 
     fn shut_down(&self, caches: &Caches) {

@@ -9,15 +9,16 @@ use std::cell::{Cell, RefCell};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
+use pindown_core::cache::Pin;
 use pindown_core::heap::{self, Heap, Strategy};
 use pindown_core::unstable::{Concurrent, Freed, Resized};
 use pindown_core::{OutOfMemory, Source, Span};
 use pindown_hal::{
-    Anonymous, FutexLock, InChild, MemoryLimits, Process, Uncancellable, WithStorage, error,
+    Anonymous, FutexLock, InChild, Process, Uncancellable, WithStorage, error, host,
 };
 
 use super::PoolStatistics;
-use super::chunks::{Chunks, Properties};
+use super::chunks::{Chunks, Properties, largest_region};
 use super::hints::Kind;
 use super::turn::Turns;
 use crate::caches::Caches;
@@ -28,6 +29,9 @@ use crate::{CacheError, Error};
 const ATTEMPTS: u32 = 10_000;
 /// How often a new chunk may stay empty before it is clear that the heap lacks memory for its metadata.
 const UNUSED_CHUNKS: u32 = 8;
+
+/// Copying a smaller free part costs a fork about as much as hiding it.
+const WORTH_HIDING: usize = 256 << 10;
 
 /// Passes chunks to and from the heap, under its lock.
 #[derive(Default)]
@@ -72,12 +76,12 @@ impl Store {
         name: Option<String>,
         kind: Kind,
         strategy: Strategy,
-        (max_bytes, cgroup): (usize, Arc<MemoryLimits>),
+        max_bytes: usize,
     ) -> Result<Self, Error> {
-        let chunks = Chunks::new(caches, kind, max_bytes, cgroup);
+        let chunks = Chunks::new(caches, kind, max_bytes);
         let bytes = BlockHeap::storage_bytes(MAX_READERS);
         let heap = Heap::new(strategy, Handover::default(), Anonymous, 0);
-        let class_bytes = (max_bytes / 128).min(4 << 20);
+        let class_bytes = (chunks.max_bytes(caches) / 128).min(4 << 20);
         let make = |storage| {
             Ok(BlockHeap::new(heap, MAX_READERS, class_bytes, storage)
                 .ok_or(OutOfMemory { bytes })?)
@@ -128,12 +132,27 @@ impl Store {
     ) -> Result<NonNull<u8>, Error> {
         self.require_own()?;
         let reader = readers::assigned_for(self);
-        match self.heap.allocate(reader, size, align) {
+        let block = match self.heap.allocate(reader, size, align) {
             Err(heap::Error::OutOfMemory { .. }) => {
                 self.grow_and_allocate(caches, size, align, headroom)
             }
             result => Ok(NonNull::with_exposed_provenance(result?)),
+        };
+        self.chunks.reveal();
+        block
+    }
+
+    /// Grows it to the size that its hints reserve.
+    pub(super) fn fill_reserve(&self, caches: &Caches) -> Result<(), Error> {
+        let lacking =
+            || Some(self.kind.reserve.saturating_sub(self.chunk_totals().1)).filter(|&it| it != 0);
+        if self.kind.reserve != 0 && lacking().is_some() {
+            let (_uncancellable, _turn) = (Uncancellable::new(), self.turns.take());
+            while let Some(bytes) = lacking() {
+                self.grow(caches, [bytes.min(largest_region(caches)); 2], 1)?;
+            }
         }
+        Ok(())
     }
 
     #[inline(never)]
@@ -156,15 +175,19 @@ impl Store {
                 }
                 result => return Ok(NonNull::with_exposed_provenance(result?)),
             };
-            if !has_drained && !self.chunks.with_sizing(|it, held| it.may_grow(held, needed)) {
+            let next = |roomy, taken| {
+                self.chunks.with_sizing(|it, held| it.next_chunk(held, taken, roomy))
+            };
+            let bytes = next(needed, self.heap.taken());
+            if !has_drained && !self.chunks.with_sizing(|it, held| it.may_grow(held, bytes)) {
                 self.drain(caches);
                 has_drained = true;
                 continue;
             }
             // None of the empty chunks is large enough.
-            unused += u32::from(self.release_empty(caches, usize::MAX).0 != 0 && growths != 0);
-            let roomy = needed.saturating_add(headroom);
-            let ample = self.chunks.with_sizing(|it, held| it.next_chunk(held, roomy));
+            let spare = if is_last_chance { usize::MAX } else { self.above_reserve() };
+            unused += u32::from(self.release_empty(caches, [spare; 2]).0 != 0 && growths != 0);
+            let ample = next(needed.saturating_add(headroom), self.heap.taken());
             match self.grow(caches, [ample, needed], align) {
                 Ok(()) => growths += 1,
                 // Blocks that threads keep, or chunks that are about to go, may be in the way.
@@ -194,8 +217,12 @@ impl Store {
         self.chunks.with_sizing(|sizing, _| sizing.note_allocated(allocated));
     }
 
-    /// Releases empty chunks until `bytes` have gone. Returns their size, and the first failure.
-    fn release_empty(&self, caches: &Caches, bytes: usize) -> (usize, Result<(), CacheError>) {
+    fn above_reserve(&self) -> usize {
+        self.chunks.with_sizing(|sizing, held| sizing.above_reserve(held))
+    }
+
+    /// Releases empty chunks. `bytes` are enough, and the most. Returns their size, and the first failure.
+    fn release_empty(&self, caches: &Caches, bytes: [usize; 2]) -> (usize, Result<(), CacheError>) {
         self.chunks.release(caches, &self.heap.trim(bytes, |source| source.returned.take()))
     }
 
@@ -214,7 +241,7 @@ impl Store {
             return Ok(());
         }
         self.require_unleased(caches, address)?;
-        let freed = self.heap.free(readers::assigned_for(self), address)?;
+        let freed = self.heap.free(readers::assigned_for(self), address, caches)?;
         freed
             .filter(|it| it.taken < self.chunks.low_water())
             .inspect(|&it| self.shrink(caches, it));
@@ -229,10 +256,34 @@ impl Store {
         let taken = if drains { self.heap.drain_all(readers::current(), caches) } else { taken };
         if drains || has_cleared {
             // A failure has been logged, and that chunk is tried again with the next.
-            let (bytes, _) =
-                self.release_empty(caches, 2 * self.chunks.low_water().saturating_sub(taken));
+            let excess = self.chunks.with_sizing(|sizing, held| sizing.excess(held, taken));
+            let (bytes, _) = self.release_empty(caches, [excess, self.above_reserve()]);
             self.chunks.with_sizing(|sizing, _| sizing.note_shrinking(bytes));
         }
+    }
+
+    /// Gives back what it has kept for a demand that has not come again since the last call.
+    pub(super) fn review(&self, caches: &Caches) {
+        let (swing, taken) = (self.heap.take_swing(), self.heap.taken());
+        self.chunks.with_sizing(|sizing, _| sizing.note_swing(swing));
+        if taken < self.chunks.low_water() {
+            self.shrink(caches, Freed { taken, has_cleared: true });
+        }
+    }
+
+    /// Keeps a fork from copying the larger free parts of its chunks, until `after_fork`.
+    pub(super) fn before_fork(&self) {
+        let hide = |free: Span| {
+            if free.len() >= WORTH_HIDING {
+                self.chunks.hide(free)
+            }
+        };
+        // Not for ever, since a signal handler may fork.
+        (0..1000).any(|round| (host::pause(round), self.heap.try_for_each_free(hide)).1);
+    }
+
+    pub(super) fn after_fork(&self) {
+        self.chunks.reveal();
     }
 
     fn require_unleased(&self, caches: &Caches, address: usize) -> Result<(), Error> {
@@ -255,12 +306,20 @@ impl Store {
         align: usize,
     ) -> Result<Resized, Error> {
         self.require_unleased(caches, address)?;
-        Ok(self.heap.resize_in_place(address, size, align)?)
+        Ok(self.heap.resize_in_place(address, size, align).inspect(|_| self.chunks.reveal())?)
     }
 
-    pub(super) fn find(&self, address: usize) -> Option<(Span, Properties)> {
+    pub(super) fn find(&self, caches: &Caches, address: usize) -> Option<(Span, Properties)> {
         self.require_own().ok()?;
-        Some((self.heap.block_at(address).ok()?, self.chunks.holding(address)?))
+        let (block, mut chunk) = (self.heap.block_at(address).ok()?, self.chunks.holding(address)?);
+        for (rail, (cache, keys)) in caches.all().iter().zip(&mut chunk.keys).enumerate() {
+            // The program has taken pages from under the chunk's key, so the block gets a region of its own.
+            if cache.has_detached(block) {
+                let own = caches.pin_lasting(rail, block, self.kind.access, Pin::Persistent);
+                *keys = caches.noted(own).ok()??;
+            }
+        }
+        Some((block, chunk))
     }
 
     pub(super) fn for_each_block(&self, visit: impl FnMut(Span)) {
@@ -274,7 +333,7 @@ impl Store {
         }
         self.drain(caches);
         self.chunks.with_sizing(|sizing, _| sizing.note_trim());
-        self.release_empty(caches, usize::MAX)
+        self.release_empty(caches, [self.above_reserve(); 2])
     }
 
     pub(super) fn add_new_rails(&self, caches: &Caches) -> Result<(), CacheError> {
@@ -290,12 +349,12 @@ impl Store {
         self.chunks.totals()
     }
 
-    pub(super) fn statistics(&self) -> Result<PoolStatistics, Error> {
+    pub(super) fn statistics(&self, caches: &Caches) -> Result<PoolStatistics, Error> {
         self.require_own()?;
         let (heap, (chunks, chunk_bytes)) =
             (self.heap.with_heap(|heap| heap.statistics()), self.chunks.totals());
         let (blocks, block_bytes, max_bytes) =
-            (heap.blocks, heap.block_bytes, self.chunks.max_bytes);
+            (heap.blocks, heap.block_bytes, self.chunks.max_bytes(caches));
         Ok(PoolStatistics { chunks, chunk_bytes, blocks, block_bytes, max_bytes })
     }
 }

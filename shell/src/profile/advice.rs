@@ -78,6 +78,15 @@ pub(super) struct Facts<'f> {
     pub(super) memlock_limit: Option<usize>,
 }
 
+/// What to say of a file of which `bytes` are pinned as private copies, if they are worth a word.
+pub(super) fn copying(file: &str, bytes: u64) -> Option<String> {
+    let bytes = (bytes >= 1 << 20).then_some(Roughly(bytes))?;
+    Some(format!(
+        "pinning a private mapping of {file:?} has made the kernel copy {bytes} of it, which takes that much \
+         more memory; to send from the file's own pages, map it shared and read-only, on Linux 6.2 or later"
+    ))
+}
+
 /// What is wrong, and the remedy.
 pub(super) fn sentence(cause: Cause, facts: &Facts<'_>) -> Option<String> {
     let mapping = facts.mapping;

@@ -30,6 +30,8 @@ const REPORTED_MAPPINGS: usize = 10;
 struct Tally {
     misses: [u64; Cause::COUNT],
     bytes: u64,
+    /// Those of them that are private copies of a file's pages.
+    copied: u64,
 }
 
 impl Tally {
@@ -133,6 +135,9 @@ impl Profile {
             causes.into_iter().filter(|&it| count(it) >= it.threshold()).collect();
         worth.sort_by_key(|&it| std::cmp::Reverse(count(it)));
         report.advice.extend(worth.into_iter().filter_map(|it| self.sentence(&state, it)));
+        let copying =
+            state.by_name.iter().filter_map(|(name, it)| advice::copying(name, it.copied));
+        report.advice.extend(copying.take(REPORTED_MAPPINGS));
     }
 }
 
@@ -182,14 +187,23 @@ impl Observer for RailProfile {
             name = "[others]".into();
         }
         state.all.add(cause, region.len());
-        state.by_name.entry(Arc::clone(&name)).or_default().add(cause, region.len());
+        let tally = state.by_name.entry(Arc::clone(&name)).or_default();
+        tally.add(cause, region.len());
+        let was_copied = cause == Cause::FirstUse
+            && name.starts_with('/')
+            && host::is_private_page(asked.start() + middle);
+        let before = tally.copied;
+        tally.copied += if was_copied { region.len() as u64 } else { 0 };
+        // Each time that it has grown fourfold.
+        let has_grown = (before | 1).ilog(4) != (tally.copied | 1).ilog(4);
+        let copying = advice::copying(&name, tally.copied).filter(|_| has_grown);
 
         let is_due = state.all.misses[cause as usize] >= cause.threshold()
             && !std::mem::replace(&mut state.has_warned[cause as usize], true);
         let warning = is_due.then(|| profile.sentence(state, cause)).flatten();
         drop(guard);
         let log = &profile.fallbacks.log;
-        warning.inspect(|warning| log.say(Level::Warn, warning));
+        warning.iter().chain(&copying).for_each(|warning| log.say(Level::Warn, warning));
         let (rail, cause) = (self.1, cause.name());
         log.say(
             Level::Debug,

@@ -56,13 +56,20 @@ pub(super) const FLAG: Kind<bool> = Kind {
 pub(super) const SIZE: Kind<usize> = Kind {
     accepts: || "a size such as 4096, 512m or 1.5 GiB".into(),
     parse: |text| {
-        if text.eq_ignore_ascii_case("unlimited") { Some(usize::MAX) } else { parse_size(text) }
+        let is_unlimited = ["unlimited", "inf"].iter().any(|it| text.eq_ignore_ascii_case(it));
+        if is_unlimited { Some(usize::MAX) } else { parse_size(text) }
     },
     show: |&bytes| match (bytes, (bytes.trailing_zeros() / 10).min(4)) {
         (usize::MAX, _) => "unlimited".into(),
         (0, _) | (_, 0) => bytes.to_string(),
         (_, unit) => format!("{} {}iB", bytes >> (10 * unit), &" KMGT"[unit as usize..][..1]),
     },
+};
+
+pub(super) const PAGES: Kind<usize> = Kind {
+    accepts: || "a size of at least 4096, such as 512m or 1.5 GiB".into(),
+    parse: |text| (SIZE.parse)(text).filter(|&bytes| bytes >= 4096),
+    ..SIZE
 };
 
 pub(super) const COUNT: Kind<usize> = Kind {

@@ -87,19 +87,19 @@ impl Row {
 /// The row for `name`, and the rank of that name among the row's.
 fn find(name: &str, origin: &Origin) -> Result<(&'static Row, usize), Error> {
     let plain = name.trim().to_ascii_lowercase().replace('-', "_");
+    let plain = plain.strip_prefix("pindown_").unwrap_or(&plain);
     let found =
         ROWS.iter().find_map(|row| Some((row, row.names().position(|known| known == plain)?)));
     found.ok_or_else(|| {
         let start: String = plain.chars().take(64).collect();
-        let nearest = ROWS
-            .iter()
-            .flat_map(Row::names)
-            .min_by_key(|known| strsim::damerau_levenshtein(known, &start));
-        let nearest = nearest.unwrap_or_default();
-        error!(
-            InvalidInput,
-            "no setting is named {start:?} (in {origin})", "did you mean {nearest}?"
-        )
+        let distance = |known: &&str| strsim::damerau_levenshtein(known, &start);
+        let is_like = |known: &&str| {
+            distance(known) <= known.len().div_ceil(4) || start.len() > 3 && known.contains(&start)
+        };
+        let nearest = ROWS.iter().flat_map(Row::names).filter(is_like).min_by_key(distance);
+        let remedy = nearest
+            .map_or("pindown settings lists them".into(), |it| format!("did you mean {it}?"));
+        error!(InvalidInput, "no setting is named {start:?} (in {origin})", "{remedy}")
     })
 }
 

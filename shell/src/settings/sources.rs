@@ -1,5 +1,6 @@
 //! Reading settings from a file, the environment and text.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -7,7 +8,7 @@ use std::{env, fmt};
 
 use pindown_core::unstable::parse_shmem_size;
 use pindown_hal::{Error, ErrorKind, error, with_ample_stack};
-use toml::Value;
+use toml::de::{DeTable, DeValue};
 
 use super::{Assignment, Settings, find};
 
@@ -52,22 +53,6 @@ pub(super) fn pairs(text: &str) -> Vec<Assignment> {
     pairs
 }
 
-/// UTF-8, or the UTF-16 that some editors save.
-fn decoded(bytes: &[u8]) -> Option<String> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (units, rest) = bytes.as_chunks();
-        char::decode_utf16(units.iter().copied().map(unit))
-            .collect::<Result<_, _>>()
-            .ok()
-            .filter(|_| rest.is_empty())
-    };
-    match bytes {
-        [0xFF, 0xFE, ..] => utf16(u16::from_le_bytes),
-        [0xFE, 0xFF, ..] => utf16(u16::from_be_bytes),
-        _ => str::from_utf8(bytes).ok().map(String::from),
-    }
-}
-
 fn file(path: &Path) -> Result<Vec<Assignment>, Error> {
     let (mut bytes, origin) = (Vec::new(), Origin::File(path.into()));
     File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes)).map_err(
@@ -81,39 +66,55 @@ fn file(path: &Path) -> Result<Vec<Assignment>, Error> {
     if bytes.len() as u64 > LARGEST_FILE {
         return Err(error!(InvalidInput, "the settings {origin} is over 1 MiB", "check the path"));
     }
-    let text = decoded(&bytes).ok_or_else(|| {
-        error!(InvalidInput, "the settings {origin} is not UTF-8", "save it as that")
-    })?;
-    let text = text.trim_start_matches('\u{FEFF}').replace("\r\n", "\n").replace('\r', "\n");
-    let table = text.parse::<toml::Table>().map_err(|error| {
-        let line = text
-            .bytes()
-            .take(error.span().map_or(0, |span| span.start))
-            .filter(|&byte| byte == b'\n')
-            .count();
-        let shown: String = text.lines().nth(line).unwrap_or_default().chars().take(80).collect();
-        error!(
-            InvalidInput,
-            ("line {} of {origin}, {shown:?}, is not TOML: {}", line + 1, error.message().trim()),
-            "write name = \"value\", each name once"
-        )
-    })?;
-    let assignment = |(name, value): (String, Value)| match value {
-        Value::String(text) => Ok((name, text, origin.clone())),
-        Value::Integer(number) => Ok((name, number.to_string(), origin.clone())),
-        Value::Float(number) => Ok((name, number.to_string(), origin.clone())),
-        Value::Boolean(flag) => Ok((name, flag.to_string(), origin.clone())),
-        other => Err(error!(
-            InvalidInput,
-            ("{name:?} (in {origin}) cannot be a {}", other.type_str()),
-            "write name = \"value\", with no section"
-        )),
-    };
-    table.into_iter().map(assignment).collect()
+    let (text, _, is_garbled) = encoding_rs::UTF_8.decode(&bytes);
+    if is_garbled {
+        return Err(error!(InvalidInput, "the settings {origin} is not UTF-8", "save it as that"));
+    }
+    assignments(&text.replace("\r\n", "\n").replace('\r', "\n"), &origin)
+}
+
+/// Reads TOML in which a value need not have quotes.
+fn assignments(text: &str, origin: &Origin) -> Result<Vec<Assignment>, Error> {
+    let ((table, errors), mut assignments) = (DeTable::parse_recoverable(text), Vec::new());
+    let mut faults: BTreeMap<_, _> =
+        errors.iter().map(|it| (it.span().map_or(0, |span| span.start), it.message())).collect();
+    for (name, value) in table.into_inner() {
+        let start = value.span().start;
+        let rest = text[start..].lines().next().unwrap_or_default();
+        let is_bare = !rest.starts_with(['"', '\'', '[', '{']) && !value.get_ref().is_table();
+        let excused = faults.extract_if(start..=start + rest.len(), |_, _| is_bare).count();
+        let value = match value.into_inner() {
+            _ if excused != 0 => rest.split('#').next().unwrap_or_default().into(),
+            DeValue::String(text) => text.into(),
+            DeValue::Integer(number) => i128::from_str_radix(number.as_str(), number.radix())
+                .map_or(number.to_string(), |it| it.to_string()),
+            DeValue::Float(number) => {
+                number.as_str().parse::<f64>().map_or(number.to_string(), |it| it.to_string())
+            }
+            DeValue::Boolean(flag) => flag.to_string(),
+            DeValue::Datetime(date) => date.to_string(),
+            other => {
+                return Err(error!(
+                    InvalidInput,
+                    ("{:?} (in {origin}) cannot be a {}", name.get_ref(), other.type_str()),
+                    "write name = value, with no section"
+                ));
+            }
+        };
+        assignments.push((name.into_inner().into(), value, origin.clone()));
+    }
+    let Some((&place, fault)) = faults.first_key_value() else { return Ok(assignments) };
+    let line = text.bytes().take(place).filter(|&byte| byte == b'\n').count();
+    let shown: String = text.lines().nth(line).unwrap_or_default().chars().take(80).collect();
+    Err(error!(
+        InvalidInput,
+        ("line {} of {origin}, {shown:?}, is no setting: {}", line + 1, fault.trim()),
+        "write name = value, each name once"
+    ))
 }
 
 impl Settings {
-    /// The defaults, under the TOML file that `PINDOWN_CONFIG` names, under `PINDOWN_*` variables.
+    /// The defaults, under the file that `PINDOWN_CONFIG` names, under `PINDOWN_*` variables.
     pub fn load() -> Result<Self, Error> {
         let file = env::var_os(CONFIG).filter(|path| !path.is_empty());
         Self::load_from(file.as_deref().map(Path::new), true)
@@ -131,7 +132,7 @@ impl Settings {
         Ok(settings)
     }
 
-    /// Applies a TOML file of at most 1 MiB, or nothing if something in it is wrong.
+    /// Applies a file of `name = value` lines, of at most 1 MiB, or nothing if something in it is wrong.
     pub fn read_file(&mut self, path: &Path) -> Result<(), Error> {
         self.assign(with_ample_stack(|| file(path))?)
     }

@@ -8,7 +8,7 @@ use pindown_core::shared::SizePolicy;
 use pindown_core::{PageSize, Switch};
 
 use super::kinds::{
-    ADDRESS, COUNT, FLAG, INTEGER, Kind, PAGE_SIZE, PATH, PATH_OR_OFF, SIZE, SWITCH,
+    ADDRESS, COUNT, FLAG, INTEGER, Kind, PAGE_SIZE, PAGES, PATH, PATH_OR_OFF, SIZE, SWITCH,
     SWITCH_OR_UNNAMED, TEXT, TIME, UNNAMED, optional,
 };
 use super::{Backend, History, LogLevel, Monitor, ShmBackend, Supplied, SymmetricBackend};
@@ -118,9 +118,11 @@ settings! {
     /// Regions at one time on each rail. `auto` is what the device and `max_bytes` hold, up to
     /// 1,048,576, and fewer under `ulimit -v`.
     max_regions: Option<usize> = None, optional!(COUNT);
-    /// Bytes pinned at one time, on all rails together. `auto` is the memlock limit, up to three
-    /// quarters of the host's or the cgroup's memory.
-    max_bytes: Option<usize> = None, optional!(SIZE);
+    /// Bytes pinned at one time, on all rails together. With `auto`, idle regions keep within this
+    /// process's share of the node's memory, and the memlock limit bounds the rest.
+    max_bytes: Option<usize> = None, optional!(PAGES);
+    /// Whether a thread of pindown's deregisters freed memory. Otherwise the next pin does.
+    collector: bool = true, FLAG;
     /// Requests are rounded outward to this. `auto` is the system's page size. With a larger one,
     /// all of the rounded range has to be mapped, and `userfaultfd` alone caches nothing.
     page_size: Option<PageSize> = None, optional!(PAGE_SIZE);
@@ -156,7 +158,7 @@ settings! {
     /// heap takes `bucket` to mean `tlsf`.
     allocator: String = "bucket".into(), TEXT, aliases ["mpool_sm_allocator"];
     /// The most that one registered pool holds. `auto` is as much as may be pinned.
-    pool_max_bytes: Option<usize> = None, optional!(SIZE);
+    pool_max_bytes: Option<usize> = None, optional!(PAGES);
     /// Whether freeing a leased block of a registered pool is an error. It slows every pin.
     check_leases: bool = false, FLAG;
     /// How many blocks that are still allocated at close to list on standard error. Below 0, all.

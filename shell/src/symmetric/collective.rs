@@ -6,7 +6,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use pindown_core::cache::Reader;
+use pindown_core::cache::{Environment, Host, Reader};
 use pindown_core::heap::{self, Heap, Strategy};
 use pindown_core::unstable::{Concurrent, Resized, relocate};
 use pindown_core::{OutOfMemory, Source, Span, SpinLock};
@@ -17,6 +17,8 @@ use crate::Error;
 
 // SAFETY: it is used only behind `&mut`.
 const READER: Reader = unsafe { Reader::new(0) };
+/// One reader needs no barrier.
+const HOST: &dyn Host = Environment::BARE.host;
 
 struct Whole(Span);
 
@@ -190,7 +192,7 @@ impl Collective {
     pub(super) fn free(&mut self, block: usize) -> Result<(), Error> {
         self.synchronise(Call::Free, block, 0, 0)?;
         if block != 0 && !self.local.heap.try_free(READER, block) {
-            self.local.heap.free(READER, block)?;
+            self.local.heap.free(READER, block, HOST)?;
         }
         Ok(())
     }
@@ -212,8 +214,9 @@ impl Collective {
             self.local.heap.resize_in_place(block.addr().get(), size, align).and_then(|outcome| {
                 let Resized::HasToMove { size: old } = outcome else { return Ok(block) };
                 let new = self.place(size, align)?;
-                let free =
-                    |block: NonNull<u8>| self.local.heap.free(READER, block.addr().get()).map(drop);
+                let free = |block: NonNull<u8>| {
+                    self.local.heap.free(READER, block.addr().get(), HOST).map(drop)
+                };
                 // SAFETY: both are blocks of the heap that hold that much, and the caller's promise.
                 unsafe { relocate((block, block), (new, new), old.min(size), free) }
             });

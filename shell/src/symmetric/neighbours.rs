@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use pindown_hal::{Pages, Process, Segment, Uncancellable, error, locked, with_ample_stack};
+use pindown_hal::{Pages, Process, Segment, Uncancellable, error, host, locked, with_ample_stack};
 
 use super::setup::Neighbour;
 use crate::caches::announce_release;
@@ -92,6 +92,7 @@ impl Neighbours {
                 wish => fallbacks.obtain(wish, &what(pe), attach)?,
             };
             if let Some(mapping) = mapping {
+                mapping.span().into_iter().for_each(host::leave_out_of_core_dumps);
                 this.starts[pe].store(mapping.span().map_or(NOT_YET, Span::start), Release);
                 locked(&this.mappings).push((pe, mapping));
             }
@@ -126,6 +127,7 @@ impl Neighbours {
             if let Ok(pages) =
                 with_ample_stack(|| Segment::map_by_id(id).and_then(whole).map_err(skip))
             {
+                host::leave_out_of_core_dumps(pages.span());
                 *mapping = Mapping::ById(pages);
             }
         }

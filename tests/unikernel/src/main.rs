@@ -53,10 +53,13 @@ fn cache() -> Outcome {
 
     let held = pin(0)?;
     assert_eq!(pin(0)?.key(), held.key());
-    // A kernel calls this wherever it unmaps pages.
-    cache.invalidate(held.region());
+    // A kernel calls this wherever it unmaps pages, and keeps their frames until it may reclaim them.
+    let unmapped = held.region();
+    cache.invalidate(unmapped);
     assert_ne!(pin(0)?.key(), held.key());
+    assert!(!cache.reclaim(unmapped) && card.regions() == 2);
     drop(held);
+    assert!(cache.reclaim(unmapped) && card.regions() == 1);
     (1..100).try_for_each(|index| pin(index).map(drop))?;
     let statistics = cache.statistics()?;
     assert_eq!((statistics.hits, statistics.evictions, card.regions()), (1, 68, 32));

@@ -281,25 +281,45 @@ fn a_lease_outlives_its_thread_whose_slot_goes_to_the_next() {
     });
 }
 
+type Carver = Concurrent<'static, &'static Arena<'static>, &'static Arena<'static>, Yielding>;
+
+/// One of a page, for two readers.
+fn carver() -> &'static Carver {
+    let [data, metadata] = [2 * PAGE, 160 * PAGE].map(|len| &*leaked(Arena::new(bytes(len))));
+    let mut heap = Heap::new(Strategy::Tlsf, data, metadata, 0);
+    heap.grow(PAGE, 1).unwrap();
+    let storage = Storage::new(bytes(Carver::storage_bytes(2)));
+    leaked(Carver::new(heap, 2, PAGE, storage).unwrap())
+}
+
+#[test]
+fn of_two_frees_of_one_block_one_fails() {
+    for is_shared in [false, true] {
+        check(400, true, move |machine| {
+            let heap = carver();
+            let allocate = |number| heap.allocate(reader(number), PAGE / 4, 1).unwrap().get();
+            if is_shared {
+                heap.free(reader(1), allocate(0), machine).unwrap();
+            }
+            let block = allocate(0);
+            let other = thread::spawn(move || heap.free(reader(1), block, machine).is_ok());
+            assert_ne!(heap.free(reader(0), block, machine).is_ok(), other.join().unwrap());
+        });
+    }
+}
+
 #[test]
 fn a_free_from_another_thread_against_taking_its_stack() {
     check(200, true, |machine| {
-        type Carver =
-            Concurrent<'static, &'static Arena<'static>, &'static Arena<'static>, Yielding>;
-        let [data, metadata] = [2 * PAGE, 64 * PAGE].map(|len| &*leaked(Arena::new(bytes(len))));
-        let mut heap = Heap::new(Strategy::Tlsf, data, metadata, 0);
-        heap.grow(PAGE, 1).unwrap();
-        let storage = Storage::new(bytes(Carver::storage_bytes(1)));
-        let heap = &*leaked(Carver::new(heap, 1, PAGE, storage).unwrap());
-
+        let heap = carver();
         // The first free opens the stacks, so that the second takes no lock.
         let blocks: Vec<_> =
             (0..2).map(|_| heap.allocate(Reader::SHARED, PAGE / 2, 1).unwrap().get()).collect();
-        heap.free(reader(0), blocks[0]).unwrap();
+        heap.free(reader(0), blocks[0], machine).unwrap();
         let card = Card::new();
         let other = thread::spawn(move || {
             card.end(0);
-            heap.free(reader(0), blocks[1]).unwrap();
+            heap.free(reader(0), blocks[1], machine).unwrap();
         });
         heap.drain_all(Reader::SHARED, machine);
         let has_all = heap.allocate(Reader::SHARED, PAGE, 1).is_ok();

@@ -84,4 +84,8 @@ impl<R: Registrar> Registrar for Faulty<R> {
     fn is_on_demand(&self, access: Access) -> bool {
         self.inner.is_on_demand(access)
     }
+
+    fn is_thread_bound(&self) -> bool {
+        self.inner.is_thread_bound()
+    }
 }

@@ -7,7 +7,7 @@
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use linux_raw_sys::general as kernel;
 use pindown_core::Span;
@@ -32,6 +32,8 @@ pub struct MappedFile {
     pub(super) handle: Option<File>,
     /// Whether its pages are written back to a disk.
     pub is_on_disk: bool,
+    /// What it was opened by.
+    pub(super) path: PathBuf,
 }
 
 const HAS_HOLES: &str = "it is shared memory in which a hole can be punched without a report";
@@ -52,7 +54,11 @@ impl MappedFile {
 
     /// Finds the file of a mapping that the program vouches for, on whatever file system it is.
     pub fn vouched(span: Span, view: FileView, name: &Path) -> Option<Self> {
-        open(span, view, name).map(|handle| Self { handle: Some(handle), is_on_disk: false })
+        open(span, view, name).map(|(handle, path)| Self {
+            handle: Some(handle),
+            is_on_disk: false,
+            path,
+        })
     }
 
     /// Finds the file of the mapping `span`, which has that `view` and `name`.
@@ -68,7 +74,7 @@ impl MappedFile {
                 "its file is on {name}, which can change without a report", "{REMEDY}"
             ));
         }
-        let handle = open(span, view, name).ok_or_else(|| {
+        let (handle, path) = open(span, view, name).ok_or_else(|| {
             refuse(match name.as_os_str().as_bytes().ends_with(b" (deleted)") {
                 true => "it has no name, and the process has no descriptor of it",
                 false => "its file cannot be opened",
@@ -80,7 +86,9 @@ impl MappedFile {
         match if is_overlay { Some("overlay") } else { system.as_deref() } {
             // `MADV_REMOVE` acts on the layer underneath, whose reports do not reach this file.
             Some("overlay") if view.is_shared => Err(refuse("it is a shared mapping on overlayfs")),
-            Some(name) => Ok(Self { handle: Some(handle), is_on_disk: ON_DISK.contains(&name) }),
+            Some(name) => {
+                Ok(Self { handle: Some(handle), is_on_disk: ON_DISK.contains(&name), path })
+            }
             // The kernel's own mounts, as for memfd, report truncation but no holes.
             None => match descriptor_of(view).map_or(0, |number| seals(number, view)) {
                 seals if seals & (libc::F_SEAL_WRITE | libc::F_SEAL_FUTURE_WRITE) == 0 => {
@@ -88,17 +96,21 @@ impl MappedFile {
                 }
                 seals => {
                     let handle = (seals & libc::F_SEAL_SHRINK == 0).then_some(handle);
-                    Ok(Self { handle, is_on_disk: false })
+                    Ok(Self { handle, is_on_disk: false, path })
                 }
             },
         }
     }
 }
 
-fn open(span: Span, view: FileView, name: &Path) -> Option<File> {
+fn open(span: Span, view: FileView, name: &Path) -> Option<(File, PathBuf)> {
     let open = |path: &Path| {
         let handle = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-        handle.ok().map(File::from).filter(|file| is_the_file(file, view))
+        handle
+            .ok()
+            .map(File::from)
+            .filter(|file| is_the_file(file, view))
+            .map(|it| (it, path.into()))
     };
     // The link can be followed only with privileges.
     let by_link = || open(&link_of(span).ok()?);

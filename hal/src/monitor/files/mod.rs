@@ -3,6 +3,9 @@
 //! inotify has queued its event by the time such a call returns, so a hit needs only to see that the
 //! queue holds nothing new. A few dummy events are kept in it. The length that means "nothing new"
 //! is then one that another file is unlikely to show, should the program have reused the descriptor.
+//!
+//! A write through Linux AIO raises no event, and with `O_DIRECT` it replaces a disk file's pages. So a hit on
+//! such a file also compares the time of its last change.
 #![allow(unsafe_code, reason = "asks for the length of the queue")]
 
 mod find;
@@ -12,20 +15,23 @@ pub use find::MappedFile;
 pub(crate) use find::is_the_file;
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
+use std::time::{Duration, SystemTime};
 
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::io::Errno;
 
 use crate::system::descriptor::{KeptFile, turn_of};
 use crate::system::raw::raw;
-use crate::{Error, locked};
+use crate::{Error, Uncancellable, locked};
 
 /// From 3 to 9, so that two copies of pindown probably differ.
 fn dummies() -> usize {
@@ -49,6 +55,27 @@ struct Table {
     /// The slot for each of the caller's keys.
     known: BTreeMap<u64, usize>,
     last_slot: usize,
+    /// For each slot whose file is on a disk: its watch, its path and its stamp.
+    stamps: BTreeMap<usize, (i32, PathBuf, Option<Stamp>)>,
+}
+
+/// A file's number, and when it was last written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Stamp(u64, SystemTime);
+
+impl Stamp {
+    /// The clock that stamps files moves at least this often.
+    const TICK: Duration = Duration::from_millis(11);
+
+    fn of(file: io::Result<Metadata>) -> Option<Self> {
+        file.and_then(|it| Ok(Self(it.ino(), it.modified()?))).ok()
+    }
+
+    /// Waits until another write would change it.
+    fn ripen(&self) {
+        let age = self.1.elapsed().unwrap_or(Self::TICK);
+        (Uncancellable::new(), std::thread::sleep(Self::TICK.saturating_sub(age))).1
+    }
 }
 
 /// The files that one context watches. Beyond [`SLOTS`](Self::SLOTS), the oldest counts as changed.
@@ -66,6 +93,7 @@ pub struct FileChanges {
     reading: AtomicU64,
     /// How often the file in each slot has changed, or has left it.
     counts: Box<[AtomicU64]>,
+    has_stamps: AtomicBool,
 }
 
 impl FileChanges {
@@ -84,6 +112,7 @@ impl FileChanges {
             turn: 0.into(),
             reading: 0.into(),
             counts,
+            has_stamps: false.into(),
         }
     }
 
@@ -92,8 +121,23 @@ impl FileChanges {
         Self { events: WatchFlags::DELETE_SELF, ..Self::of_pages() }
     }
 
-    /// The present version of the file in `slot`. It costs one system call, unless a file has changed.
+    /// The present version of the file in `slot`. It costs one system call, or for a disk file two.
     pub fn version(&self, slot: usize) -> FileVersion {
+        self.catch_up();
+        if self.has_stamps.load(SeqCst) {
+            self.compare_stamps(&mut locked(&self.table), slot);
+        }
+        self.stored(slot)
+    }
+
+    fn compare_stamps(&self, table: &mut Table, slot: usize) {
+        let files = table.stamps.range(slot..=if slot == Self::ANY { Self::SLOTS } else { slot });
+        let changed = files.filter(|(_, (_, path, stamp))| Stamp::of(path.metadata()) != *stamp);
+        let changed: Vec<_> = changed.map(|(_, &(watch, ..))| watch).collect();
+        changed.into_iter().for_each(|watch| self.remove(table, watch));
+    }
+
+    fn catch_up(&self) {
         let before = self.reading.load(SeqCst);
         if !self.is_quiet() || before % 2 == 1 || self.reading.load(SeqCst) != before {
             let table = &mut *locked(&self.table);
@@ -102,7 +146,6 @@ impl FileChanges {
                 self.read(table);
             }
         }
-        self.stored(slot)
     }
 
     fn is_quiet(&self) -> bool {
@@ -121,25 +164,36 @@ impl FileChanges {
 
     /// The version of the file that was watched under `key`, if it has not changed since.
     pub fn known(&self, key: u64) -> Option<FileVersion> {
-        self.version(Self::ANY);
-        let table = locked(&self.table);
-        table.known.get(&key).map(|&slot| self.stored(slot))
+        let slot = *locked(&self.table).known.get(&key)?;
+        let version = self.version(slot);
+        (locked(&self.table).known.get(&key) == Some(&slot)).then_some(version)
     }
 
     /// Watches `file` until its next change. `None` if it cannot change.
     pub fn watch(&self, file: &MappedFile, key: Option<u64>) -> Result<Option<FileVersion>, Error> {
         let Some(handle) = &file.handle else { return Ok(None) };
         // An event that is still queued may be the end of an earlier watch on this file.
-        self.version(Self::ANY);
+        self.catch_up();
+        let stamp = file.is_on_disk.then(|| Stamp::of(handle.metadata()).inspect(Stamp::ripen));
         let table = &mut *locked(&self.table);
-        self.add(table, handle, key).map(Some).map_err(|cause| {
+        let (watch, version) = self.add(table, handle, key).map_err(|cause| {
             let remedy =
                 "make it readable, or raise fs.inotify.max_user_instances and max_user_watches";
             Error::system("watch its file", cause, remedy)
-        })
+        })?;
+        if let Some(stamp) = stamp {
+            table.stamps.entry(version.slot).or_insert_with(|| (watch, file.path.clone(), stamp));
+            self.has_stamps.store(true, SeqCst);
+        }
+        Ok(Some(version))
     }
 
-    fn add(&self, table: &mut Table, handle: &File, key: Option<u64>) -> io::Result<FileVersion> {
+    fn add(
+        &self,
+        table: &mut Table,
+        handle: &File,
+        key: Option<u64>,
+    ) -> io::Result<(i32, FileVersion)> {
         if table.queue.is_none() {
             let queue =
                 KeptFile::new(inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?)?;
@@ -155,8 +209,7 @@ impl FileChanges {
         if !table.slots.contains_key(&watch) {
             let slot = table.last_slot % (Self::SLOTS - 1) + 1;
             if let Some((&oldest, _)) = table.slots.iter().find(|&(_, &it)| it == slot) {
-                let _ = inotify::remove_watch(queue, oldest);
-                self.end(table, oldest);
+                self.remove(table, oldest);
             }
             table.last_slot = slot;
             table.slots.insert(watch, slot);
@@ -166,11 +219,17 @@ impl FileChanges {
             table.known.clear();
         }
         table.known.extend(key.map(|key| (key, slot)));
-        Ok(self.stored(slot))
+        Ok((watch, self.stored(slot)))
+    }
+
+    fn remove(&self, table: &mut Table, watch: i32) {
+        let _ = table.queue.as_ref().map(|it| it.get().map(|it| inotify::remove_watch(it, watch)));
+        self.end(table, watch);
     }
 
     fn end(&self, table: &mut Table, watch: i32) {
         if let Some(slot) = table.slots.remove(&watch) {
+            table.stamps.remove(&slot);
             table.known.retain(|_, &mut it| it != slot);
             [slot, Self::ANY].into_iter().for_each(|it| _ = self.counts[it].fetch_add(1, SeqCst));
         }

@@ -113,7 +113,7 @@ pub(super) fn flush(code: Span) {
 unsafe extern "C" fn entry() {
     naked_asm!(
         "hint #34", // bti c
-        ".irp number, {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8}, {9}, {10}, {11}, {12}",
+        ".irp number, {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8}, {9}, {10}, {11}, {12}, {13}",
         "sub w16, w8, #\\number",
         "cbz w16, 3f",
         ".endr",
@@ -154,7 +154,7 @@ unsafe extern "C" fn entry() {
         "ret",
         const CALLS[0], const CALLS[1], const CALLS[2], const CALLS[3], const CALLS[4], const CALLS[5],
         const CALLS[6], const CALLS[7], const CALLS[8], const CALLS[9], const CALLS[10], const CALLS[11],
-        const CALLS[12],
+        const CALLS[12], const CALLS[13],
         ioctl = const libc::SYS_ioctl,
         register = const REGISTER as u32,
         dispatch = sym dispatch,

@@ -20,8 +20,9 @@ const ALWAYS: [&CStr; 9] = [
 /// Older ones lack some of these.
 const IF_PRESENT: [&CStr; 4] =
     [c"posix_madvise", c"process_madvise", c"remap_file_pages", c"pkey_mprotect"];
-/// No key goes stale without this one. It lets the program have a userfaultfd of its own.
-const IF_POSSIBLE: &CStr = c"ioctl";
+/// No key goes stale without these. They let the program have a userfaultfd of its own, and lock its
+/// memory without our tables.
+const IF_POSSIBLE: [&CStr; 2] = [c"ioctl", c"mlockall"];
 
 #[derive(Debug)]
 pub(super) struct Function {
@@ -65,9 +66,11 @@ impl Library {
 
     pub(super) fn hooked_functions(&self) -> Result<Vec<Function>, String> {
         let mut found = Vec::new();
-        for name in ALWAYS.into_iter().chain(IF_PRESENT).chain([IF_POSSIBLE]) {
+        for name in ALWAYS.into_iter().chain(IF_PRESENT).chain(IF_POSSIBLE) {
             match self.code(name) {
-                Some(code) => found.push(Function { name, code, is_required: name != IF_POSSIBLE }),
+                Some(code) => {
+                    found.push(Function { name, code, is_required: !IF_POSSIBLE.contains(&name) })
+                }
                 None if ALWAYS.contains(&name) => return Err(format!("libc has no {name:?}")),
                 None => {}
             }

@@ -11,9 +11,10 @@ use pindown_core::Span;
 use pindown_core::journal::Event::{self, Released, Suspected};
 use pindown_core::unstable::Kind;
 
-use super::{Hooks, chain, self_test, verdict};
+use super::{Hooks, chain, locking, self_test, verdict};
+use crate::monitor::hidden;
 use crate::monitor::holes::Holes;
-use crate::monitor::tracker::Record;
+use crate::monitor::tracker::{Record, hurry_for};
 use crate::system::loader;
 use crate::system::raw::{Call, raw};
 use crate::{Tracker, host};
@@ -21,7 +22,7 @@ use crate::{Tracker, host};
 const ACCESSIBLE: i32 = libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC;
 
 /// The calls that the entry code sends here, besides the `ioctl` that starts a watch.
-pub(super) const CALLS: [c_long; 13] = [
+pub(super) const CALLS: [c_long; 14] = [
     libc::SYS_mmap,
     libc::SYS_munmap,
     libc::SYS_madvise,
@@ -35,6 +36,7 @@ pub(super) const CALLS: [c_long; 13] = [
     libc::SYS_remap_file_pages,
     libc::SYS_io_uring_enter,
     libc::SYS_io_uring_setup,
+    libc::SYS_mlockall,
 ];
 
 /// A call that a hooked site was about to make.
@@ -54,6 +56,10 @@ pub(super) unsafe extern "C" fn intercept(call: &Call) -> isize {
         libc::SYS_mmap => call.map(first, second, third, fourth),
         libc::SYS_munmap => call.unmap(named),
         libc::SYS_madvise if drops_pages(third) => advising(third, || call.discard(named)),
+        libc::SYS_madvise if third as i32 == libc::MADV_DOFORK => hidden::forgive_hole(call.make()),
+        libc::SYS_mlockall if has(first, libc::MCL_CURRENT) && !has(first, libc::MCL_ONFAULT) => {
+            locking::lock_all_but_tables(first).unwrap_or_else(|| call.make())
+        }
         libc::SYS_brk if first != 0 => call.move_break(first),
         libc::SYS_mprotect | libc::SYS_pkey_mprotect => call.protect(named, third),
         libc::SYS_mremap => call.remap(first, second, third, fourth, fifth),
@@ -147,6 +153,7 @@ impl Intercepted<'_> {
     fn remap(&self, address: usize, len: usize, new_len: usize, flags: usize, to: usize) -> isize {
         let (source, target) = (pages(address, len), pages(to, new_len));
         let target = target.filter(|_| has(flags, libc::MREMAP_FIXED));
+        source.inspect(|&source| hidden::reveal(source));
         let may_be_huge = !is_plain(source.and_then(origin));
         let [first, second] =
             [source, target].map(|it| it.filter(|_| may_be_huge).and_then(huge_tail));
@@ -279,7 +286,7 @@ impl Intercepted<'_> {
 /// The tracker is looked up each time, since it may be made while a call is under way.
 #[inline]
 fn change<T>(or_else: Event, change: impl FnOnce(&mut Record) -> T) -> Option<T> {
-    Tracker::existing()?.space().change(or_else, change)
+    Tracker::existing()?.space().change(or_else, change).or_else(|| (hurry_for(or_else), None).1)
 }
 
 fn origin(span: Span) -> Option<Kind> {

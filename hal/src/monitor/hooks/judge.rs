@@ -78,6 +78,7 @@ fn hazard_of(call: &SystemCall) -> Option<Hazard> {
     let keeps_pages = advice.is_some_and(|all| !all.iter().any(|&it| drops_pages(it as usize)));
     let of_number = |&number: &u32| match c_long::from(number) {
         libc::SYS_madvise if keeps_pages => None,
+        libc::SYS_mlockall => None,
         // Its regions end when a hooked call maps the address again.
         libc::SYS_munmap => Some(Hazard::None),
         libc::SYS_madvise | libc::SYS_io_uring_setup | libc::SYS_io_uring_enter => {

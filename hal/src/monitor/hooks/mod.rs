@@ -20,6 +20,7 @@ mod install;
 mod intercept;
 mod judge;
 mod loaded;
+mod locking;
 mod patch;
 mod self_test;
 mod site;

@@ -233,7 +233,7 @@ macro_rules! entry_code {
         naked_asm!(
             "endbr64",
             $enter,
-            ".irp number, {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8}, {9}, {10}, {11}, {12}",
+            ".irp number, {0}, {1}, {2}, {3}, {4}, {5}, {6}, {7}, {8}, {9}, {10}, {11}, {12}, {13}",
             "cmp eax, \\number",
             "je 3f",
             ".endr",
@@ -247,7 +247,7 @@ macro_rules! entry_code {
             $($line,)*
             const CALLS[0], const CALLS[1], const CALLS[2], const CALLS[3], const CALLS[4],
             const CALLS[5], const CALLS[6], const CALLS[7], const CALLS[8], const CALLS[9],
-            const CALLS[10], const CALLS[11], const CALLS[12],
+            const CALLS[10], const CALLS[11], const CALLS[12], const CALLS[13],
             ioctl = const libc::SYS_ioctl,
             register = const REGISTER as i32,
             $($operands)*

@@ -21,6 +21,7 @@ use pindown_core::Span;
 use pindown_core::journal::Event;
 
 use super::self_test;
+use crate::monitor::tracker::hurry_for;
 use crate::monitor::uffd::{self, Descriptor, Report};
 use crate::system::fork::{HeldForks, Uninherited};
 use crate::system::last_thread::exit_if_alone;
@@ -222,6 +223,7 @@ fn read(shared: &Shared) {
                         None,
                     ) => {
                         tracker.space().miss(Event::Released(span));
+                        hurry_for(Event::Released(span));
                     }
                 }
                 None

@@ -34,6 +34,7 @@ pub struct Fabric {
     pub(crate) own: Option<Opened>,
     name: String,
     mode: c_int,
+    is_thread_safe: bool,
     /// In bytes, and 0 if the provider does not say.
     key_size: usize,
     max_regions: usize,
@@ -115,6 +116,7 @@ impl Fabric {
             endpoint: endpoint.transpose()?,
             own: None,
             mode,
+            is_thread_safe: attributes.threading == sys::THREAD_SAFE,
             key_size: attributes.mr_key_size,
             max_regions: if attributes.mr_cnt == 0 { usize::MAX } else { attributes.mr_cnt },
             link,
@@ -227,6 +229,10 @@ impl Registrar for Fabric {
 
     fn limits(&self) -> DeviceLimits {
         DeviceLimits::new(self.max_regions, usize::MAX)
+    }
+
+    fn is_thread_bound(&self) -> bool {
+        !self.is_thread_safe
     }
 
     /// A provider would take a bare address for the host's memory.

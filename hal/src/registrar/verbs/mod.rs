@@ -5,7 +5,6 @@ mod discovery;
 mod extensions;
 mod fork;
 mod on_demand;
-mod refusal;
 pub(crate) mod sys;
 
 pub use discovery::Port;
@@ -18,10 +17,11 @@ use std::sync::OnceLock;
 
 use pindown_core::rails::Link;
 use pindown_core::{Access, DeviceError, DeviceLimits, DmaBuf, Registrar, Span, Switch};
+use procfs_core::process::Status;
 
 use crate::system::error::{checked, device_error};
 use crate::system::memory::{pointer_to, require_mapped};
-use crate::{Error, Keys, Process, error};
+use crate::{Error, Keys, Process, error, host};
 use discovery::Card;
 use on_demand::OnDemand;
 
@@ -183,6 +183,23 @@ unsafe fn keys_of(region: *mut sys::ibv_mr) -> io::Result<Keys> {
     Ok(Keys { lkey: made.lkey.into(), rkey: made.rkey.into(), handle: region.cast() })
 }
 
+#[cold]
+fn meaning(cause: io::Error, pages: Span) -> DeviceError {
+    let is_past_limit = || {
+        let pinned = host::read_proc::<Status>("thread-self/status")?.vmpin? << 10;
+        Some(pinned + pages.len() as u64 > host::memlock_limit()? as u64)
+    };
+    match (require_mapped(pages), device_error(cause)) {
+        // Hiding a hole fails first, and with the code for "out of memory".
+        (Err(hole), _) => hole,
+        // bnxt_re, qedr and ocrdma answer that whatever keeps them from pinning.
+        (_, DeviceError::BadAddress) if is_past_limit() == Some(true) => {
+            DeviceError::OutOfResources
+        }
+        (_, error) => error,
+    }
+}
+
 fn limits(context: *mut sys::ibv_context) -> Result<DeviceLimits, Error> {
     let device = discovery::attributes(context)?;
     // A driver that leaves one at 0 knows of no limit.
@@ -214,9 +231,7 @@ impl Registrar for Verbs {
             return on_demand.register(self, pages, access).map_err(device_error);
         }
         let hides_pages = *self.hides_pages.get_or_init(|| fork::hides_pages(self));
-        let keys = self
-            .register_raw(pages, access)
-            .map_err(|cause| refusal::meaning(cause, pages, access))?;
+        let keys = self.register_raw(pages, access).map_err(|cause| meaning(cause, pages))?;
         if hides_pages && let Err(cause) = fork::hide(pages) {
             // SAFETY: the keys were just made.
             unsafe { self.deregister(keys, pages)? };
@@ -242,7 +257,7 @@ impl Registrar for Verbs {
         let mut limits = self.limits;
         // Hiding a region splits its mapping in three.
         if self.fork_safety == ForkSafety::Hidden || super::is_asked_to_hide() {
-            limits.max_regions = limits.max_regions.min(crate::host::max_map_count() / 4);
+            limits.max_regions = limits.max_regions.min(host::max_map_count() / 4);
         }
         limits
     }

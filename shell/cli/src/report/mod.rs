@@ -30,17 +30,17 @@ pub(crate) struct Options {
     plot: Option<PathBuf>,
 }
 
-/// The reports in one file, which may be several that were joined.
-fn read(path: &Path) -> anyhow::Result<Vec<Report>> {
+/// The whole reports in one file, which may be several that were joined, and whether it is empty or cut short.
+fn read(path: &Path) -> anyhow::Result<(Vec<Report>, bool)> {
     let mut bytes = Vec::new();
     File::open(path)?.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= LARGEST_FILE, "it is over 64 MiB; check the path");
-    let text = String::from_utf8(bytes)
-        .ok()
-        .filter(|it| !it.contains('\0'))
-        .context("it is not UTF-8; save it as that")?;
-    let values =
-        serde_json::Deserializer::from_str(text.trim_start_matches('\u{FEFF}')).into_iter();
+    ensure!(!bytes.contains(&0), "it is not UTF-8; save it as that");
+    let (bytes, mut is_cut) = (bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&bytes), false);
+    let values = serde_json::Deserializer::from_slice(bytes).into_iter().take_while(|value| {
+        is_cut = value.as_ref().is_err_and(serde_json::Error::is_eof);
+        !is_cut
+    });
     let report = |value: serde_json::Result<Value>| {
         let value = value.context("it is not whole JSON, as PINDOWN_REPORT=FILE writes")?;
         let is_report =
@@ -52,8 +52,8 @@ fn read(path: &Path) -> anyhow::Result<Vec<Report>> {
         Ok(serde_json::from_value(value)?)
     };
     let reports = values.map(report).collect::<anyhow::Result<Vec<_>>>()?;
-    ensure!(!reports.is_empty(), "it is empty; perhaps its disk was full");
-    Ok(reports)
+    let is_cut = is_cut || reports.is_empty();
+    Ok((reports, is_cut))
 }
 
 fn label(report: &Report) -> String {
@@ -62,10 +62,16 @@ fn label(report: &Report) -> String {
 }
 
 pub(crate) fn run(options: &Options) -> anyhow::Result<()> {
-    let mut reports = Vec::new();
+    let (mut reports, mut cut) = (Vec::new(), Vec::new());
     for path in &options.files {
-        reports.extend(read(path).with_context(|| format!("cannot read the report {path:?}"))?);
+        let (whole, is_cut) =
+            read(path).with_context(|| format!("cannot read the report {path:?}"))?;
+        reports.extend(whole);
+        cut.extend(is_cut.then(|| path.to_string_lossy()));
     }
+    let why = "is empty or cut short; perhaps its process was killed, or its disk was full";
+    ensure!(!reports.is_empty(), "there is no whole report: {:?} {why}", options.files[0]);
+    cut.iter().try_for_each(|path| writeln!(io::stderr(), "pindown: left out: {path:?} {why}"))?;
     reports.sort_by(|a, b| (a.rank, &a.host, a.pid).cmp(&(b.rank, &b.host, b.pid)));
     let mut sum = Report::default();
     reports.iter().for_each(|report| sum.add(report));
@@ -87,6 +93,7 @@ pub(crate) fn run(options: &Options) -> anyhow::Result<()> {
         });
         let odd = odd.iter().map(|(it, reasons)| json!({ "rank": it.rank, "host": it.host, "pid": it.pid, "reasons": reasons }));
         (object["processes"], object["odd"]) = (reports.len().into(), odd.collect());
+        object["cut_files"] = cut.into();
         return Ok(writeln!(out, "{object}")?);
     }
     match &reports[..] {
