@@ -289,6 +289,22 @@ mod linux_5_10 {
     }
 
     #[test]
+    #[ignore = "needs Linux 5.10: tests/run kernels"]
+    fn a_block_of_private_pages_gets_a_new_key_after_mprotect() {
+        isolated(|| {
+            let context = numbering(&Settings::default());
+            let pool = context.pool(&"access=remote_write".parse().unwrap()).unwrap();
+            let block = pool.allocate_aligned(page(), page()).unwrap().as_ptr();
+            let keys =
+                || [key(&context, block.addr()), context.find(block).unwrap().keys[0].lkey as u32];
+            let old = keys();
+            // SAFETY: the page is the block.
+            assert_eq!(unsafe { libc::mprotect(block.cast(), page(), libc::PROT_READ) }, 0);
+            assert!(keys().iter().all(|key| !old.contains(key)));
+        });
+    }
+
+    #[test]
     #[cfg(feature = "verbs")]
     #[ignore = "needs Linux 5.10: tests/run kernels"]
     fn a_pools_key_still_reaches_its_pages_after_mprotect() {

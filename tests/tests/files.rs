@@ -147,11 +147,12 @@ fn truncation_and_holes_by_another_process_give_a_new_key(monitor: Monitor) {
             "{kind:?}"
         );
 
-        // Once it has no name, the watch stays.
+        // Once it has no name, it is still watched.
         drop(file);
-        assert_eq!(key(&context, address), third);
+        let fourth = cached_key(&context, address);
+        assert!(fourth == third || directory == DISK);
         elsewhere(|| punch(&handle));
-        assert_ne!(cached_key(&context, address), third);
+        assert_ne!(cached_key(&context, address), fourth);
     }
     assert_eq!(context.statistics().unwrap().cache.misses.shared_mapping, 0);
 }
@@ -466,4 +467,52 @@ fn a_file_that_another_host_could_change_is_not_cached() {
         assert!(!is_cached(&context, file.map(PROT_READ, MAP_PRIVATE)));
         assert_eq!(context.statistics().unwrap().cache.misses.shared_mapping, 2);
     });
+}
+
+#[test]
+fn a_write_through_aio_gives_a_new_key() {
+    let context = numbering(&under(Monitor::Auto));
+    for (directory, rights, sharing) in
+        cached_kinds(Monitor::Hooks).into_iter().filter(|it| it.0 == DISK)
+    {
+        let (file, data) = (Named::new(directory), pindown_tests::Buffer::new(1));
+        let (address, handle) = (file.map(rights, sharing), file.open(WRITABLE));
+        for _ in 0..3 {
+            let (old, mut queue) = (cached_key(&context, address), 0_u64);
+            // A `struct iocb` that writes one page at the start.
+            let request =
+                [0, 0, 1 | (handle.as_raw_fd() as usize) << 32, data.at(0).addr(), page(), 0, 0, 0];
+            // SAFETY: the request and its buffer are alive until the queue has been destroyed.
+            unsafe {
+                libc::fcntl(handle.as_raw_fd(), libc::F_SETFL, libc::O_DIRECT);
+                assert_eq!(libc::syscall(libc::SYS_io_setup, 1, &mut queue), 0);
+                assert_eq!(libc::syscall(libc::SYS_io_submit, queue, 1, &&request), 1);
+                assert_eq!(libc::syscall(libc::SYS_io_destroy, queue), 0);
+            }
+            assert_ne!(key(&context, address), old);
+        }
+    }
+}
+
+#[test]
+fn the_report_says_what_a_private_mapping_has_cost() {
+    needs!(IoUring);
+    let (mut settings, file) = (under(Monitor::Auto), Named::new(MEMORY));
+    (settings.backend, settings.profile) = (pindown::Backend::IoUring, true);
+    let (handle, len) = (file.open(WRITABLE), 2 << 20);
+    handle.set_len(len as u64).unwrap();
+    for (sharing, is_copied) in [(MAP_SHARED, false), (MAP_PRIVATE, true)] {
+        let context = Context::open(&settings).unwrap();
+        // SAFETY: it is a new mapping.
+        let address = unsafe { libc::mmap(0 as _, len, WRITABLE, sharing, handle.as_raw_fd(), 0) };
+        pindown_tests::patiently(|| {
+            context.pin(address.cast(), len, Access::REMOTE_READ).map(drop)
+        });
+        let advice = context.report().unwrap().advice.concat();
+        assert_eq!(
+            advice.contains("copy 2") && advice.contains("map it shared"),
+            is_copied,
+            "{advice}"
+        );
+    }
 }

@@ -241,6 +241,25 @@ fn a_cgroups_limit_on_memory_is_an_error_and_kills_nobody() {
 
 #[test]
 #[ignore = "changes the host's cgroups: tests/run devices"]
+fn a_job_that_frees_a_large_buffer_and_then_only_computes_fits_its_cgroup() {
+    isolated(|| {
+        for collector in [true, false] {
+            in_cgroup("memory.max", 128 * MIB, || {
+                let mut settings = settings(Backend::Verbs, Monitor::Auto);
+                settings.collector = collector;
+                let context = Context::open(&settings).unwrap();
+                until(|| pindown_tests::is_cached(&context, Buffer::new(1).at(0).addr()));
+                let buffer = vec![1_u8; 72 * MIB];
+                drop(context.pin(buffer.as_ptr(), buffer.len(), Access::REMOTE_READ).unwrap());
+                drop(buffer);
+                std::hint::black_box(vec![2_u8; 72 * MIB]);
+            })
+        }
+    });
+}
+
+#[test]
+#[ignore = "changes the host's cgroups: tests/run devices"]
 fn a_cgroup_without_huge_pages_gets_ordinary_ones() {
     isolated(|| {
         in_cgroup("hugetlb.2MB.max", 0, || {

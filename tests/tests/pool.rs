@@ -440,6 +440,7 @@ fn the_pool_and_the_cache_relieve_each_other_under_8_mib(backend: Backend) {
 on_real_devices!(
     data_arrives_in_pool_memory_also_after_a_trim,
     the_pool_and_the_cache_relieve_each_other_under_8_mib,
+    a_block_whose_pages_were_replaced_gets_keys_that_reach_them,
 );
 
 #[test]
@@ -491,4 +492,55 @@ fn memory_is_returned_if_a_key_that_closing_could_not_end_goes_at_the_last_attem
         assert!(context.close().is_err());
         assert!(ledger.regions() == 0 && !is_accessible(Span::new(block.addr().get(), 1).unwrap()));
     });
+}
+
+fn a_block_whose_pages_were_replaced_gets_keys_that_reach_them(backend: Backend) {
+    let context = Context::open(&pindown_tests::settings(backend, Monitor::Auto)).unwrap();
+    let pool = context.pool(&"access=remote_write".parse().unwrap()).unwrap();
+    let [block, other] = [(); 2].map(|()| pool.allocate_aligned(page(), page()).unwrap().as_ptr());
+    let others_keys = context.find(other).unwrap().keys[0];
+    // SAFETY: the blocks are the test's own.
+    unsafe {
+        for _ in 0..3 {
+            pindown_tests::Way::Libc.discard(block.addr());
+            let lease = context.pin(block, 1, Access::REMOTE_WRITE).unwrap();
+            let found = context.find(block).unwrap().keys[0];
+            for (address, keys) in [(block, lease.keys()), (block, found), (other, others_keys)] {
+                assert!(pindown_tests::arrives(&context, address, keys).unwrap());
+            }
+        }
+        [block, other].into_iter().for_each(|it| pool.free(it).unwrap());
+    }
+    context.trim().unwrap();
+    assert_eq!(context.statistics().unwrap().cache.regions, 0);
+}
+
+#[test]
+fn of_two_frees_of_a_block_at_one_moment_one_fails() {
+    use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+    let context = pindown_tests::numbering(&pindown_tests::under(Monitor::None));
+    let pool = context.pool(&Hints::default()).unwrap();
+    let [block, arrived, freed] = [(); 3].map(|()| AtomicUsize::new(0));
+    let race = |me: usize| {
+        for round in 0..20_000 {
+            let meet = |step| {
+                arrived.fetch_add(1, SeqCst);
+                (0..).take_while(|_| arrived.load(SeqCst) < 4 * round + step).for_each(|spins| {
+                    if spins > 2000 {
+                        std::thread::yield_now()
+                    }
+                });
+            };
+            if round % 2 == me {
+                block.store(pool.allocate(256).unwrap().addr().get(), SeqCst);
+            }
+            meet(2);
+            (0..round % (59 + me)).for_each(|it| _ = std::hint::black_box(it));
+            // SAFETY: nothing uses the block.
+            freed.fetch_add(unsafe { pool.free(block.load(SeqCst) as _) }.is_ok().into(), SeqCst);
+            meet(4);
+        }
+    };
+    std::thread::scope(|scope| (scope.spawn(|| race(1)), race(0)).1);
+    assert_eq!(freed.load(SeqCst), 20_000);
 }

@@ -89,7 +89,7 @@ fn closing_leaves_no_thread_and_no_descriptor() {
         let counts = || ["/proc/self/task", "/proc/self/fd"].map(entries);
         let before = counts();
         let contexts = [(); 2].map(|()| numbering(&settings));
-        assert_eq!(counts()[0], before[0] + 1);
+        assert_eq!(counts()[0], before[0] + 2);
         drop(contexts);
         until(|| counts() == before);
     });
@@ -121,5 +121,26 @@ fn another_user_sees_nothing() {
             pindown_tests::limit_memlock(0);
             assert_eq!((published_by(pid), publication.read()), (None, None));
         }));
+    });
+}
+
+#[test]
+fn a_report_and_a_log_on_standard_output_follow_what_the_job_has_written() {
+    let path = std::env::temp_dir().join(format!("pindown-output-{}", std::process::id()));
+    isolated(|| {
+        let file = std::fs::File::create(&path).unwrap();
+        // SAFETY: both descriptors are open, and the text has that length.
+        let say = |text: &str| unsafe { libc::write(1, text.as_ptr().cast(), text.len()) };
+        // SAFETY: as above.
+        unsafe { libc::dup2(std::os::fd::AsRawFd::as_raw_fd(&file), 1) };
+        let mut settings = pindown::Settings::default();
+        settings.apply("report=/dev/stdout, log=info, log_file=/dev/stdout").unwrap();
+        say("before\n");
+        drop(numbering(&settings));
+        say("after\n");
+        let text = std::fs::read_to_string(&path).unwrap();
+        std::fs::remove_file(&path).unwrap();
+        let has_all = ["opened a context", "\"hits\""].iter().all(|it| text.contains(it));
+        assert!(has_all && text.starts_with("before\n") && text.ends_with("\nafter\n"), "{text}");
     });
 }

@@ -460,6 +460,29 @@ fn a_pe_with_no_memory_for_its_metadata_stays_out_of_step() {
 }
 
 #[test]
+fn a_core_dump_has_a_pes_own_heap_and_no_other() {
+    let is_dumped = |address: *mut u8| {
+        let text = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        let (_, rest) = text.split_once(&format!("\n{:x}-", address.addr())).unwrap();
+        !rest.lines().find(|line| line.starts_with("VmFlags")).unwrap().contains(" dd")
+    };
+    isolated(|| {
+        for backend in [SymmetricBackend::Sysv, SymmetricBackend::Mmap] {
+            job(2, |rank, settings| {
+                settings.symmetric_backend = backend;
+                let heap = open(rank, 2, settings).unwrap();
+                let own = heap.span().start() as *mut u8;
+                let Target::Local(peers) = heap.translate(own, 1, 1 - rank).unwrap() else {
+                    panic!()
+                };
+                assert!(is_dumped(own) && !is_dumped(peers));
+                heap.barrier().unwrap();
+            });
+        }
+    });
+}
+
+#[test]
 fn a_sysv_peer_is_mapped_at_its_first_use_unless_attaching_is_required() {
     let mapped = || std::fs::read_to_string("/proc/self/maps").unwrap().matches("/SYSV").count();
     isolated(|| {

@@ -243,6 +243,11 @@ fn new_kernel_one_key_survives_a_remap_and_nothing_is_pinned() {
         let (mut settings, buffer) = (settings(Backend::Verbs, Monitor::Auto), Buffer::new(1024));
         settings.on_demand = Switch::On;
         let context = Context::open(&settings).unwrap();
+        // Some kernels count nothing, so the control shows that this one does.
+        let control = Context::open(&self::settings(Backend::Verbs, Monitor::None)).unwrap();
+        let lease = control.pin(buffer.at(0), 1, Access::LOCAL_WRITE).unwrap();
+        assert_eq!(pindown_tests::status_bytes("VmPin"), page());
+        drop(lease);
         let keys = buffer.pin(&context).unwrap().keys();
         for _ in 0..3 {
             assert!(buffer.receives(&context, keys).unwrap());

@@ -103,6 +103,60 @@ fn a_pool_gives_empty_chunks_back_until_it_learns_that_they_are_wanted_again() {
 }
 
 #[test]
+fn above_64_mib_a_pool_wastes_at_most_15_percent() {
+    let sizes: [fn(usize) -> usize; 6] = [
+        |_| 25 * MIB + 1000,
+        |_| 1100 << 10,
+        |count| (MIB + count * 9000) / 2,
+        |count| 8 * MIB + count * count * MIB / 4,
+        |count| 1 + count * 2_654_435_761 % (3 * MIB),
+        |count| 4096 + count * 2_654_435_761 % 60_000,
+    ];
+    for (index, size) in sizes.into_iter().enumerate() {
+        let context = numbering(&budget(4096 * MIB));
+        let (pool, mut blocks, mut used) = (context.pool(&Hints::default()).unwrap(), vec![], 0);
+        let is_tight = |used: usize| {
+            used < 64 * MIB || context.statistics().unwrap().cache.bytes <= used / 100 * 115
+        };
+        while used < 200 * MIB {
+            let size = size(blocks.len());
+            blocks.push((pool.block(size).unwrap(), size));
+            used += size;
+            assert!(is_tight(used), "{index}: {used} of {}", peak(&context));
+        }
+        while let Some((block, size)) = blocks.pop().filter(|it| it.1 > MIB) {
+            drop(block);
+            used -= size;
+            assert!(index == 4 || is_tight(used), "{index}: {used} after frees");
+        }
+    }
+}
+
+#[test]
+fn a_pool_has_its_own_limit_and_keeps_its_reserve() {
+    let (context, buffer) = (numbering(&budget(16 * MIB)), Buffer::new(13 * MIB / page()));
+    let pool = context.pool(&"max_bytes=8m, reserve=4m".parse().unwrap()).unwrap();
+    let held = || pool.statistics().unwrap().chunk_bytes;
+    assert_eq!(held(), 4 * MIB);
+    assert_eq!(std::iter::from_fn(|| pool.block(MIB).ok()).collect::<Vec<_>>().len(), 8);
+    assert!(matches!(buffer.pin(&context), Err(CacheError::NoRoom { .. })) && held() == 4 * MIB);
+    let error = context.pool(&"max_bytes=1m, reserve=2m".parse().unwrap()).unwrap_err();
+    assert!(error.to_string().contains("lower the hint reserve"), "{error}");
+}
+
+#[test]
+fn a_pool_whose_threads_have_kept_blocks_of_every_size_leaves_room_for_a_pin() {
+    let (context, buffer) = (numbering(&budget(8 * MIB)), Buffer::new(5 * MIB / page()));
+    let pool = context.pool(&Hints::default()).unwrap();
+    let survivor = |step: usize| {
+        let size = (4 + step % 4) << (step / 4 + 4);
+        (0..(256 << 10) / size).map(|_| pool.block(size).unwrap()).collect::<Vec<_>>().pop()
+    };
+    let _blocks: Vec<_> = (0..44).map(survivor).collect();
+    drop(buffer.pin(&context).unwrap());
+}
+
+#[test]
 fn a_small_pool_leaves_a_small_budget_to_ordinary_pins() {
     let (context, buffer) = (numbering(&budget(8 * MIB)), Buffer::new(7 * MIB / page()));
     let pool = context.pool(&Hints::default()).unwrap();

@@ -156,12 +156,12 @@ fn grow_break(context: &Context) {
 }
 
 #[test]
-fn the_default_watches_nothing_and_starts_no_thread() {
+fn the_default_watches_nothing_and_starts_only_the_collector() {
     isolated(|| {
         let threads = pindown_tests::entries("/proc/self/task");
         let (context, address) = (numbering(&under(Monitor::Auto)), alone(4));
         assert!(is_cached(&context, address) && !is_watched(address));
-        assert_eq!(pindown_tests::entries("/proc/self/task"), threads);
+        assert_eq!(pindown_tests::entries("/proc/self/task"), threads + 1);
     });
 }
 

@@ -110,10 +110,10 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let has_made_some = miss.has_neighbours
             && self.absorb_next(metadata, miss.plan, &mut progress.absorbed_to, true)
             || self.evict_one(metadata, limit, backing)
+            || self.await_room(metadata, limit, &mut progress.round)
             || matches!(limit, Limit::Bytes(most) if most < self.budget().ceiling())
                 && !miss.is_wide()
-                && !core::mem::replace(&mut progress.overdraws, true)
-            || self.await_room(metadata, limit, &mut progress.round);
+                && !core::mem::replace(&mut progress.overdraws, true);
         if has_made_some { Ok(()) } else { Err(self.exhausted(metadata, miss, limit)) }
     }
 

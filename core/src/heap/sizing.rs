@@ -47,10 +47,10 @@ impl Sizing {
 
     /// The size of the next chunk, which has to have `needed`.
     ///
-    /// It has room for more such blocks as long as all that is unused stays below a tenth. Small blocks
+    /// It has room for more such blocks as long as all that is unused stays below a 16th. Small blocks
     /// fill the ends of older chunks, so they get a 32nd of the pool in any case.
     pub fn next_chunk(&self, held: usize, taken: usize, needed: usize) -> usize {
-        let may_be_unused = (taken.saturating_add(needed) / 10).max(self.slack / 4 * 3);
+        let may_be_unused = (taken.saturating_add(needed) / 16).max(self.slack / 2);
         let spare = may_be_unused.saturating_sub(held.saturating_sub(taken));
         let least = if needed <= held / 512 { (held / 32).max(SMALLEST_CHUNK) } else { 0 };
         let size = needed.saturating_add(spare).max(least);

@@ -125,10 +125,15 @@ fn openshmem_gives_the_symmetric_size() {
 
 #[test]
 fn a_mistake_is_named_with_its_source_and_its_remedy() {
-    let cases: [(&[u8], &[&str]); 6] = [
+    let cases: [(&[u8], &[&str]); 11] = [
         (b"leave_pined = 1", &["did you mean leave_pinned", ".toml"]),
         (b"monitor = 'radar'", &["monitor cannot be \"radar\"", ".toml", "userfaultfd, hooks"]),
-        (b"\nmax_bytes = 512m", &["line 2", "name = \"value\""]),
+        (b"colour = 1", &["no setting is named", "pindown settings lists them"]),
+        (b"\nmax_bytes 512m", &["line 2", "name = value"]),
+        (b"rails = 1\nrails = 2", &["line 2", "each name once"]),
+        (b"job = \"open", &["line 1"]),
+        (b"max_bytes = 5.0", &["max_bytes cannot be", "at least 4096"]),
+        (b"max_bytes = 0", &["at least 4096"]),
         (b"[pindown]\nrails = 2", &["no section"]),
         (b"rails = 1.5", &["whole number"]),
         (&[b'#'; (1 << 20) + 1], &["over 1 MiB"]),
@@ -148,6 +153,27 @@ fn a_mistake_is_named_with_its_source_and_its_remedy() {
             .to_string()
             .contains("did you mean monitor")
     );
+}
+
+#[test]
+fn a_value_needs_no_quotes() {
+    let file = "# The cluster's nodes\r\nmonitor = hooks\r\nmax_bytes=1.5 GiB  # it's enough\r\n\
+                device = mlx5_0:1,mlx5_1\nPINDOWN_REPORT = ./a=b/%p.json\nwiden_rights = y\njob =\n\
+                max_regions = 0x1_0\nlog_file = \"a\\u00e9 # b\"\nfragment_size = 1e6\ntimeout = 2 min";
+    let report = settings(file.as_bytes(), &[], &[]).unwrap();
+    let expected = [
+        ("monitor", "hooks"),
+        ("max_bytes", "1536 MiB"),
+        ("device", "mlx5_0:1,mlx5_1"),
+        ("report", "./a=b/%p.json"),
+        ("widen_rights", "on"),
+        ("job", "auto"),
+        ("max_regions", "16"),
+        ("log_file", "aé # b"),
+        ("fragment_size", "1000000"),
+        ("timeout", "120 s"),
+    ];
+    assert_eq!(expected.map(|(name, _)| (name, of(&report, name)[0])), expected);
 }
 
 #[test]

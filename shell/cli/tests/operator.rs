@@ -304,10 +304,23 @@ fn report_names_the_file_that_it_cannot_read() {
     let whole = r#"{"backend": "verbs", "hits": 3, "misses": 1, "later": []}"#;
     fs::write(&file, format!("\u{FEFF}{whole}\r\n{whole}")).unwrap();
     assert!(pindown(&["report", &file]).contains("6 hits"));
-    for (text, cause) in [("", "empty"), (&whole[..20], "not whole JSON"), ("{}", "lacks")] {
+    for (text, cause) in
+        [("", "empty"), (&whole[..20], "cut short"), ("]", "not whole JSON"), ("{}", "lacks")]
+    {
         fs::write(&file, text).unwrap();
         let said = String::from_utf8(try_pindown(&["report", &file]).stderr).unwrap();
         assert!(said.contains(&file) && said.contains(cause), "{said}");
+    }
+    let other = directory.path("other.json");
+    fs::write(&other, whole).unwrap();
+    for text in ["", &whole[..20]] {
+        fs::write(&file, text).unwrap();
+        let output = try_pindown(&["report", "--json", &file, &other]);
+        let sum: Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert_eq!((&sum["hits"], &sum["cut_files"]), (&json!(3), &json!([file])));
+        assert!(
+            output.status.success() && String::from_utf8(output.stderr).unwrap().contains(&file)
+        );
     }
 }
 

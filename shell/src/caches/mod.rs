@@ -216,8 +216,9 @@ unsafe impl Host for Caches {
     fn relieve(&self, limit: Limit) -> bool {
         let is_shared = !matches!(limit, Limit::Regions(_));
         let is_raised = || {
-            self.set_budget(None, self.has_collector());
-            matches!(limit, Limit::Bytes(most) if most < self.budget.ceiling())
+            let before = self.budget.ceiling();
+            self.budget.set(self.budget.limit(), self.allowance.ceiling(self.all().len()));
+            self.budget.ceiling() > before
         };
         is_shared && self.all().iter().any(|cache| cache.evict_for(limit) == Ok(true))
             || is_raised()
