@@ -462,7 +462,7 @@ fn a_pe_with_no_memory_for_its_metadata_stays_out_of_step() {
 #[test]
 fn a_core_dump_has_a_pes_own_heap_and_no_other() {
     let is_dumped = |address: *mut u8| {
-        let text = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        let text = "\n".to_owned() + &std::fs::read_to_string("/proc/self/smaps").unwrap();
         let (_, rest) = text.split_once(&format!("\n{:x}-", address.addr())).unwrap();
         !rest.lines().find(|line| line.starts_with("VmFlags")).unwrap().contains(" dd")
     };

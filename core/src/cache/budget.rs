@@ -8,6 +8,7 @@ pub struct Budget {
     /// Relaxed throughout: the counts guard no memory.
     limit: AtomicUsize,
     ceiling: AtomicUsize,
+    stride: AtomicUsize,
     used: AtomicUsize,
     /// The part of `used` that stays pinned whatever leases are released.
     lasting: AtomicUsize,
@@ -16,8 +17,9 @@ pub struct Budget {
 impl Budget {
     /// A budget of `limit` bytes, all unused.
     pub const fn new(limit: usize) -> Self {
+        let stride = AtomicUsize::new(limit);
         let (limit, ceiling) = (AtomicUsize::new(limit), AtomicUsize::new(limit));
-        Self { limit, ceiling, used: AtomicUsize::new(0), lasting: AtomicUsize::new(0) }
+        Self { limit, ceiling, stride, used: AtomicUsize::new(0), lasting: AtomicUsize::new(0) }
     }
 
     /// The bytes that may be pinned before idle regions are evicted.
@@ -33,11 +35,17 @@ impl Budget {
         self.ceiling.load(Relaxed)
     }
 
-    /// Changes both, with effect from the next miss.
+    /// Changes both, and the `stride`: how many bytes one cache's misses ask for between two reviews.
     #[doc(hidden)]
-    pub fn set(&self, limit: usize, ceiling: usize) {
+    pub fn set(&self, limit: usize, ceiling: usize, stride: usize) {
         self.limit.store(limit.min(ceiling), Relaxed);
         self.ceiling.store(ceiling, Relaxed);
+        self.stride.store(stride.min(ceiling), Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn stride(&self) -> usize {
+        self.stride.load(Relaxed)
     }
 
     /// The bytes that are pinned, or about to be.

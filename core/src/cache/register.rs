@@ -65,7 +65,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         }
         let charge = miss.backing.charge(miss.pages);
         metadata.unreviewed = metadata.unreviewed.saturating_add(charge);
-        if metadata.unreviewed > self.budget().limit() / 8 {
+        if metadata.unreviewed > self.budget().stride() {
             metadata.unreviewed = 0;
             Guard::unlocked(&mut metadata, || self.environment.host.review_budget(miss.pages));
             if charge > self.budget().ceiling() {

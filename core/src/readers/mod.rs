@@ -78,8 +78,7 @@ pub unsafe trait Host: Sync {
         let _ = bytes;
     }
 
-    /// May change the budget before `pages` are registered. It is called whenever misses have asked for
-    /// an eighth of the limit.
+    /// May change the budget before `pages` are registered.
     #[doc(hidden)]
     fn review_budget(&self, pages: Span) {
         let _ = pages;

@@ -72,10 +72,11 @@ impl Caches {
         // Pools must not leave the cache without any.
         limit = limit.max(self.budget.lasting().saturating_add(share / 8));
         let is_near = || self.budget.used().saturating_add(coming.map_or(0, Span::len)) > limit / 2;
+        let stride = limit.min(ceiling) / 8 / self.all().len().max(1);
         if limit < ceiling && self.all().len() > 1 && is_near() {
             limit += self.repeated_bytes(coming);
         }
-        self.budget.set(limit, ceiling);
+        self.budget.set(limit, ceiling, stride);
     }
 
     /// The bytes that are charged for pages which another region has too.

@@ -217,8 +217,8 @@ unsafe impl Host for Caches {
         let is_shared = !matches!(limit, Limit::Regions(_));
         let is_raised = || {
             let before = self.budget.ceiling();
-            self.budget.set(self.budget.limit(), self.allowance.ceiling(self.all().len()));
-            self.budget.ceiling() > before
+            let is_higher = self.allowance.ceiling(self.all().len()) > before;
+            is_higher.then(|| self.set_budget(None, self.has_collector())).is_some()
         };
         is_shared && self.all().iter().any(|cache| cache.evict_for(limit) == Ok(true))
             || is_raised()
