@@ -61,6 +61,11 @@ pub(crate) fn current() -> Reader {
     unsafe { Reader::new(NUMBER.get()) }
 }
 
+/// Whether the calling thread has pinned or allocated.
+pub(crate) fn has_number() -> bool {
+    NUMBER.get() != UNASSIGNED
+}
+
 #[inline(always)]
 fn hash(identity: usize) -> usize {
     identity.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> (usize::BITS - HASH_BITS)

@@ -141,10 +141,8 @@ fn a_fork_copies_neither_idle_regions_nor_a_pools_free_parts(backend: Backend) {
     assert!(in_child(|| {
         let copied = private_bytes();
         // SAFETY: as above.
-        assert!(
-            copied < 2 * MIB && block[99] == 7 && unsafe { buffer.at(9).read() } == 5,
-            "{copied}"
-        );
+        let byte = unsafe { buffer.at(9).read() };
+        assert!(copied < 2 * MIB && (block[99], byte) == (7, 5), "{copied}");
     }));
     // What was free at that fork is there for the next.
     let mut later = pool.buffer(2 * MIB).unwrap();

@@ -6,7 +6,6 @@ use super::environment::End;
 use super::metadata::{Backing, CacheMetadata, List, Phase};
 use super::region::{CLOSED, ONE_LEASE, PARKED, UNTOUCHED, rights_flags};
 use super::register::Miss;
-use super::retire::MAX_PAUSES;
 use super::{Cache, Error, Guard, Limit};
 use crate::{DeviceError, Lock, Registrar, Span};
 
@@ -76,6 +75,17 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         // After a failure, or if the registrar panics, the id is free again.
         let mut metadata = guard(metadata, |metadata| metadata.set_phase(id, Phase::Free));
         let (budget, charge) = (self.budget(), miss.backing.charge(miss.plan.pages));
+        metadata.unreviewed = metadata.unreviewed.saturating_add(charge);
+        if metadata.unreviewed > budget.stride() {
+            metadata.unreviewed = 0;
+            Guard::unlocked(&mut metadata, || self.environment.host.review_budget(miss.plan.pages));
+            if charge > budget.ceiling() {
+                return Err(Error::TooLarge {
+                    bytes: charge,
+                    limit: Limit::Bytes(budget.ceiling()),
+                });
+            }
+        }
         loop {
             let most = if progress.overdraws { budget.ceiling() } else { budget.limit() };
             let limit = if metadata.charged >= self.config.max_regions {
@@ -136,7 +146,8 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let (mut regions, mut bytes) = (0_usize, 0_usize);
         while !miss.is_wide() {
             let is_full = cause == DeviceError::OutOfResources;
-            let is_spent = regions >= FEWEST_ON_SUSPICION && bytes / 2 >= pages.len();
+            let is_spent =
+                regions >= FEWEST_ON_SUSPICION && bytes / 2 >= pages.len() || batch >> 24 != 0;
             if !is_full && (is_spent || !host.may_mean_full(cause, on_host, miss.plan.access)) {
                 break;
             }
@@ -183,7 +194,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     #[cold]
     fn await_room(&self, metadata: &mut Guard<'_, 's, L>, limit: Limit, round: &mut u32) -> bool {
         let host = self.environment.host;
-        if metadata.leaving != 0 && *round < MAX_PAUSES {
+        if metadata.leaving != 0 && *round < metadata.patience() {
             Guard::unlocked(metadata, || host.pause(*round));
             *round += 1;
             return true;

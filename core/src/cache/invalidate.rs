@@ -5,7 +5,6 @@
 
 use super::metadata::{Authority, CacheMetadata, List, Phase};
 use super::region::{CHECKED, CLOSED, ONE_LEASE, UNTOUCHED};
-use super::retire::MAX_PAUSES;
 use super::{Cache, Error, Guard};
 use crate::journal::{Cursor, Event, Next};
 use crate::sync::{Acquire, AtomicUsize, Relaxed, Release};
@@ -157,11 +156,13 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         all.filter(|&(id, _)| self.charge(&metadata, id) != 0).map(|it| it.1).for_each(visit);
     }
 
-    /// Whether pages may have been taken from under an owned region that touches `span`.
+    /// Whether pages of `span` may have been taken from under an owned region.
     #[doc(hidden)]
     pub fn has_detached(&self, span: Span) -> bool {
-        self.current_metadata()
-            .is_ok_and(|it| it.tree.overlapping(span).any(|(id, _)| self.is_detached(&it, id)))
+        self.current_metadata().is_ok_and(|metadata| {
+            metadata.detached_hull.is_some_and(|hull| hull.overlaps(span))
+                && metadata.tree.overlapping(span).any(|(id, _)| self.is_detached(&metadata, id))
+        })
     }
 
     pub(super) fn is_detached(&self, metadata: &CacheMetadata<'_>, id: u32) -> bool {
@@ -221,7 +222,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let mut round = 0;
         loop {
             self.collect_within(&mut metadata, span)?;
-            let (mut regions, mut max_pauses) = (0, MAX_PAUSES);
+            let (mut regions, mut max_pauses) = (0, u32::MAX);
             for id in metadata.iter(List::Garbage).chain(metadata.iter(List::Detached)) {
                 let region = self.region(id);
                 if region.pages().overlaps(span) {
@@ -229,7 +230,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                     max_pauses = max_pauses.min(match metadata.phase(id) {
                         Phase::Held if region.state() < ONE_LEASE => FAILED_HIT_PAUSES,
                         Phase::Held | Phase::SingleUse => 0,
-                        _ => MAX_PAUSES,
+                        _ => metadata.patience(),
                     });
                 }
             }
@@ -292,21 +293,27 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     fn rule_out(&self, metadata: &mut CacheMetadata<'_>, mut rest: Span, authority: Authority) {
         metadata.doubt(rest);
         // The report of all addresses is a fork's, which owners guard against.
-        let is_release = authority == Authority::Report && rest != Span::ALL;
+        let released = Some(rest).filter(|_| authority == Authority::Report && rest != Span::ALL);
         loop {
             let yields = |id: u32| metadata.records[id as usize].yields_to <= authority;
             let detaches = |id: u32| {
                 metadata.records[id as usize].yields_to == Authority::PrivateOwner
-                    && is_release
                     && metadata.phase(id) == Phase::Lasting
-                    && !self.is_detached(metadata, id)
+                    && released.is_some_and(|span| {
+                        !self.is_detached(metadata, id)
+                            || !metadata.detached_hull.is_some_and(|it| it.covers(span))
+                    })
             };
             let found = metadata.tree.overlapping(rest).find(|&(id, _)| yields(id) || detaches(id));
             let Some((id, span)) = found else { return };
             match yields(id) {
                 true => self.invalidate_region(metadata, id),
                 // Its other blocks keep their keys.
-                false => self.raise(metadata, id, UNTOUCHED | CLOSED),
+                false => {
+                    self.raise(metadata, id, UNTOUCHED | CLOSED);
+                    metadata.detached_hull =
+                        released.map(|it| it.hull(metadata.detached_hull.unwrap_or(it)));
+                }
             }
             // Spared regions before this one need not be walked past again.
             rest = Span::stored(rest.start().max(span.start()), rest.end());

@@ -177,7 +177,7 @@ pub(super) struct CacheMetadata<'s> {
     pub(super) unreviewed: usize,
     /// The size of the regions that were invalidated since there last was no garbage.
     pub(super) garbage_bytes: usize,
-    /// Deregistrations that some thread is in the middle of.
+    /// The size of the regions that some thread is in the middle of deregistering.
     pub(super) leaving: usize,
     /// Counts the regions that have given up their charge, and wraps.
     pub(super) freed: usize,
@@ -189,6 +189,8 @@ pub(super) struct CacheMetadata<'s> {
     pub(super) events: usize,
     /// It covers every region that has a check.
     pub(super) checked_hull: Option<Span>,
+    /// It covers every page that may have been taken from under an owned region.
+    pub(super) detached_hull: Option<Span>,
     /// Where the next review of device memory starts.
     pub(super) reviewed_to: usize,
     pub(super) cursor: Cursor,
@@ -218,6 +220,7 @@ impl<'s> CacheMetadata<'s> {
             vouched: None,
             events: 0,
             checked_hull: None,
+            detached_hull: None,
             reviewed_to: 0,
             cursor,
             statistics: Statistics::default(),
@@ -233,6 +236,11 @@ impl<'s> CacheMetadata<'s> {
     #[inline]
     pub(super) fn phase(&self, id: u32) -> Phase {
         self.records[id as usize].phase
+    }
+
+    /// How many pauses to wait for other threads' deregistrations, which take longer the more pages they have.
+    pub(super) fn patience(&self) -> u32 {
+        (self.leaving / 4096).try_into().unwrap_or(u32::MAX).saturating_add(50_000)
     }
 
     /// Whether a merge may take its place.

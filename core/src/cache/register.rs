@@ -64,17 +64,6 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             return Err(Error::TooLarge { bytes, limit: Limit::RegionBytes(most) });
         }
         let charge = miss.backing.charge(miss.pages);
-        metadata.unreviewed = metadata.unreviewed.saturating_add(charge);
-        if metadata.unreviewed > self.budget().stride() {
-            metadata.unreviewed = 0;
-            Guard::unlocked(&mut metadata, || self.environment.host.review_budget(miss.pages));
-            if charge > self.budget().ceiling() {
-                return Err(Error::TooLarge {
-                    bytes,
-                    limit: Limit::Bytes(self.budget().ceiling()),
-                });
-            }
-        }
         if metadata.len(List::Garbage) != 0 {
             // A failure is counted and sent to the host. It is not this pin's.
             let _ = self.collect_garbage(&mut metadata);

@@ -12,7 +12,7 @@ use super::{Cache, Error, Guard, Reader};
 use crate::sync::{SeqCst, fence};
 use crate::{Lock, Registrar};
 
-/// How many pauses to wait for another thread's deregistration.
+/// How many pauses to wait for another thread's registration.
 pub(super) const MAX_PAUSES: u32 = 10_000;
 
 impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
@@ -110,7 +110,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
     /// Waits for other threads' deregistrations, and returns whether any has ended.
     pub(super) fn await_leaving(&self, metadata: &mut Guard<'_, 's, L>) -> bool {
-        let (freed, mut rounds) = (metadata.freed, 0..MAX_PAUSES);
+        let (freed, mut rounds) = (metadata.freed, 0..metadata.patience());
         while let Some(round) = rounds.next().filter(|_| metadata.leaving != 0) {
             Guard::unlocked(metadata, || self.environment.host.pause(round));
         }
@@ -147,10 +147,10 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let region = self.region(id);
         let pages = region.pages();
         metadata.set_phase(id, Phase::Leaving);
-        metadata.leaving += 1;
+        metadata.leaving += pages.len();
         // After a panic nobody knows whether the key has ended, so it cannot be ended again.
         let mut leaving = guard(metadata, |metadata| {
-            metadata.leaving -= 1;
+            metadata.leaving -= pages.len();
             metadata.statistics.failed_deregistrations += 1;
             self.forget(metadata, id);
         });
@@ -163,7 +163,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             Ok(())
         });
         let metadata = ScopeGuard::into_inner(leaving);
-        metadata.leaving -= 1;
+        metadata.leaving -= pages.len();
         if let Err(cause) = result {
             metadata.statistics.failed_deregistrations += 1;
             metadata.set_phase(id, Phase::Stuck);

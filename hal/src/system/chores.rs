@@ -146,6 +146,12 @@ impl Chore {
         }
     }
 
+    /// Waits until its work is not running.
+    pub fn await_round(&self) {
+        let entry = locked(&self.all.list).entries.get(&self.number).cloned();
+        entry.inspect(|entry| drop(locked(&entry.work)));
+    }
+
     /// Brings the next round forward, if `bytes` of memory may be waiting for it. This is safe inside `malloc`.
     #[inline]
     pub fn hurry(bytes: usize) {

@@ -74,17 +74,17 @@ impl Caches {
         let is_near = || self.budget.used().saturating_add(coming.map_or(0, Span::len)) > limit / 2;
         let stride = limit.min(ceiling) / 8 / self.all().len().max(1);
         if limit < ceiling && self.all().len() > 1 && is_near() {
-            limit += self.repeated_bytes(coming);
+            limit += self.repeated_bytes();
         }
         self.budget.set(limit, ceiling, stride);
     }
 
     /// The bytes that are charged for pages which another region has too.
-    fn repeated_bytes(&self, coming: Option<Span>) -> usize {
-        let mut all = Vec::from_iter(coming);
+    fn repeated_bytes(&self) -> usize {
+        let mut all = Vec::new();
         for cache in self.all() {
             // Nothing is allocated under a cache's lock. What is left out counts in full.
-            let _ = all.try_reserve(cache.statistics().map_or(0, |it| it.regions));
+            let _ = all.try_reserve(cache.statistics().map_or(0, |it| it.regions + 8));
             cache
                 .for_each_pinned(|pages| all.extend((all.len() < all.capacity()).then_some(pages)));
         }

@@ -10,6 +10,7 @@ use pindown_core::journal::Event;
 use pindown_hal::{Device, Occasion, hides_pages, host};
 
 use super::{Cache, Caches};
+use crate::readers;
 
 /// How many pauses to wait for the cache's lock, which the forking thread itself may hold: about a second.
 const MAX_PAUSES: u32 = 10_000;
@@ -47,7 +48,10 @@ impl Caches {
             host::pause(round);
             if is_copied { cache.try_shed() } else { cache.try_apply(Event::Suspected(Span::ALL)) }
         };
-        if (!is_copied || may_call && is_costly) && (0..MAX_PAUSES).any(invalidate) {
+        // A child that lacks pages is worse than a copy, so then any thread of the context's will do.
+        let is_due =
+            if is_copied { may_call && is_costly } else { may_call || readers::has_number() };
+        if is_due && (0..MAX_PAUSES).any(invalidate) {
             cache.collect_invalidated();
         }
     }

@@ -114,7 +114,10 @@ impl User {
         })?;
         // The first time takes the loader's lock, which a miss must not.
         hides_pages(&device);
-        lent.has_collector.fetch_and(!device.is_thread_bound(), Relaxed);
+        if device.is_thread_bound() {
+            lent.has_collector.store(false, Relaxed);
+            locked(&open.borrowers).iter().for_each(|(chore, _)| chore.await_round());
+        }
         let cache = Cache::new(device, config, environment, storage)?;
         // It can fail, so it comes before the cache is in place, and does nothing until then.
         let rail = self.all().len();

@@ -43,8 +43,8 @@ struct Chunk {
     state: State,
     /// A thread is registering it with the rails for which it has no key, so it has to stay.
     is_registering: bool,
-    /// Whether its free parts are hidden from a fork that is under way.
-    has_hidden: bool,
+    /// The free parts that are hidden from a fork that is under way.
+    hidden: Vec<Span>,
     properties: Properties,
 }
 
@@ -95,7 +95,7 @@ impl Chunks {
         if let Some(pages) =
             Span::between(free.start().next_multiple_of(page), free.end() & !(page - 1))
         {
-            chunk.has_hidden = true;
+            chunk.hidden.push(pages);
             self.has_hidden.store(true, Release);
             chunk.memory.set_inherited(pages, false);
         }
@@ -106,9 +106,8 @@ impl Chunks {
     pub(super) fn reveal(&self) {
         if self.has_hidden.load(Acquire) {
             let mut table = locked(&self.table);
-            for chunk in table.by_start.values_mut().filter(|it| it.has_hidden) {
-                chunk.memory.set_inherited(chunk.memory.span(), true);
-                chunk.has_hidden = false;
+            for Chunk { memory, hidden, .. } in table.by_start.values_mut() {
+                hidden.drain(..).for_each(|pages| memory.set_inherited(pages, true));
             }
             self.has_hidden.store(false, Release);
         }
@@ -220,7 +219,7 @@ impl Chunks {
                 memory,
                 state: State::InUse,
                 is_registering: true,
-                has_hidden: false,
+                hidden: Vec::new(),
                 properties,
             },
         );

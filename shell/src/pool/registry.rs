@@ -143,6 +143,9 @@ impl Pools {
                 "lower the hint reserve, or raise the hint max_bytes"
             ));
         }
+        // A reserve is whole pages too.
+        let max_bytes = max_bytes
+            .max(kind.reserve.next_multiple_of(kind.page_size.unwrap_or(caches.page_size).bytes()));
         let store = with_ample_stack(|| {
             Store::new(caches, name, kind, self.strategy, max_bytes).map(Arc::new)
         })?;

@@ -9,7 +9,7 @@ use std::cell::{Cell, RefCell};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use pindown_core::cache::Pin;
+use pindown_core::cache::{Pin, Reader};
 use pindown_core::heap::{self, Heap, Strategy};
 use pindown_core::unstable::{Concurrent, Freed, Resized};
 use pindown_core::{OutOfMemory, Source, Span};
@@ -315,6 +315,15 @@ impl Store {
         for (rail, (cache, keys)) in caches.all().iter().zip(&mut chunk.keys).enumerate() {
             // The program has taken pages from under the chunk's key, so the block gets a region of its own.
             if cache.has_detached(block) {
+                let page = caches.page_size.bytes();
+                let inside =
+                    Span::between(block.start().next_multiple_of(page), block.end() & !(page - 1));
+                // A region that has only some of those pages was for a block that has been freed.
+                if let Ok(None) =
+                    cache.lookup(Reader::SHARED, block.start(), block.len(), self.kind.access)
+                {
+                    inside.inspect(|&pages| cache.invalidate(pages));
+                }
                 let own = caches.pin_lasting(rail, block, self.kind.access, Pin::Persistent);
                 *keys = caches.noted(own).ok()??;
             }
