@@ -1,6 +1,6 @@
 //! A limit on pinned bytes that several caches can share.
 
-use crate::sync::{AtomicUsize, Relaxed};
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// How many bytes may be pinned, and how many are.
 #[derive(Debug)]
