@@ -74,8 +74,9 @@ pub mod unstable {
     pub use crate::heap::concurrent::{Concurrent, Freed, Resized};
     pub use crate::heap::relocate::relocate;
     pub use crate::heap::sizing::Sizing;
-    pub use crate::shared::layout::bytes_in_use;
+    pub use crate::rails::parts::Parts;
+    pub use crate::shared::owners::inspect_pool;
     pub use crate::symmetric::frame::FrameHeader;
     pub use crate::symmetric::placement::candidates;
-    pub use crate::symmetric::segment_exchange::{ExchangeError, SegmentExchange};
+    pub use crate::symmetric::segment_exchange::{EXCHANGE_BYTES, ExchangeError, SegmentExchange};
 }

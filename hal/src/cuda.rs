@@ -11,8 +11,8 @@ use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::{mem, ptr};
 
 use pindown_core::cache::{DeviceMemory, Location};
@@ -21,6 +21,7 @@ use pindown_core::{DeviceError, DmaBuf, Span};
 use crate::monitor::mappings::List;
 use crate::system::loader;
 use crate::system::streams::above_standard_streams;
+use crate::system::topology::sysfs;
 use crate::with_ample_stack;
 
 /// `CUresult`, of which 0 is success.
@@ -43,6 +44,8 @@ mod attribute {
     pub(super) const MAPPING_BASE_ADDR: u32 = 19;
     pub(super) const MEMORY_BLOCK_ID: u32 = 20;
 }
+/// The values of `CUdevice_attribute` for the PCI domain, bus and device.
+const BUS_ID: [c_uint; 3] = [50, 33, 34];
 const MEMORY_TYPE_DEVICE: u64 = 2;
 const HANDLE_TYPE_DMA_BUF_FD: c_uint = 1;
 /// Set in the ids of memory from `cuMemMap`.
@@ -76,6 +79,7 @@ functions! {
     set_attribute = c"cuPointerSetAttribute"(*const c_uint, c_uint, u64);
     get_range = c"cuMemGetAddressRange_v2"(*mut u64, *mut usize, u64);
     get_handle = c"cuMemGetHandleForAddressRange"(*mut c_int, u64, usize, c_uint, u64);
+    device_attribute = c"cuDeviceGetAttribute"(*mut c_int, c_uint, c_int);
     retain_allocation = c"cuMemRetainAllocationHandle"(*mut u64, u64);
     release_allocation = c"cuMemRelease"(u64);
     push_context = c"cuCtxPushCurrent_v2"(Context);
@@ -121,6 +125,28 @@ impl Cuda {
             MAPPINGS_SEEN.store(mappings, Release);
         }
         FOUND.get()
+    }
+
+    /// Whether kernels on a GPU may read ordinary memory, which the driver refuses where a `userfaultfd` watches it.
+    /// That is its HMM, unless switched off. With `looks`, it asks the kernel whether the library has come.
+    pub fn may_read_host_memory(looks: bool) -> bool {
+        /// The count of mappings at the last look. Relaxed, like the next: they guard no memory.
+        static LOOKED_AT: AtomicUsize = AtomicUsize::new(0);
+        static IS_MAPPED: AtomicBool = AtomicBool::new(false);
+        static HAS_HMM: OnceLock<bool> = OnceLock::new();
+        let has_news = || {
+            // Without hooks it stays at its first value.
+            let count = loader::mappings_made();
+            LOOKED_AT.swap(count, Relaxed) != count || count == 1
+        };
+        if looks && !IS_MAPPED.load(Relaxed) && has_news() && Self::is_mapped_at_all() == Some(true)
+        {
+            IS_MAPPED.store(true, Relaxed);
+        }
+        let is_disabled =
+            || std::fs::read(sysfs().join("module/nvidia_uvm/parameters/uvm_disable_hmm"));
+        (FOUND.get().is_some() || IS_MAPPED.load(Relaxed))
+            && *HAS_HMM.get_or_init(|| !is_disabled().is_ok_and(|it| it.starts_with(b"Y")))
     }
 
     /// Asks the kernel, for when the loader cannot be asked.
@@ -257,6 +283,16 @@ impl DeviceMemory for Cuda {
         } else {
             self.mapping_id(address, buffer_id) == Some(id)
         }
+    }
+
+    fn bus_id(&self, address: usize) -> Option<[u32; 3]> {
+        let ([device], mut id) = (self.attributes([attribute::DEVICE_ORDINAL], address), [0; 3]);
+        let ask = |(name, number)| call!(self.device_attribute(number, name, device as c_int)) == 0;
+        BUS_ID
+            .into_iter()
+            .zip(id.each_mut().map(ptr::from_mut))
+            .all(ask)
+            .then(|| id.map(|it| it as u32))
     }
 
     fn export(

@@ -46,21 +46,22 @@ pub use registrar::mlock::Mlock;
 #[cfg(feature = "verbs")]
 pub use registrar::verbs::{ForkSafety, Port, Verbs};
 pub use registrar::{
-    Device, Keys, enable_on_demand, has_raw_keys, hides_pages, is_pinnable, lacks_atomics,
-    may_cache, open_fabric,
+    Device, Keys, card_name, enable_on_demand, has_raw_keys, hides_pages, is_pinnable,
+    lacks_atomics, may_cache, open_fabric,
 };
-pub use segment::{FileSystem, Location, Segment, SegmentOptions, SegmentStatus};
+pub use segment::{FileSystem, Location, OwnerStatus, Segment, SegmentOptions, SegmentStatus};
 pub use system::cgroup::MemoryLimits;
 pub use system::chores::{Chore, Occasion};
 pub use system::error::{Error, ErrorKind};
 pub use system::host;
-pub use system::loader::loaded_object_at;
+pub use system::loader::{loaded_object_at, program_data};
 pub use system::lock::{FutexLock, locked};
-pub use system::memory::{Anonymous, Pages};
+pub use system::memory::{Anonymous, Pages, touch};
 pub use system::output::Output;
 pub use system::page_kind::{PageKind, Placement};
 pub use system::process::{PerProcess, Process};
 pub use system::raw::raw;
 pub use system::stack::with_ample_stack;
 pub use system::storage::{InChild, WithStorage, ZeroedPages};
-pub use system::thread::{AtThreadExit, Uncancellable, at_exit};
+pub use system::thread::{AtThreadExit, Uncancellable, at_exit, in_parallel};
+pub use system::topology::{Place, node_of};

@@ -49,7 +49,7 @@ typedef struct rail {
     struct rail *previous;
 } rail_t;
 
-/* From rcache_component.c: the context of the first eight transports, or NULL before the first,
+/* From rcache_component.c: the context of the first 32 transports, or NULL before the first,
  * and how many it has. */
 extern pindown *first_context;
 extern size_t first_rails;

@@ -7,7 +7,7 @@
 #include "opal/runtime/opal_params.h"
 #include "opal/runtime/opal_progress.h"
 
-enum { MAX_RAILS = 8 };
+enum { MAX_RAILS = 32 };
 
 OPAL_DECLSPEC extern mca_rcache_base_component_t mca_rcache_pindown_component;
 

@@ -4,6 +4,7 @@
 
 #include "components.h"
 
+#include <mpi.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
@@ -33,6 +34,17 @@ static int wait_alone(void *user)
     return 0;
 }
 
+/* Open MPI maps the heap's addresses itself from 4.1.8 and 5.0.7 on. It is the library that is asked, since the
+ * headers may be another release's. */
+static bool has_reserved_addresses(void)
+{
+    char text[MPI_MAX_LIBRARY_VERSION_STRING];
+    int length, major = OPAL_MAJOR_VERSION, minor = OPAL_MINOR_VERSION, release = OPAL_RELEASE_VERSION;
+    if (PMPI_Get_library_version(text, &length) == MPI_SUCCESS)
+        sscanf(text, "Open MPI v%d.%d.%d", &major, &minor, &release);
+    return release >= (major == 4 ? 8 : 7);
+}
+
 static int create(map_segment_t *segment, const char *file, size_t size, long hint)
 {
     (void)file;
@@ -45,8 +57,8 @@ static int create(map_segment_t *segment, const char *file, size_t size, long hi
     if (asprintf(&settings, "symmetric_backend=sysv,%s,symmetric_size=%zu,start_address=%p",
                  user_settings ? user_settings : "", size, start) < 0)
         return OSHMEM_ERR_OUT_OF_RESOURCE;
-    /* Open MPI 5 has reserved the addresses, and pindown never maps over anything. */
-    if (OPAL_MAJOR_VERSION >= 5)
+    /* pindown never maps over anything. */
+    if (has_reserved_addresses())
         munmap(start, size);
     int code = pindown_symmetric_open(settings, &alone, sizeof alone, &heap);
     free(settings);

@@ -1,11 +1,12 @@
 //! The kinds of device memory that one context recognises: the program's own, and then CUDA's.
 
+use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Mutex, Once};
 
 use pindown_core::cache::{DeviceMemory, Location};
 use pindown_core::{DeviceError, DmaBuf, Span};
-use pindown_hal::{Cuda, Hooks, error, with_ample_stack};
+use pindown_hal::{Cuda, Hooks, error, locked, with_ample_stack};
 
 use crate::diagnostics::Fallbacks;
 use crate::settings::{Monitor, Settings};
@@ -18,6 +19,17 @@ pub(crate) struct Vendors {
     keeps_regions: bool,
     fallbacks: Arc<Fallbacks>,
     by_address: Once,
+    /// The allocations under ranges that go over several, by their starts, and the highest stamp so far.
+    known: Mutex<(BTreeMap<usize, Known>, u64)>,
+}
+
+/// An allocation as it was first seen. A range's id is the highest stamp at its time, so a later allocation has
+/// a higher one.
+#[derive(Clone, Copy)]
+struct Known {
+    end: usize,
+    id: u64,
+    stamp: u64,
 }
 
 /// What sets the ids of vendor number `index` apart from the others'.
@@ -31,7 +43,14 @@ impl Vendors {
         Cuda::loaded();
         let (own, keeps_regions) =
             (settings.device_memory.0.clone(), settings.monitor != Monitor::None);
-        Self { own, has_hooks, keeps_regions, fallbacks, by_address: Once::new() }
+        Self {
+            own,
+            has_hooks,
+            keeps_regions,
+            fallbacks,
+            by_address: Once::new(),
+            known: Mutex::default(),
+        }
     }
 
     fn all(&self) -> impl Iterator<Item = (usize, &dyn DeviceMemory)> {
@@ -66,6 +85,41 @@ impl DeviceMemory for Vendors {
 
     fn is_current(&self, address: usize, id: u64) -> bool {
         self.all().any(|(index, it)| it.is_current(address, id ^ salt(index)))
+    }
+
+    fn identify_range(&self, pages: Span) -> Option<u64> {
+        let (mut next, mut newest) = (pages.start(), 0);
+        while next < pages.end() {
+            let Location::Allocation { span, id: Some(id) } = self.locate(next) else {
+                return None;
+            };
+            let (known, stamp) = &mut *locked(&self.known);
+            if known.get(&span.start()).is_none_or(|it| (it.end, it.id) != (span.end(), id)) {
+                known.extract_if(span.start()..span.end(), |_, _| true).for_each(drop);
+                *stamp += 1;
+                known.insert(span.start(), Known { end: span.end(), id, stamp: *stamp });
+            }
+            (next, newest) = (span.end().max(next + 1), *stamp);
+        }
+        Some(newest)
+    }
+
+    fn is_range_current(&self, part: Span, range_id: u64) -> bool {
+        let mut next = part.start();
+        while next < part.end() {
+            let known = locked(&self.known).0.range(..=next).next_back().map(|(_, &it)| it);
+            match known
+                .filter(|it| next < it.end && it.stamp <= range_id && self.is_current(next, it.id))
+            {
+                Some(it) => next = it.end,
+                None => return false,
+            }
+        }
+        true
+    }
+
+    fn bus_id(&self, address: usize) -> Option<[u32; 3]> {
+        self.owner(address)?.1.bus_id(address)
     }
 
     fn export(

@@ -17,6 +17,7 @@
 //! | --- | --- |
 //! | The key of any buffer | [`Context::pin`] |
 //! | Memory that is registered already | [`Pool`] |
+//! | A huge buffer on every card | [`Context::register`] |
 //! | A large message over several devices | [`Context::route`] |
 //! | Memory that a node's processes share | [`SharedPool`] |
 //! | One heap in every process of a job | [`SymmetricHeap`] |
@@ -56,7 +57,7 @@ mod settings;
 
 mod diagnostics;
 
-pub use caches::{Lease, OwnedLease};
+pub use caches::{Lease, MemoryRegion, OwnedLease, Registration};
 pub use context::{Context, Rail, Statistics};
 pub use pindown_core::DescriptorError;
 pub use pindown_core::cache::{
@@ -65,8 +66,8 @@ pub use pindown_core::cache::{
 };
 pub use pindown_core::rails::{Link, RailKey, Stopped};
 pub use pindown_core::shared::{
-    Backing, Bound as SizeBound, PoolSize as SharedSize, SegmentDescriptor,
-    Statistics as SharedStatistics,
+    Backing, Block as SharedBlock, Bound as SizeBound, Owner, PoolSize as SharedSize,
+    SegmentDescriptor, Statistics as SharedStatistics,
 };
 pub use pindown_core::symmetric::{Exchange, Remote, Target};
 pub use pindown_core::{
@@ -75,7 +76,8 @@ pub use pindown_core::{
 #[cfg(feature = "pmix")]
 pub use pindown_hal::Pmix;
 pub use pindown_hal::{
-    Device, Error, ErrorKind, Fabric, FixedBuffers, Keys, Mlock, PageKind, SegmentStatus,
+    Device, Error, ErrorKind, Fabric, FixedBuffers, Keys, Mlock, OwnerStatus, PageKind,
+    SegmentStatus,
 };
 #[cfg(feature = "verbs")]
 pub use pindown_hal::{ForkSafety, Verbs};

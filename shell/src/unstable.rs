@@ -20,3 +20,14 @@ pub fn register_or_refuse(
 ) -> Result<(), Error> {
     heap.register_or_refuse(context)
 }
+
+/// Does [`SymmetricHeap::translate_remote`], and spares a heap that is not registered the making of an error.
+#[inline]
+pub fn keys_for(
+    heap: &SymmetricHeap,
+    address: *const u8,
+    len: usize,
+    pe: usize,
+) -> Option<crate::Remote<'_>> {
+    heap.is_registered().then(|| heap.translate_remote(address, len, pe).ok())?
+}

@@ -11,7 +11,7 @@
 /* What hal/src/registrar/fabric/sys.rs takes the ABI to be. */
 #define AT(type, field, offset) _Static_assert(offsetof(struct type, field) == offset, #field)
 AT(fi_info, ep_attr, 88); AT(fi_info, fabric_attr, 104); AT(fi_ep_attr, max_msg_size, 16);
-AT(fi_domain_attr, threading, 16); AT(fi_domain_attr, mr_mode, 36); AT(fi_domain_attr, mr_cnt, 176);
+AT(fi_domain_attr, threading, 16); AT(fi_domain_attr, mr_mode, 36);
 AT(fi_fabric_attr, prov_name, 16); AT(fid_domain, mr, 32); AT(fid_mr, key, 32); AT(fid_ep, rma, 48);
 AT(fi_ops_rma, writemsg, 48); AT(fi_ops_cq, readerr, 24); AT(fi_cq_err_entry, err, 56); AT(fi_cq_attr, format, 16);
 _Static_assert(sizeof(struct fi_av_attr) == 48 && sizeof(struct fi_cq_attr) == 40 && sizeof(struct fi_cq_err_entry) <= 88, "sizes");
@@ -141,8 +141,8 @@ static void imitate(void)
     CHECK(!pindown_pin(context, fresh(NULL), LENGTH, PINDOWN_REMOTE_READ, &lease));
     CHECK(!taken && bound == 1 && enabled == 1 && lease.keys.rkey >> 15 == 1);
     pindown_unpin(context, &lease);
-    refuses = EIO;
-    CHECK(pindown_pin(context, fresh(NULL), LENGTH, PINDOWN_REMOTE_READ, &lease) == EIO && closed == 1);
+    refuses = EACCES;
+    CHECK(pindown_pin(context, fresh(NULL), LENGTH, PINDOWN_REMOTE_READ, &lease) == EACCES && closed == 1);
     CHECK(!pindown_close(context) && closed == 2);
 
     pindown_symmetric *heap;

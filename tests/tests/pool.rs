@@ -199,7 +199,7 @@ fn eight_rails_are_registered_together_or_not_at_all() {
     context.close().unwrap();
     assert!(ledgers.iter().all(|ledger| ledger.regions() == 0));
 
-    for count in [0, 9] {
+    for count in [0, 33] {
         let devices = (0..count).map(|_| Device::custom(Ledger::default()));
         assert!(Context::with_rails(devices, &Settings::default()).is_err());
     }

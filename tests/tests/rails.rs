@@ -233,8 +233,8 @@ fn an_added_rail_takes_its_share_and_a_zero_based_one_gives_offsets() {
 
     assert_eq!(context.add_rail(Rail::keyless(100)), Ok(2));
     assert!(context.add_rail(rail(100)).unwrap_err().to_string().contains("cannot follow"));
-    (3..8).for_each(|number| assert_eq!(context.add_rail(Rail::keyless(1)), Ok(number)));
-    assert!(context.add_rail(Rail::keyless(1)).unwrap_err().to_string().contains("1 to 8 rails"));
+    (3..32).for_each(|number| assert_eq!(context.add_rail(Rail::keyless(1)), Ok(number)));
+    assert!(context.add_rail(Rail::keyless(1)).unwrap_err().to_string().contains("1 to 32 rails"));
     assert!(!context.evict(1).unwrap() && context.evict(2).is_err());
     drop(whole);
     assert!(context.evict(1).unwrap() && !context.evict(1).unwrap());

@@ -48,8 +48,13 @@ fn file_of(pool: &SharedPool) -> PathBuf {
 }
 
 fn raw(location: &Location) -> Segment {
-    let options =
-        SegmentOptions { len: MIB, is_huge: false, is_exclusive: false, first_touch: None };
+    let options = SegmentOptions {
+        len: MIB,
+        is_huge: false,
+        is_exclusive: false,
+        may_be_sysv: false,
+        first_touch: None,
+    };
     Segment::open(location, options, None, Duration::from_secs(9), |_| Ok(()))
         .inspect(Segment::accept)
         .unwrap()
@@ -108,6 +113,7 @@ fn of_many_processes_that_race_exactly_one_initialises() {
             let (made, joined) = (shared_counter(), shared_counter());
             let race = || {
                 let options = SegmentOptions {
+                    may_be_sysv: false,
                     len: MIB,
                     is_huge: false,
                     is_exclusive: false,

@@ -169,6 +169,7 @@ fn a_peer_that_is_not_attached_is_reached_by_its_keys_though_its_base_is_ours() 
     isolated(|| {
         job(2, |rank, settings| {
             (settings.attach_peers, settings.monitor) = (Switch::Off, Monitor::None);
+            settings.symmetric_data = Switch::Off;
             let (mut heap, context) = (open(rank, 2, settings).unwrap(), numbering(settings));
             let block = heap.allocate_aligned(8, 8).unwrap().as_ptr();
             assert!(
@@ -225,7 +226,7 @@ fn a_failure_in_one_pe_fails_all_with_its_reason() {
     );
     let cases = [
         ("symmetric_size=2m", "PE 1 has symmetric_size=2097152"),
-        ("symmetric_size=unlimited", "63 GiB"),
+        ("symmetric_size=unlimited", "15 TiB"),
         ("start_address=0x123", "start_address"),
         ("symmetric_backend=verbs,hca_name=no_such_0", "RDMA"),
         ("shm_directory=/dev/null/x", "/dev/null/x"),

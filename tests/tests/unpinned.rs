@@ -198,7 +198,7 @@ fn a_miss_shares_the_region_that_came_while_it_asked_the_vendors() {
 }
 
 #[test]
-fn on_demand_regions_outlast_a_remap_and_the_budget_but_not_a_revoke() {
+fn on_demand_regions_outlast_the_budget_but_not_a_release_or_a_revoke() {
     isolated(|| {
         let (mut settings, buffer) = (under(Monitor::Auto), Buffer::new(64));
         (settings.on_demand, settings.max_bytes) = (Switch::On, Some(2 * page()));
@@ -209,10 +209,12 @@ fn on_demand_regions_outlast_a_remap_and_the_budget_but_not_a_revoke() {
                 .map(|(len, access)| context.pin(buffer.at(0), len, access).unwrap().keys())
         };
         let old = keys();
+        assert_eq!(keys(), old);
         buffer.replace();
-        assert!(keys()[0] == old[0] && keys()[1] != old[1]);
+        let new = keys();
+        assert!(new[0] != old[0] && new[1] != old[1]);
         context.revoke(buffer.at(0), 1).unwrap();
-        assert_ne!(keys()[0], old[0]);
+        assert_ne!(keys()[0], new[0]);
         context.allocate(1 << 20, &Hints::default()).unwrap();
         assert!(
             context

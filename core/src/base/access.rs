@@ -17,11 +17,39 @@ bitflags::bitflags! {
     }
 }
 
+const VERBS: [(Access, u32); 5] = [
+    (Access::LOCAL_WRITE, 1),
+    (Access::REMOTE_WRITE, 2),
+    (Access::REMOTE_READ, 4),
+    (Access::ATOMIC, 8),
+    (Access::RELAXED_ORDERING, 1 << 20),
+];
+
 impl Access {
     /// Only the rights that a peer gets.
     #[inline]
     pub const fn remote(self) -> Self {
         self.intersection(Self::REMOTE_READ.union(Self::REMOTE_WRITE).union(Self::ATOMIC))
+    }
+
+    /// The rights that the `IBV_ACCESS_*` `flags` stand for, whose bits differ from these. `None` if
+    /// one of them stands for none.
+    ///
+    /// ```
+    /// # use pindown_core::Access;
+    /// const IBV_ACCESS_REMOTE_WRITE: u32 = 2;
+    /// assert_eq!(Access::from_verbs(IBV_ACCESS_REMOTE_WRITE), Some(Access::REMOTE_WRITE));
+    /// assert_eq!((Access::REMOTE_READ.to_verbs(), Access::from_verbs(16)), (4, None));
+    /// ```
+    #[doc(alias = "ibv_access_flags")]
+    pub fn from_verbs(flags: u32) -> Option<Self> {
+        let access: Self = VERBS.iter().filter(|it| flags & it.1 != 0).map(|it| it.0).collect();
+        (access.to_verbs() & flags == flags).then_some(access)
+    }
+
+    /// The `IBV_ACCESS_*` flags for `ibv_reg_mr`, with those that are implied.
+    pub fn to_verbs(self) -> u32 {
+        VERBS.iter().filter(|it| self.with_implied().contains(it.0)).map(|it| it.1).sum()
     }
 
     /// Adds `LOCAL_WRITE` where another right implies it, and drops unknown bits.

@@ -58,6 +58,8 @@ pub enum Pin {
     Uncached,
     /// As [`Cache::pin_persistent`].
     Persistent,
+    /// As `Persistent`, with a new region that serves requests for fewer rights too. [`Cache::end`] ends it.
+    Dedicated,
     /// As [`Cache::pin_owned`].
     Owned {
         /// Whether the region serves requests for fewer rights too.
@@ -78,7 +80,13 @@ impl Pin {
 
     /// Whether a region that it registers stays until it is revoked, or a report ends it.
     fn lasts(&self) -> bool {
-        matches!(self, Self::Persistent | Self::Owned { is_private: true, .. })
+        self.is_persistent() || matches!(self, Self::Owned { is_private: true, .. })
+    }
+
+    /// Whether the caller vouches for the pages, short of an unmap.
+    #[inline(always)]
+    pub(super) fn is_persistent(&self) -> bool {
+        matches!(self, Self::Persistent | Self::Dedicated)
     }
 
     /// Whether a region that it registers is an ordinary one, which monitors and eviction end.
@@ -312,7 +320,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let mut metadata: Guard<'_, 's, L> = metadata;
         if region.state() & ASKS != 0 {
             drop(metadata);
-            let is_right = self.ask(&lease, request.address, caught_up);
+            let is_right = self.ask(&lease, request.buffer(), caught_up);
             metadata = self.current_metadata()?;
             if !is_right && region.state() & LAGGING == 0 {
                 self.invalidate_region(&mut metadata, id);
@@ -342,7 +350,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         is_behind: bool,
     ) -> (Option<u32>, bool) {
         let (pages, pin, conflicts) = (miss.pages, miss.pin, conflicts_with(miss.access));
-        if matches!(pin, Pin::Uncached | Pin::Owned { .. } | Pin::DmaBuf(_)) {
+        if matches!(pin, Pin::Uncached | Pin::Dedicated | Pin::Owned { .. } | Pin::DmaBuf(_)) {
             return (None, false);
         }
         let (mut partial, mut rights, mut lags, mut best) = (false, false, false, None);
@@ -355,9 +363,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             if !record.phase.is_valid() {
                 is_coming |= span.covers(pages);
                 will_serve |= span.covers(pages) && state & conflicts == 0;
-            } else if self.allocation_of(metadata, id) != miss.target.and_then(|it| it.id)
-                || self.is_detached(metadata, id)
-            {
+            } else if !self.is_for(metadata, id, miss.target) || self.is_detached(metadata, id) {
             } else if !span.covers(pages) {
                 partial = true;
             } else if state & conflicts != 0 {

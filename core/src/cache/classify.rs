@@ -21,6 +21,8 @@ pub(super) struct Target {
     /// Where the buffer starts.
     pub(super) inside: usize,
     pub(super) id: Option<u64>,
+    /// Whether it goes over several allocations, which `id` then stands for together.
+    has_several: bool,
 }
 
 /// What each hit has to ask about a region that no report keeps exact.
@@ -33,13 +35,18 @@ pub(super) enum Check {
     Tag(u64),
     /// Whether the buffer is still in this allocation, as the byte `offset` into the region was.
     Allocation { offset: u32, id: u64 },
+    /// Whether the allocations that this stands for are still in place. A driver may end the whole region
+    /// when one goes, so it is about them all, unless the caller vouches for the others.
+    Allocations { is_vouched: bool, id: u64 },
     /// Whether it is still device memory without an id, as that byte was.
     Unidentified { offset: u32 },
 }
 
 impl<R: Registrar, L: Lock> Cache<'_, R, L> {
+    /// The whole pages of a request.
+    #[doc(hidden)]
     #[inline(always)]
-    pub(super) fn pages(&self, Request { address, len, .. }: Request) -> Result<Span, Error> {
+    pub fn pages(&self, Request { address, len, .. }: Request) -> Result<Span, Error> {
         let pages = Span::new(address, len).and_then(|it| it.to_pages(self.config.page_size));
         pages.ok_or(if len == 0 { Error::Empty } else { Error::Wraps { address, len } })
     }
@@ -61,8 +68,8 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
             }
             Pin::Owned { .. } => {}
             _ if !self.environment.device_memory.is_some_and(|it| it.is_active()) => {}
-            Pin::Lookup | Pin::Tightest => target = self.locate(request).unwrap_or(None),
-            _ => target = self.locate(request)?,
+            Pin::Lookup | Pin::Tightest => target = self.locate(request, false).unwrap_or(None),
+            _ => target = self.locate(request, pin.is_persistent())?,
         }
         let backing = match target.is_some() || matches!(pin, Pin::DmaBuf(_)) {
             true => Backing::Device,
@@ -89,39 +96,47 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
     }
 
     #[inline(never)]
-    fn locate(&self, request: Request) -> Result<Option<Target>, Error> {
+    fn locate(&self, request: Request, is_persistent: bool) -> Result<Option<Target>, Error> {
         let memory =
             self.environment.device_memory.filter(|_| !self.environment.host.is_inherited());
         let (Some(memory), inside, pages) = (memory, request.address, self.pages(request)?) else {
             return Ok(None);
         };
         let refuse = |reason, remedy| Err(Error::DeviceMemory { address: inside, reason, remedy });
-        let mut next = inside;
-        loop {
-            match memory.locate(next) {
+        let (mut next, mut has_ids, mut shares_pages) = (inside, true, false);
+        while next < pages.end() {
+            let (span, id) = match memory.locate(next) {
                 Location::Refused { reason, remedy } => return refuse(reason, remedy),
                 Location::Allocation { span, id } if (span.start()..span.end()).contains(&next) => {
-                    let whole =
-                        self.pages(Request::new(span.start(), span.len(), request.access))?;
-                    if whole.end() >= pages.end() {
-                        // Over several allocations, no one id could vouch for the region.
-                        let (whole, id) = if next == inside { (whole, id) } else { (pages, None) };
-                        return Ok(Some(Target { whole, inside, id }));
-                    }
-                    next = span.end();
+                    (span, id)
                 }
                 _ if next == inside => return Ok(None),
                 _ => return refuse("it goes past the end of its allocation", "check the length"),
+            };
+            let whole = self.pages(Request::new(span.start(), span.len(), request.access))?;
+            if next == inside && whole.end() >= pages.end() {
+                return Ok(Some(Target { whole, inside, id, has_several: false }));
             }
+            has_ids &= id.is_some() || next != inside;
+            shares_pages |= whole != span;
+            next = if whole.end() >= pages.end() { pages.end() } else { span.end() };
         }
+        let id = (has_ids && !shares_pages).then(|| memory.identify_range(pages)).flatten();
+        if is_persistent && has_ids && id.is_none() {
+            return refuse(
+                "it goes over several allocations that cannot be watched together",
+                "pin each by itself",
+            );
+        }
+        Ok(Some(Target { whole: pages, inside, id, has_several: true }))
     }
 
     /// On what terms the region for `miss` may serve later requests. No lock is held.
     #[inline(never)]
     pub(super) fn vouch(&self, miss: &Miss) -> Result<Terms, Unwatched> {
         const PROMPT: Terms = Terms::Notice(Notice::Prompt);
-        let (pages, is_persistent) = (miss.plan.pages, miss.pin == Pin::Persistent);
-        if miss.backing != Backing::Pinned || !miss.pin.is_cached() && !is_persistent {
+        let (pages, is_persistent) = (miss.plan.pages, miss.pin.is_persistent());
+        if miss.backing == Backing::Device || !miss.pin.is_cached() && !is_persistent {
             return Ok(PROMPT);
         }
         let terms = match self.environment.classifier {
@@ -129,13 +144,15 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
             None => self.environment.monitor.watch(pages).map(Terms::Notice),
         };
         // There the caller vouches. Watching as well catches one who forgets to revoke.
-        if is_persistent && !matches!(terms, Ok(Terms::Checked(_))) { Ok(PROMPT) } else { terms }
+        let is_vouched = is_persistent && !matches!(terms, Ok(Terms::Checked(_)));
+        // A region that follows the pages is never stale. Watching it ends its key with the buffer.
+        if is_vouched || miss.backing == Backing::OnDemand { Ok(PROMPT) } else { terms }
     }
 
     /// The check that the region for `miss` needs, if any.
     #[inline(always)]
     pub(super) fn check_for(miss: &Miss, terms: Terms) -> Option<Check> {
-        let Some(Target { inside, id, .. }) = miss.target else {
+        let Some(Target { inside, id, has_several, .. }) = miss.target else {
             return match terms {
                 Terms::Checked(tag) => Some(Check::Tag(tag)),
                 Terms::Counted(count) => Some(Check::Count(count)),
@@ -144,7 +161,13 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         };
         // Any byte will do that lies between the first page and that one.
         let offset = (inside - miss.plan.pages.start()).try_into().unwrap_or(u32::MAX);
-        Some(id.map_or(Check::Unidentified { offset }, |id| Check::Allocation { id, offset }))
+        Some(match id {
+            Some(id) if has_several => {
+                Check::Allocations { is_vouched: miss.pin.is_persistent(), id }
+            }
+            Some(id) => Check::Allocation { id, offset },
+            None => Check::Unidentified { offset },
+        })
     }
 
     /// The check of a valid region, if it has one.
@@ -155,22 +178,28 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         has_one.then(|| unsafe { self.region(id).check() })
     }
 
-    /// The allocation of device memory that a valid region is for, if any.
+    /// Whether a valid region may be for the device memory `target`, or without one, for the host's.
     #[inline]
-    pub(super) fn allocation_of(&self, metadata: &CacheMetadata<'_>, id: u32) -> Option<u64> {
-        if let Check::Allocation { id, .. } = self.check_of(metadata, id)? {
-            Some(id)
-        } else {
-            None
+    pub(super) fn is_for(
+        &self,
+        metadata: &CacheMetadata<'_>,
+        id: u32,
+        target: Option<Target>,
+    ) -> bool {
+        let wanted = target.and_then(|it| it.id);
+        match self.check_of(metadata, id) {
+            Some(Check::Allocation { id, .. }) => wanted == Some(id),
+            Some(Check::Allocations { .. }) => wanted.is_some(),
+            _ => wanted.is_none(),
         }
     }
 
-    /// Asks whether a leased region that lags or has a check is still right for the buffer at `address`.
+    /// Asks whether a leased region that lags or has a check is still right for a `buffer` in it.
     #[inline(never)]
     pub(super) fn ask(
         &self,
         lease: &Lease<'_, R::Key>,
-        address: usize,
+        (address, len): (usize, usize),
         caught_up: &mut CaughtUp,
     ) -> bool {
         let region = lease.hold.region;
@@ -178,7 +207,7 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
             return *caught_up.get_or_insert_with(|| self.environment.monitor.catch_up());
         }
         // SAFETY: it has a check, which the lease keeps from changing.
-        self.passes(unsafe { region.check() }, region.pages(), Some(address))
+        self.passes(unsafe { region.check() }, region.pages(), Span::new(address, len))
     }
 
     #[inline(always)]
@@ -187,16 +216,19 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         self.counter.load(Relaxed) == count
     }
 
-    /// Without an `address`, it asks about the byte for which the region was registered.
-    fn passes(&self, check: Check, pages: Span, address: Option<usize>) -> bool {
+    /// Without a `buffer`, it asks about the one for which the region was registered.
+    fn passes(&self, check: Check, pages: Span, buffer: Option<Span>) -> bool {
         let (classifier, memory) = (self.environment.classifier, self.environment.device_memory);
-        let at = |offset| address.unwrap_or(pages.start() + offset as usize);
+        let at = |offset| buffer.map_or(pages.start() + offset as usize, Span::start);
         match check {
             Check::Count(count) => self.has_count(count),
             Check::Tag(tag) => classifier.is_some_and(|it| it.is_current(pages, tag)),
             Check::Allocation { id, offset } => {
                 memory.is_some_and(|it| it.is_current(at(offset), id))
             }
+            Check::Allocations { is_vouched, id } => memory.is_some_and(|it| {
+                it.is_range_current(buffer.filter(|_| is_vouched).unwrap_or(pages), id)
+            }),
             Check::Unidentified { offset } => memory.is_some_and(|it| {
                 matches!(it.locate(at(offset)), Location::Allocation { id: None, .. })
             }),
@@ -230,13 +262,26 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         Ok(next)
     }
 
-    /// Invalidates the regions of freed allocations, which keep the device's memory from being used
-    /// again: those in `pages`, and a few others in turn.
+    /// Invalidates the regions of freed allocations in `pages`, and of a few others.
     pub(super) fn review_allocations(&self, pages: Span) -> Result<(), Error> {
-        let is_allocation = |check: &Check| !matches!(check, Check::Count(_) | Check::Tag(_));
-        let (hull, from) = self.metadata().map(|it| (it.checked_hull, it.reviewed_to))?;
-        self.review(pages, 0, is_allocation)?;
-        let next = hull.map(|hull| self.review(hull, from, is_allocation)).transpose()?;
-        self.metadata().map(|mut it| it.reviewed_to = next.flatten().unwrap_or(0))
+        self.review(pages, 0, Check::is_of_device)?;
+        self.review_device_memory().map(drop)
+    }
+
+    /// Looks at the next few regions for those of freed allocations, which keep the device's memory from
+    /// being used again. Returns whether there are more to look at, before it starts anew.
+    #[doc(hidden)]
+    pub fn review_device_memory(&self) -> Result<bool, Error> {
+        let (hull, from) = self.metadata().map(|it| (it.device_hull, it.reviewed_to))?;
+        let Some(hull) = hull else { return Ok(false) };
+        let next = self.review(hull, from, Check::is_of_device)?;
+        self.metadata()?.reviewed_to = next.unwrap_or(0);
+        Ok(next.is_some())
+    }
+}
+
+impl Check {
+    fn is_of_device(&self) -> bool {
+        !matches!(self, Self::Count(_) | Self::Tag(_))
     }
 }

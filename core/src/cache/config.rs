@@ -18,7 +18,7 @@ pub struct Config {
     pub max_bytes: usize,
     /// Whether a region stays cached after its last lease. Default: true.
     pub leave_pinned: bool,
-    /// Whether a key may carry remote rights that were not asked for. Default: false.
+    /// Whether a key may carry remote rights that were not asked for, or for all of a GPU's allocation. Default: false.
     pub widen_rights: bool,
     /// Whether [`Event::Forked`](crate::journal::Event) invalidates, as it must where a fork can
     /// take pinned pages from the parent. Default: false.

@@ -39,6 +39,25 @@ pub trait DeviceMemory: Sync {
         matches!(self.locate(address), Location::Allocation { id: Some(now), .. } if now == id)
     }
 
+    /// An id for the adjoining allocations under `pages`, as they are now. Without one, such a range is
+    /// registered for each use. A hosted context supplies this and the next from the other methods.
+    fn identify_range(&self, pages: Span) -> Option<u64> {
+        let _ = pages;
+        None
+    }
+
+    /// Whether all of `part` is still in the allocations that it was in when its range got `id`.
+    fn is_range_current(&self, part: Span, id: u64) -> bool {
+        let _ = (part, id);
+        false
+    }
+
+    /// The PCI domain, bus and device of the GPU that has `address`, by which routes prefer the nearest cards.
+    fn bus_id(&self, address: usize) -> Option<[u32; 3]> {
+        let _ = address;
+        None
+    }
+
     /// Exports `pages` as a dma-buf, passes that to `register`, and closes it afterwards.
     ///
     /// If it does not call `register`, or that fails, the pages are registered by their address.

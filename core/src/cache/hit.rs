@@ -156,7 +156,7 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         let lease = unsafe { hold.confirm() };
         // Asking may apply reports, so a second look follows.
         let is_right = region.state() & ASKS == 0
-            || self.ask(&lease, address, caught_up)
+            || self.ask(&lease, (address, len), caught_up)
                 && self.is_gate_open()
                 && region.state() & CLOSED == 0;
         let hits = match ring.filter(|_| slot.is_some()) {

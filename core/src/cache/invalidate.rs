@@ -5,7 +5,7 @@
 
 use super::metadata::{Authority, CacheMetadata, List, Phase};
 use super::region::{CHECKED, CLOSED, ONE_LEASE, UNTOUCHED};
-use super::{Cache, Error, Guard};
+use super::{Cache, Error, Guard, Lease};
 use crate::journal::{Cursor, Event, Next};
 use crate::sync::{Acquire, AtomicUsize, Relaxed, Release};
 use crate::{Lock, Registrar, Span};
@@ -243,6 +243,18 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             Guard::unlocked(&mut metadata, || self.environment.host.pause(round));
             round += 1;
         }
+    }
+
+    /// Releases `lease`, and ends its region and no other. That is deregistered with its last lease.
+    #[doc(hidden)]
+    pub fn end(&self, lease: Lease<'_, R::Key>) {
+        let id = self.id_at(core::ptr::from_ref(lease.hold.region).addr());
+        if let Ok(mut metadata) = self.metadata()
+            && metadata.records.get(id).is_some_and(|it| it.phase.is_valid())
+        {
+            self.retire(&mut metadata, id as u32);
+        }
+        drop(lease);
     }
 
     /// Revokes everything but owned regions.

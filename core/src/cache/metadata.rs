@@ -189,6 +189,8 @@ pub(super) struct CacheMetadata<'s> {
     pub(super) events: usize,
     /// It covers every region that has a check.
     pub(super) checked_hull: Option<Span>,
+    /// It covers every region of device memory.
+    pub(super) device_hull: Option<Span>,
     /// It covers every page that may have been taken from under an owned region.
     pub(super) detached_hull: Option<Span>,
     /// Where the next review of device memory starts.
@@ -220,6 +222,7 @@ impl<'s> CacheMetadata<'s> {
             vouched: None,
             events: 0,
             checked_hull: None,
+            device_hull: None,
             detached_hull: None,
             reviewed_to: 0,
             cursor,
@@ -270,8 +273,7 @@ impl<'s> CacheMetadata<'s> {
         record.yields_to = match (pin, backing) {
             (Pin::Owned { is_private: true, .. }, Backing::Pinned) => Authority::PrivateOwner,
             (Pin::Owned { .. }, _) => Authority::Owner,
-            (_, Backing::OnDemand) => Authority::Caller,
-            (Pin::Persistent, _) => Authority::Report,
+            _ if pin.is_persistent() => Authority::Report,
             _ => Authority::Suspicion,
         };
         self.unused = self.unused.max(id + 1);

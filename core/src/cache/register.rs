@@ -212,8 +212,11 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
         let check = Self::check_for(miss, terms);
         if check.is_some() {
-            metadata.checked_hull =
-                Some(metadata.checked_hull.unwrap_or(plan.pages).hull(plan.pages));
+            let grown = |hull: Option<Span>| Some(hull.unwrap_or(plan.pages).hull(plan.pages));
+            metadata.checked_hull = grown(metadata.checked_hull);
+            if miss.target.is_some() {
+                metadata.device_hull = grown(metadata.device_hull);
+            }
         }
         let is_open = matches!(phase, Phase::Cached | Phase::Lasting);
         let rights = match miss.pin {
@@ -221,7 +224,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             Pin::Owned { widens_rights, .. } => {
                 rights_flags(plan.access, self.config.widen_rights || widens_rights) & !EXPOSED
             }
-            _ => rights_flags(plan.access, self.config.widen_rights),
+            pin => rights_flags(plan.access, self.config.widen_rights || pin == Pin::Dedicated),
         };
         let state = rights
             | if is_open { 0 } else { CLOSED | RETIRED }
@@ -251,7 +254,10 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     fn widen(&self, metadata: &mut CacheMetadata<'_>, miss: &mut Miss) -> Plan {
         miss.has_neighbours &= miss.backing == Backing::Pinned && miss.pin.is_cached();
         if !miss.has_neighbours {
-            let fits = |whole: &Span| self.stays(miss) && whole.len() <= self.max_region_bytes;
+            // An allocation may hold other requests' tensors, which are not for a peer to reach.
+            let may_widen = self.config.widen_rights || miss.access.remote().is_empty();
+            let fits =
+                |it: &Span| may_widen && self.stays(miss) && it.len() <= self.max_region_bytes;
             return Plan {
                 pages: miss.target.map(|it| it.whole).filter(fits).unwrap_or(miss.pages),
                 ..miss.plan

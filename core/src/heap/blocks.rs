@@ -8,7 +8,7 @@ use core::ptr::NonNull;
 use super::extents::{Extent, Extents};
 use super::lists::list_of;
 use super::records::Records;
-use super::segment::{Segment, can_hold};
+use super::segment::{MAX_SEGMENTS, MAX_SHIFT, Segment, can_hold};
 use super::table::Table;
 use super::{Block, Error, MIN_ALIGN, Offset, SEGMENT_ALIGN, Statistics};
 use crate::base::error::{Violation, require};
@@ -40,6 +40,23 @@ impl Blocks {
             count: 0,
             by_address: IntervalTree::new(Table::EMPTY),
         }
+    }
+
+    #[inline]
+    pub(super) fn can_hold(&self, size: usize) -> bool {
+        can_hold(size, self.shift)
+    }
+
+    /// Whether its granules are the smallest, which the single passes are written for.
+    #[inline]
+    pub(super) fn is_fine(&self) -> bool {
+        self.shift == MIN_ALIGN.ilog2()
+    }
+
+    /// Makes the granules large enough for a segment of `size`, if it has never had a segment.
+    pub(super) fn coarsen_for(&mut self, size: usize) {
+        let shift = (self.shift..=MAX_SHIFT).find(|&shift| can_hold(size, shift));
+        self.shift = shift.filter(|_| self.segments.is_empty()).unwrap_or(self.shift);
     }
 
     /// Rounds up. `bytes` fits a segment.
@@ -75,6 +92,9 @@ impl Blocks {
         let used = self.segments.len();
         let index = (self.first_gap..used).find(|&it| self.segments[it].size == 0).unwrap_or(used);
         self.first_gap = index;
+        if index >= MAX_SEGMENTS {
+            return Err(Error::OutOfMemory { size: layout.size() });
+        }
         self.segments.reserve(metadata, (index + 1).max(4), used)?;
         self.by_address.nodes_mut().reserve(metadata, self.segments.len(), used)?;
         let mut segment = Segment::acquire(source, metadata, layout, 1 << self.shift, has_slabs)?;
@@ -167,7 +187,10 @@ impl Blocks {
     /// growing the metadata to the general way.
     #[inline(never)]
     pub(super) fn try_carve(&mut self, size: usize) -> Option<Block> {
-        if size == 0 || !can_hold(size) || self.count + MOST_SPLITS >= self.records.table.len() {
+        if size == 0
+            || !can_hold(size, MIN_ALIGN.ilog2())
+            || self.count + MOST_SPLITS >= self.records.table.len()
+        {
             return None;
         }
         let len = size.div_ceil(MIN_ALIGN) as u32;

@@ -40,7 +40,7 @@ explain!(Error {
     Self::OutOfMemory { size } =>
         ("no room for {size} more bytes"), "free some blocks, or give the heap more memory";
     Self::TooLarge { size } =>
-        ("cannot allocate {size} bytes: a block is under 64 GiB and half of the address space"),
+        ("cannot allocate {size} bytes: that is more than this heap could ever hold"),
         "check the size";
     Self::Alignment { align } =>
         ("the alignment {align} is not a power of two"), "choose one that is";

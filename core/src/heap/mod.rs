@@ -69,7 +69,8 @@ pub struct Statistics {
 ///
 /// It never reads a block, so nothing that is written into one can harm it. The same calls give
 /// the same offsets, wherever the segments lie. A call that fails changes no block. A segment,
-/// and so a block, is smaller than 64 GiB.
+/// and so a block, is smaller than 4 TiB under `Bucket`, and otherwise 64 GiB. There, a first segment of up to
+/// 15 TiB can be added with [`grow`](Self::grow), and blocks then come in larger steps.
 ///
 /// ```
 /// # use core::alloc::Layout;
@@ -116,7 +117,9 @@ impl<S: Source, B: Source> Heap<S, B> {
     fn allocate_block(&mut self, size: usize, align: usize) -> Result<Block, Error> {
         let quick = match &mut self.allocator {
             Chosen::Bucket(bucket) => bucket.try_allocate(&mut self.blocks, size, align),
-            Chosen::Tlsf(_) if align <= MIN_ALIGN && align.is_power_of_two() => {
+            Chosen::Tlsf(_)
+                if align <= MIN_ALIGN && align.is_power_of_two() && self.blocks.is_fine() =>
+            {
                 self.blocks.try_carve(size)
             }
             _ => None,
@@ -129,14 +132,14 @@ impl<S: Source, B: Source> Heap<S, B> {
 
     #[inline(never)]
     fn allocate_slowly(&mut self, size: usize, align: usize) -> Result<Block, Error> {
-        let size = checked_size(size, align)?;
+        let size = checked_size(&self.blocks, size, align)?;
         if let Some(block) = self.place(size, align)? {
             return Ok(block);
         }
         let needed = chosen!(&self.allocator, it => it.segment_for(size))
             .and_then(|size| size.checked_next_multiple_of(SEGMENT_ALIGN));
         let needed =
-            needed.filter(|&size| segment::can_hold(size)).ok_or(Error::TooLarge { size })?;
+            needed.filter(|&size| self.blocks.can_hold(size)).ok_or(Error::TooLarge { size })?;
         if self.growth == 0 {
             return Err(Error::OutOfMemory { size: needed });
         }
@@ -161,7 +164,8 @@ impl<S: Source, B: Source> Heap<S, B> {
     fn free_block(&mut self, offset: Offset) -> Option<usize> {
         match &mut self.allocator {
             Chosen::Bucket(bucket) => bucket.free(&mut self.blocks, offset),
-            Chosen::Tlsf(_) => self.blocks.free_and_merge(offset),
+            Chosen::Tlsf(_) if self.blocks.is_fine() => self.blocks.free_and_merge(offset),
+            Chosen::Tlsf(tlsf) => tlsf.free(&mut self.blocks, offset),
             Chosen::Buddy(buddy) => buddy.free(&mut self.blocks, offset),
         }
     }
@@ -197,8 +201,10 @@ impl<S: Source, B: Source> Heap<S, B> {
         size: usize,
         align: usize,
     ) -> Result<bool, Error> {
-        let (block, size) =
-            (Block { offset, size: self.usable_size(offset)? }, checked_size(size, align)?);
+        let (block, size) = (
+            Block { offset, size: self.usable_size(offset)? },
+            checked_size(&self.blocks, size, align)?,
+        );
         let resized = match self.blocks.is_aligned(offset, align) {
             true => {
                 chosen!(&mut self.allocator, it => it.resize(&mut self.blocks, &self.metadata, block, size))
@@ -261,7 +267,10 @@ impl<S: Source, B: Source> Heap<S, B> {
 
     /// Adds a segment of `size` bytes ahead of need. The first starts at offset 0.
     pub fn grow(&mut self, size: usize, align: usize) -> Result<(), Error> {
-        let size = checked_size(size, align)?;
+        if !matches!(self.allocator, Chosen::Bucket(_)) {
+            self.blocks.coarsen_for(size);
+        }
+        let size = checked_size(&self.blocks, size, align)?;
         let layout = Layout::from_size_align(size, align.max(SEGMENT_ALIGN))
             .or(Err(Error::TooLarge { size }))?;
         chosen!(&mut self.allocator, it => it.add_segment(&mut self.blocks, &self.source, &self.metadata, layout))
@@ -294,11 +303,11 @@ impl<S: Source, B: Source> Heap<S, B> {
     }
 }
 
-fn checked_size(size: usize, align: usize) -> Result<usize, Error> {
+fn checked_size(blocks: &Blocks, size: usize, align: usize) -> Result<usize, Error> {
     if !align.is_power_of_two() {
         return Err(Error::Alignment { align });
     }
-    segment::can_hold(size).then_some(size.max(1)).ok_or(Error::TooLarge { size })
+    blocks.can_hold(size).then_some(size.max(1)).ok_or(Error::TooLarge { size })
 }
 
 /// Every segment goes back to the source, with any blocks that are still in it.

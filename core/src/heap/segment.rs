@@ -10,16 +10,22 @@ use super::bitmap::Bitmap;
 use super::table::Table;
 use crate::{OutOfMemory, Source, Span};
 
-const SEGMENT_BITS: u32 = 36;
+const SEGMENT_BITS: u32 = 44;
+/// How many segments an offset can tell apart.
+pub(super) const MAX_SEGMENTS: usize = (1 << (u64::BITS - SEGMENT_BITS)) - 1;
 /// Granules that share the head of a chain of free blocks. It bounds the chain's length.
 pub(super) const CELL: u32 = 64;
 
-/// Whether a segment can be this large, after any rounding.
-pub(super) fn can_hold(size: usize) -> bool {
-    size as u64 <= (1 << SEGMENT_BITS) - (1 << 20) && size <= isize::MAX as usize / 2
+/// Whether a segment whose granules have `1 << shift` bytes can be this large, after any rounding.
+#[inline]
+pub(super) fn can_hold(size: usize, shift: u32) -> bool {
+    size as u64 <= 0xFFFF_0000 << shift && size <= isize::MAX as usize / 2
 }
 
-/// A place in a heap: the number of a segment above bit 36, and a distance into it below.
+/// The largest `shift` with which offsets still fit.
+pub(super) const MAX_SHIFT: u32 = SEGMENT_BITS - u32::BITS;
+
+/// A place in a heap: the number of a segment above bit 44, and a distance into it below.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Zeroable)]
 pub struct Offset(u64);
 

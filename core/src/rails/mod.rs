@@ -1,13 +1,15 @@
 //! For a large message: over which rails, with which keys, and in which pieces. Nothing allocates.
 //!
 //! ```text
-//! route ─ regions cover it, or leave_pinned and it fits ─▶ Plan       shares by bandwidth
+//! route ─ it takes several regions ─▶ Pipeline                       a plan for each part
 //!           │ no
+//!           ├─ regions cover it, or leave_pinned and it fits ─▶ Plan   shares by bandwidth
 //!           ├─ it is small ─▶ registered now, on one rail ─▶ Plan
 //!           └─▶ Pipeline                                              a few fragments at a time
 //! ```
 
 mod network;
+pub(crate) mod parts;
 mod pipeline;
 mod plan;
 mod split;
@@ -18,7 +20,8 @@ pub use plan::{Piece, Plan};
 
 use crate::cache::{Cache, CaughtUp, Error, Lease, Pin, Reader, Request, hit};
 use crate::{Lock, Registrar, SpinLock};
-use network::rotation;
+use network::{members, rotation};
+use parts::Parts;
 use split::Split;
 
 /// What a rail has for a buffer.
@@ -109,6 +112,8 @@ pub enum Route<P, Q> {
 pub struct Rails<'c, 's, R: Registrar, L: Lock = SpinLock> {
     network: &'c Network,
     caches: &'c [Cache<'s, R, L>],
+    /// A bit for each rail that a message should take. The others serve only if none of these does.
+    near: u32,
 }
 
 type Routed<'c, 's, R, L> = Route<Plan<'c, <R as Registrar>::Key>, Pipeline<'c, 's, R, L>>;
@@ -117,7 +122,19 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
     /// Pairs the two.
     #[inline]
     pub fn new(network: &'c Network, caches: &'c [Cache<'s, R, L>]) -> Self {
-        Self { network, caches: &caches[..caches.len().min(network.links.len())] }
+        Self {
+            network,
+            caches: &caches[..caches.len().min(network.links.len())],
+            near: network.all,
+        }
+    }
+
+    /// Prefers the rails whose bits are set in `near`, if there are any.
+    #[doc(hidden)]
+    #[inline]
+    #[must_use]
+    pub fn preferring(self, near: u32) -> Self {
+        Self { near: Some(self.near & near).filter(|&it| it != 0).unwrap_or(self.near), ..self }
     }
 
     /// Does `pin` on one rail, and `otherwise` if that was a lookup which found nothing.
@@ -180,10 +197,14 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         turn: usize,
         request: Request,
     ) -> Option<Plan<'c, R::Key>> {
-        let splits = &self.network.splits;
-        let split = splits
-            .get(turn.checked_rem(splits.len())?)
-            .filter(|it| self.network.is_worth_using(it))?;
+        let Network { links, splits, all, policy } = self.network;
+        let split = match self.near == *all {
+            true => splits.get(turn.checked_rem(splits.len())?)?,
+            false => {
+                &Split::new(links, rotation(turn, self.near).take(policy.max_rdma_per_request))
+            }
+        };
+        self.network.is_worth_using(split, self.near).then_some(())?;
         plan::checked(request).ok()?;
         Plan::new(
             split,
@@ -207,29 +228,42 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         turn: usize,
         request: Request,
     ) -> Result<Choice<Plan<'c, R::Key>>, Error> {
-        let Network { links, policy, .. } = self.network;
-        plan::checked(request)?;
-        let (mut failure, mut caught_up) = (None, None);
-        let (mut leases, mut has_failed) = ([const { None }; MAX_RAILS], [false; MAX_RAILS]);
+        self.choose(reader, turn, request, plan::checked(request)?.len())
+    }
+
+    /// Does `choose_rails` for `request`, which is part of a message of `whole` bytes, or all of it.
+    fn choose(
+        &self,
+        reader: Reader,
+        turn: usize,
+        request: Request,
+        whole: usize,
+    ) -> Result<Choice<Plan<'c, R::Key>>, Error> {
+        let Network { links, policy, all, .. } = self.network;
+        let (mut failure, mut caught_up, mut leases) = (None, None, [const { None }; MAX_RAILS]);
+        let (mut wanted, mut working) = (self.near, *all);
         let split = loop {
-            let failed_before = has_failed;
+            let tried = wanted & working;
             let serves = |&rail: &usize| {
-                if rail < self.caches.len() && !has_failed[rail] {
-                    let rank =
-                        failed_before[..rail].iter().filter(|&&has_failed| !has_failed).count();
-                    match self.lease_whole(reader, (rail, rank), request, &mut caught_up) {
+                if rail < self.caches.len() && tried >> rail & 1 == 1 {
+                    let rank = (tried & !(u32::MAX << rail)).count_ones() as usize;
+                    match self.lease_whole(reader, (rail, rank), (request, whole), &mut caught_up) {
                         Ok(lease) => leases[rail] = lease,
-                        Err(error) => (failure, has_failed[rail]) = (failure.or(Some(error)), true),
+                        Err(error) => {
+                            (failure, working) = (failure.or(Some(error)), working ^ 1 << rail)
+                        }
                     }
                 }
                 rail >= self.caches.len() || leases[rail].is_some()
             };
             let split = Split::new(
                 links,
-                rotation(turn, links.len()).filter(serves).take(policy.max_rdma_per_request),
+                rotation(turn, wanted).filter(serves).take(policy.max_rdma_per_request),
             );
             // A rail that has failed leaves its place in the budget to the next.
-            if !split.lanes.is_empty() || has_failed == failed_before {
+            if !split.lanes.is_empty()
+                || tried == wanted & working && core::mem::replace(&mut wanted, *all) == *all
+            {
                 break split;
             }
         };
@@ -238,7 +272,7 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         }
         let plan = Plan::new(&split, request.buffer(), |rail| Some(leases[rail].take()));
         Ok(plan
-            .filter(|_| self.network.is_worth_using(&split))
+            .filter(|_| self.network.is_worth_using(&split, wanted))
             .map_or(Choice::TooLittleBandwidth, Choice::Rails))
     }
 
@@ -247,7 +281,7 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         &self,
         reader: Reader,
         (rail, rank): (usize, usize),
-        request: Request,
+        (request, whole): (Request, usize),
         caught_up: &mut CaughtUp,
     ) -> Result<Option<Lease<'c, R::Key>>, Error> {
         let cache = &self.caches[rail];
@@ -256,7 +290,8 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         let caught_up = if has_same_monitor { caught_up } else { &mut None };
         // Where the budget holds only some copies, the same rails always get them. Otherwise each
         // turn would evict what the last one registered.
-        let fits = self.network.policy.leave_pinned && rank < copies_that_fit(cache, request);
+        let fits =
+            self.network.policy.leave_pinned && rank < copies_that_fit(cache, request, whole);
         let pin = if fits || cache.keeps_unpinned(request) { Pin::Cached } else { Pin::Lookup };
         Error::if_cached(cache.acquire(reader, request, &pin, caught_up))
     }
@@ -268,6 +303,9 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
         turn: usize,
         request: Request,
     ) -> Result<Routed<'c, 's, R, L>, Error> {
+        if self.is_in_parts(reader, request)? {
+            return Pipeline::new(Self { ..*self }, turn, request, true).map(Route::Pipelined);
+        }
         match self.choose_rails(reader, turn, request) {
             Ok(Choice::Rails(plan)) => return Ok(Route::Direct(plan)),
             Err(error @ (Error::Register { .. } | Error::DeviceMemory { .. })) => {
@@ -281,7 +319,7 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
             }
             _ => {}
         }
-        let (rail, policy) = (turn % self.network.links.len(), &self.network.policy);
+        let (rail, policy) = (rotation(turn, self.near).next().unwrap_or(0), &self.network.policy);
         if request.buffer().1 <= policy.min_pipeline_size {
             let kind = if policy.leave_pinned_pipeline { Pin::Kept } else { Pin::Cached };
             let pin = |cache: &'c Cache<'s, R, L>| cache.acquire(reader, request, &kind, &mut None);
@@ -294,6 +332,22 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
             }
         }
         self.pipeline(turn, request).map(Route::Pipelined)
+    }
+
+    /// Whether the message is too large for one region, or is registered only in parts.
+    fn is_in_parts(&self, reader: Reader, request: Request) -> Result<bool, Error> {
+        let (parts, message) = (Parts::new(self.caches), plan::checked(request)?);
+        let cache = members(self.near).next().and_then(|rail| self.caches.get(rail));
+        let is_cached = |part: crate::Span| {
+            let lookup = |it: &Cache<'_, R, L>| {
+                matches!(it.lookup(reader, part.start(), part.len(), request.access()), Ok(Some(_)))
+            };
+            cache.is_some_and(lookup)
+        };
+        Ok(!parts.fits(message)
+            || parts.cut(message).len() > 1
+                && parts.cut(message).all(is_cached)
+                && !is_cached(message))
     }
 
     /// A pipeline for a message that every registrar has refused whole, as one does a range that
@@ -315,13 +369,17 @@ impl<'c, 's, R: Registrar, L: Lock> Rails<'c, 's, R, L> {
 
     /// The message as fragments, whatever is registered.
     pub fn pipeline(&self, turn: usize, request: Request) -> Result<Pipeline<'c, 's, R, L>, Error> {
-        Pipeline::new(Self { ..*self }, turn, request)
+        Pipeline::new(Self { ..*self }, turn, request, false)
     }
 }
 
-/// On how many rails the buffer could be registered at once.
-fn copies_that_fit<R: Registrar, L: Lock>(cache: &Cache<'_, R, L>, request: Request) -> usize {
+/// On how many rails a message of `whole` bytes, in which `request` lies, could be registered at once.
+fn copies_that_fit<R: Registrar, L: Lock>(
+    cache: &Cache<'_, R, L>,
+    request: Request,
+    whole: usize,
+) -> usize {
     let pages = plan::checked(request).ok().and_then(|buffer| buffer.to_pages(cache.page_size()));
     let pages = pages.filter(|pages| pages.len() <= cache.max_region_bytes());
-    pages.map_or(0, |pages| cache.budget().ceiling() / pages.len())
+    pages.map_or(0, |pages| cache.budget().ceiling() / pages.len().max(whole))
 }

@@ -5,7 +5,7 @@ use crate::Span;
 use crate::cache::Error;
 
 /// How many rails there can be.
-pub const MAX_RAILS: usize = 8;
+pub const MAX_RAILS: usize = 32;
 /// How many of them one message can use.
 pub const MAX_PER_REQUEST: usize = 4;
 /// How many fragments of one message can be registered at a time.
@@ -74,7 +74,8 @@ impl Policy {
 pub struct Network {
     /// Their bandwidths are never 0.
     pub(super) links: heapless::Vec<Link, MAX_RAILS>,
-    bandwidth: u64,
+    /// A bit for each rail.
+    pub(super) all: u32,
     /// For each first rail, how a message is shared if every rail serves.
     pub(super) splits: heapless::Vec<Split, MAX_RAILS>,
     pub(super) policy: Policy,
@@ -84,7 +85,7 @@ impl Network {
     /// Refuses values that are out of range.
     pub fn new(links: &[Link], policy: Policy) -> Result<Self, Error> {
         let require = |holds: bool, rule| if holds { Ok(()) } else { Err(Error::Config(rule)) };
-        require((1..=MAX_RAILS).contains(&links.len()), "there must be 1 to 8 rails")?;
+        require((1..=MAX_RAILS).contains(&links.len()), "there must be 1 to 32 rails")?;
         require(
             links.iter().all(|link| link.max_piece != 0),
             "a rail's max_piece must be above 0",
@@ -103,16 +104,17 @@ impl Network {
             .iter()
             .map(|&link| if is_known { link } else { Link { bandwidth: 1, ..link } })
             .collect();
-        let bandwidth = links.iter().map(|link| u64::from(link.bandwidth)).sum();
-        let split_from = |first| {
-            Split::new(&links, rotation(first, links.len()).take(policy.max_rdma_per_request))
-        };
-        Ok(Self { splits: (0..links.len()).map(split_from).collect(), links, bandwidth, policy })
+        let all = u32::MAX >> (MAX_RAILS - links.len());
+        let split_from =
+            |first| Split::new(&links, rotation(first, all).take(policy.max_rdma_per_request));
+        Ok(Self { splits: (0..links.len()).map(split_from).collect(), links, all, policy })
     }
 
+    /// Whether `split` has enough of the bandwidth of `rails`.
     #[inline]
-    pub(super) fn is_worth_using(&self, split: &Split) -> bool {
-        self.policy.leave_pinned || 2 * split.bandwidth >= self.bandwidth
+    pub(super) fn is_worth_using(&self, split: &Split, rails: u32) -> bool {
+        let bandwidths = members(rails).map(|rail| u64::from(self.links[rail].bandwidth));
+        self.policy.leave_pinned || 2 * split.bandwidth >= bandwidths.sum()
     }
 
     /// What it was made with.
@@ -121,6 +123,14 @@ impl Network {
     }
 }
 
-pub(super) fn rotation(turn: usize, rails: usize) -> impl Iterator<Item = usize> {
-    (0..rails).cycle().skip(turn % rails).take(rails)
+/// The numbers of the bits that are set in `rails`.
+pub(super) fn members(rails: u32) -> impl Iterator<Item = usize> + Clone {
+    let rests = core::iter::successors(Some(rails), |rest| Some(rest & rest.wrapping_sub(1)));
+    rests.take_while(|&rest| rest != 0).map(|rest| rest.trailing_zeros() as usize)
+}
+
+/// Each of `rails`, which are not none, from the one whose `turn` it is.
+pub(super) fn rotation(turn: usize, rails: u32) -> impl Iterator<Item = usize> {
+    let count = rails.count_ones() as usize;
+    members(rails).cycle().skip(turn % count).take(count)
 }

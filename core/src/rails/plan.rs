@@ -76,6 +76,14 @@ impl<'c, K: Copy> Plan<'c, K> {
         Some(Self { shares: shares!(0 1 2 3), address })
     }
 
+    /// Its lease on `rail`, if it has one.
+    pub(super) fn lease_on(&self, rail: usize) -> Option<&Lease<'c, K>> {
+        self.shares
+            .iter()
+            .filter(|it| usize::from(it.rail) == rail)
+            .find_map(|it| it.lease.as_ref())
+    }
+
     /// The pieces, which tile the message in order.
     ///
     /// Each rail has one, unless that would be too large for it.

@@ -2,80 +2,72 @@
 #![allow(unsafe_code, reason = "copies a block that moves")]
 
 use super::hints::{DEPTH, Hints};
-use super::layout::{DEPOT_DEPTH, GRANULE};
+use super::layout::DEPOT_DEPTH;
+use super::marks::Mark;
 use super::metadata::HeapMetadata;
+use super::owners::Freeing;
 use super::{Attachment, Error, Heap};
 use crate::heap::classes::{CLASSES, class_for, size_of_class};
 use crate::heap::extents::Extent;
 use crate::heap::relocate::relocate;
 use crate::heap::{self, Strategy};
 use crate::readers::Reader;
-use crate::sync::{Acquire, Relaxed, Release, SeqCst, compiler_fence};
+use crate::sync::{Acquire, Relaxed, SeqCst, compiler_fence};
 
-// What a mark says of the block that starts at its granule. From 1 to `CLASSES`: allocated, of the
-// class below that number.
-/// No block, a free one, or one that the holder of the lock is working on.
-const UNMARKED: u8 = 0;
-const UNCLASSED: u8 = 127;
-/// Added to a class's mark: the block belongs to whoever changes the mark first.
-const SPARE: u8 = 128;
-
-const fn mark_of(class: usize) -> u8 {
-    class as u8 + 1
-}
-
-pub(super) fn is_allocated(mark: u8) -> bool {
-    (UNMARKED + 1..SPARE).contains(&mark)
-}
-
-fn granules_of(class: usize) -> u32 {
-    (size_of_class(class) / GRANULE) as u32
+/// What a sweep has done.
+pub(super) struct Swept {
+    /// How many blocks it has visited.
+    pub(super) blocks: u32,
+    /// The size of the abandoned ones that it has freed.
+    pub(super) freed: usize,
 }
 
 impl<A: Attachment> Heap<'_, A> {
     /// `tlsf` keeps spares only where classes round no more than it does.
     #[inline(always)]
     fn class(&self, size: usize, align: usize) -> Option<usize> {
+        let granule = self.layout.granule();
         let size = match self.layout.strategy {
             Strategy::Bucket => size,
-            Strategy::Tlsf => Some(size).filter(|&size| size <= 16 * GRANULE)?,
+            Strategy::Tlsf => Some(size).filter(|&size| size <= 16 * granule)?,
             Strategy::Buddy => size.checked_next_power_of_two()?,
         };
-        class_for(size, GRANULE).filter(|_| align.is_power_of_two() && align <= GRANULE)
+        class_for(size, granule).filter(|_| align.is_power_of_two() && align <= granule)
+    }
+
+    #[inline(always)]
+    fn granules_of(&self, class: usize) -> u32 {
+        (size_of_class(class) >> self.layout.shift) as u32
     }
 
     /// How many hints a thread keeps.
     fn depth(&self, class: usize) -> usize {
-        (self.layout.granules / 128 / granules_of(class).max(1)).min(DEPTH as u32) as usize
-    }
-
-    pub(super) fn mark(&self, granule: u32) -> u8 {
-        // Relaxed: it is only acted on through `change_mark`, or by the block's owner.
-        self.marks.get(granule as usize).map_or(UNMARKED, |mark| mark.load(Relaxed))
-    }
-
-    #[inline]
-    fn set_mark(&self, granule: u32, mark: u8) {
-        self.attachment.before_store();
-        // Release: the last owner's use of the block comes before the next one's.
-        self.marks.get(granule as usize).inspect(|place| place.store(mark, Release));
+        (self.layout.granules / 128 / self.granules_of(class).max(1)).min(DEPTH as u32) as usize
     }
 
     #[inline(always)]
-    fn change_mark(&self, granule: u32, old: u8, new: u8) -> bool {
+    fn set_mark(&self, granule: u32, mark: Mark) {
         self.attachment.before_store();
-        // Acquire: pairs with `set_mark`.
-        self.marks
-            .get(granule as usize)
-            .is_some_and(|it| it.compare_exchange(old, new, Acquire, Relaxed).is_ok())
+        self.marks.set(granule, mark);
+    }
+
+    #[inline(always)]
+    pub(super) fn change_mark(&self, granule: u32, old: Mark, new: Mark) -> bool {
+        self.attachment.before_store();
+        self.marks.change(granule, old, new)
     }
 
     #[inline]
     fn take_spare(&self, granule: u32, class: usize) -> Option<u64> {
         // An overwritten mark could claim a block that runs past the end.
-        let is_inside = self.layout.granules.saturating_sub(granule) >= granules_of(class);
-        (is_inside && self.change_mark(granule, SPARE + mark_of(class), mark_of(class)))
-            .then(|| self.offset_at(granule))
+        let is_inside = self.layout.granules.saturating_sub(granule) >= self.granules_of(class);
+        (is_inside
+            && self.change_mark(
+                granule,
+                Mark::spare(class),
+                Mark::allocated(Some(class), self.owner),
+            ))
+        .then(|| self.layout.offset_at(granule))
     }
 
     /// The lock-free start of [`allocate`](Self::allocate).
@@ -92,14 +84,19 @@ impl<A: Attachment> Heap<'_, A> {
     pub fn try_free(&self, reader: Reader, offset: u64) -> bool {
         // The rotation moves an offset that is inside a granule past the end.
         let granule =
-            offset.wrapping_sub(self.layout.data_offset as u64).rotate_right(GRANULE.ilog2());
+            offset.wrapping_sub(self.layout.data_offset as u64).rotate_right(self.layout.shift);
         let Ok(granule) = u32::try_from(granule) else { return false };
-        let mark = self.mark(granule);
-        let hints = self.hints.get(reader).and_then(|it| it.get(usize::from(mark).wrapping_sub(1)));
+        let mark = self.marks.get(granule);
+        let hints = self.hints.get(reader).and_then(|it| it.get(mark.class()));
         if !hints.is_some_and(|hints| hints.push(granule)) {
             return false;
         }
-        self.set_mark(granule, SPARE + mark);
+        // Where abandoned blocks are freed by themselves, a sweep may be taking this one.
+        match self.layout.frees_abandoned {
+            true if !self.change_mark(granule, mark, Mark::spare(mark.class())) => return false,
+            true => {}
+            false => self.set_mark(granule, Mark::spare(mark.class())),
+        }
         // Keeps the mark before the load; see `full.rs`.
         compiler_fence(SeqCst);
         !self.forbids_spares() || !self.take_back(granule, mark)
@@ -108,8 +105,8 @@ impl<A: Attachment> Heap<'_, A> {
     /// Makes a block that should not have become spare the caller's again, unless another has it.
     #[cold]
     #[inline(never)]
-    fn take_back(&self, granule: u32, mark: u8) -> bool {
-        self.change_mark(granule, SPARE + mark, mark)
+    fn take_back(&self, granule: u32, mark: Mark) -> bool {
+        self.change_mark(granule, Mark::spare(mark.class()), mark)
     }
 
     /// The reader's hints for `class`, unless it is to make and take no spares.
@@ -130,12 +127,23 @@ impl<A: Attachment> Heap<'_, A> {
 
     /// The offset of a block of at least `size` bytes, which may be 0.
     pub fn allocate(&self, reader: Reader, size: usize, align: usize) -> Result<u64, Error> {
+        let attempt = || self.allocate_once(reader, size, align);
+        // Asking who has died is slow, and so is done only now, and with no lock.
+        let may_improve = |outcome: &Result<u64, Error>| {
+            matches!(outcome, Err(Error::Heap(heap::Error::OutOfMemory { .. })))
+                && (self.note_deaths(), self.is_sweep_due()).1
+        };
+        let outcome = attempt();
+        if may_improve(&outcome) { attempt() } else { outcome }
+    }
+
+    fn allocate_once(&self, reader: Reader, size: usize, align: usize) -> Result<u64, Error> {
         let len = self.checked_len(size, align)?;
         if self.is_surely_full(len) {
-            return Err(heap::Error::OutOfMemory { size: len as usize * GRANULE }.into());
+            return Err(heap::Error::OutOfMemory { size: self.layout.bytes(len) }.into());
         }
         let Some(class) = self.class(size.max(1), align) else {
-            return self.locked(|metadata| self.take_marked(metadata, len, align, UNCLASSED));
+            return self.locked(|metadata| self.take_marked(metadata, len, align, None));
         };
         let hints = self.open_hints(reader, class);
         let spare = || {
@@ -153,7 +161,7 @@ impl<A: Attachment> Heap<'_, A> {
                 self.carve_spares(metadata, class, hints)?;
             }
             spare().map_or_else(
-                || self.take_marked(metadata, granules_of(class), GRANULE, mark_of(class)),
+                || self.take_marked(metadata, self.granules_of(class), 1, Some(class)),
                 Ok,
             )
         })
@@ -166,7 +174,7 @@ impl<A: Attachment> Heap<'_, A> {
         if align > self.layout.align {
             return Err(Error::Alignment(self.layout.align));
         }
-        match u32::try_from(size.max(1).div_ceil(GRANULE)) {
+        match u32::try_from(size.max(1).div_ceil(self.layout.granule())) {
             Ok(len) if len <= self.layout.granules => Ok(len),
             _ if size > isize::MAX as usize / 2 => Err(heap::Error::TooLarge { size }.into()),
             _ => Err(heap::Error::OutOfMemory { size }.into()),
@@ -178,16 +186,16 @@ impl<A: Attachment> Heap<'_, A> {
         metadata: &HeapMetadata<'_>,
         len: u32,
         align: usize,
-        mark: u8,
+        class: Option<usize>,
     ) -> Result<u64, Error> {
         self.count_call();
         let extent = match metadata.take(len, align)? {
             None => self.sweep_for_room(metadata).and_then(|()| metadata.take(len, align))?,
             extent => extent,
         };
-        let extent = extent.ok_or(heap::Error::OutOfMemory { size: len as usize * GRANULE })?;
-        self.set_mark(extent.start, mark);
-        Ok(self.offset_at(extent.start))
+        let extent = extent.ok_or(heap::Error::OutOfMemory { size: self.layout.bytes(len) })?;
+        self.set_mark(extent.start, Mark::allocated(class, self.owner));
+        Ok(self.layout.offset_at(extent.start))
     }
 
     /// Cuts a run of spare blocks, if there is room for one.
@@ -197,14 +205,14 @@ impl<A: Attachment> Heap<'_, A> {
         class: usize,
         hints: &Hints,
     ) -> Result<(), Error> {
-        let (len, Some(shift)) = (granules_of(class), (self.depth(class) / 2).checked_ilog2())
+        let (len, Some(shift)) = (self.granules_of(class), (self.depth(class) / 2).checked_ilog2())
         else {
             return Ok(());
         };
-        let Some(run) = metadata.take(len << shift, GRANULE)? else { return Ok(()) };
+        let Some(run) = metadata.take(len << shift, 1)? else { return Ok(()) };
         metadata.slice(run, len)?;
         for start in (run.start..run.end()).step_by(len as usize).rev() {
-            self.set_mark(start, SPARE + mark_of(class));
+            self.set_mark(start, Mark::spare(class));
             hints.push(start);
         }
         Ok(())
@@ -212,8 +220,7 @@ impl<A: Attachment> Heap<'_, A> {
 
     /// Frees the block at `offset`, whichever process allocated it.
     pub fn free(&self, reader: Reader, offset: u64) -> Result<(), Error> {
-        let class = usize::from(self.granule_of(offset).map_or(UNMARKED, |it| self.mark(it)))
-            .wrapping_sub(1);
+        let class = self.granule_of(offset).map_or(Mark::NONE, |it| self.marks.get(it)).class();
         let hints = self.open_hints(reader, class);
         if hints.is_some() && self.try_free(reader, offset) {
             return Ok(());
@@ -228,7 +235,7 @@ impl<A: Attachment> Heap<'_, A> {
                 }
             }
             let extent = self.allocated_at(metadata, offset)?;
-            self.set_mark(extent.start, UNMARKED);
+            self.set_mark(extent.start, Mark::NONE);
             metadata.give_back(extent)
         })
     }
@@ -260,7 +267,7 @@ impl<A: Attachment> Heap<'_, A> {
             {
                 metadata.store(place, granule);
                 len += 1;
-            } else if self.change_mark(granule, SPARE + mark_of(class), UNMARKED) {
+            } else if self.change_mark(granule, Mark::spare(class), Mark::NONE) {
                 metadata.give_back(metadata.extent_at(granule).ok_or(Error::Corrupt)?)?;
             }
         }
@@ -284,24 +291,43 @@ impl<A: Attachment> Heap<'_, A> {
         })
     }
 
-    /// Frees every spare block, whoever has a hint at it, and every block that a dead process
-    /// had taken but not marked. Returns how many blocks it has visited.
-    pub(super) fn sweep(&self, metadata: &HeapMetadata<'_>) -> Result<u32, Error> {
-        let (mut granule, mut blocks) = (0, 0);
+    /// Frees every spare block, whoever has a hint at it, and every block that a dead process had taken but not
+    /// marked. It counts the abandoned blocks that it is not `freeing`.
+    pub(super) fn sweep(
+        &self,
+        metadata: &HeapMetadata<'_>,
+        freeing: Freeing,
+    ) -> Result<Swept, Error> {
+        self.attachment.before_store();
+        // Acquire: it sees each departure whose notice it takes. If it dies, the next holder of the lock sweeps.
+        self.header.is_sweep_due.swap(0, Acquire);
+        self.adopt_roots(metadata);
+        let (mut granule, mut abandoned, mut swept) = (0, 0, Swept { blocks: 0, freed: 0 });
         while granule < self.layout.granules {
             // Merging may have moved the start of the block that is here.
             let extent =
                 metadata.sane(metadata.extent_holding(granule).filter(|it| it.end() > granule));
             let extent = extent.ok_or(Error::Corrupt)?;
-            let mark = self.mark(extent.start);
-            let is_unowned =
-                mark == UNMARKED || mark >= SPARE && self.change_mark(extent.start, mark, UNMARKED);
+            let mark = self.marks.get(extent.start);
+            let is_unowned = match mark
+                .is_allocated()
+                .then(|| self.judge(extent.start, mark, freeing))
+            {
+                None => mark == Mark::NONE || self.change_mark(extent.start, mark, Mark::NONE),
+                Some(Some(true)) => {
+                    (swept.freed = self.layout.bytes(extent.len).saturating_add(swept.freed), true)
+                        .1
+                }
+                Some(Some(false)) => (abandoned = extent.len.saturating_add(abandoned), false).1,
+                Some(None) => false,
+            };
             if is_unowned && !metadata.is_free(extent.start) {
                 metadata.give_back(extent)?;
             }
-            (granule, blocks) = (extent.end(), blocks + 1);
+            (granule, swept.blocks) = (extent.end(), swept.blocks + 1);
         }
-        Ok(blocks)
+        metadata.store(&self.header.abandoned, abandoned);
+        Ok(swept)
     }
 
     pub(super) fn allocated_at(
@@ -311,8 +337,10 @@ impl<A: Attachment> Heap<'_, A> {
     ) -> Result<Extent, Error> {
         let granule = self.granule_of(offset).ok_or(heap::Error::Foreign)?;
         let extent = metadata.extent_holding(granule).ok_or(Error::Corrupt)?;
-        match offset - self.offset_at(extent.start) {
-            _ if !is_allocated(self.mark(extent.start)) => Err(heap::Error::NotAllocated.into()),
+        match offset - self.layout.offset_at(extent.start) {
+            _ if !self.marks.get(extent.start).is_allocated() => {
+                Err(heap::Error::NotAllocated.into())
+            }
             0 => Ok(extent),
             into => Err(heap::Error::Interior { into: into as usize }.into()),
         }
@@ -320,7 +348,7 @@ impl<A: Attachment> Heap<'_, A> {
 
     /// The size of the block at `offset`, all of which its owner may use.
     pub fn usable_size(&self, offset: u64) -> Result<usize, Error> {
-        self.locked(|metadata| Ok(self.allocated_at(metadata, offset)?.len as usize * GRANULE))
+        self.locked(|metadata| Ok(self.layout.bytes(self.allocated_at(metadata, offset)?.len)))
     }
 
     /// Changes a block's size, in place if it can, and otherwise moves it with its contents.
@@ -342,34 +370,45 @@ impl<A: Attachment> Heap<'_, A> {
                     return Ok(None);
                 }
                 // First, so that the mark never claims a size that the block does not have.
-                self.set_mark(extent.start, UNCLASSED);
+                self.set_mark(
+                    extent.start,
+                    Mark::allocated(None, self.marks.get(extent.start).owner()),
+                );
                 if metadata.stretch(extent, len)?.is_some() {
                     return Ok(None);
                 }
             }
-            Ok(Some(extent.len as usize * GRANULE))
+            Ok(Some(self.layout.bytes(extent.len)))
         })?;
         let Some(old_size) = must_move else { return Ok(offset) };
         let new = self.allocate(reader, size, align)?;
         let len = old_size.min(size);
         let located =
             |offset| self.address(offset, len).map(|it| (offset, it)).ok_or(Error::Corrupt);
+        let owner = self.owner_of(offset)?;
         // SAFETY: both ranges are in the data, and the caller's promise makes them its own.
-        unsafe { relocate(located(offset)?, located(new)?, len, |block| self.free(reader, block)) }
+        let new = unsafe {
+            relocate(located(offset)?, located(new)?, len, |block| self.free(reader, block))
+        }?;
+        // Last, so that a death leaves no copy to the pool. The blocks of an owner who has gone become the caller's.
+        if !owner.has_gone(self.header) {
+            let _ = self.transfer(new, self.owner, owner);
+        }
+        Ok(new)
     }
 
     /// Whether each mark fits the block that it is on.
     pub(super) fn marks_fit(&self, metadata: &HeapMetadata<'_>) -> bool {
         metadata.extents().all(|extent| {
-            let fits = match self.mark(extent.start) & !SPARE {
-                mark if metadata.is_free(extent.start) => mark == UNMARKED,
-                UNCLASSED => true,
+            let fits = match self.marks.get(extent.start).taken() {
+                mark if metadata.is_free(extent.start) => mark == Mark::NONE,
                 mark => {
-                    (1..=CLASSES).contains(&mark.into())
-                        && granules_of(usize::from(mark) - 1) == extent.len
+                    mark.is_unclassed()
+                        || mark.class() < CLASSES && self.granules_of(mark.class()) == extent.len
                 }
             };
-            fits && (extent.start + 1..extent.end()).all(|inside| self.mark(inside) == UNMARKED)
+            fits && (extent.start + 1..extent.end())
+                .all(|inside| self.marks.get(inside) == Mark::NONE)
         })
     }
 }

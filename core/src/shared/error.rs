@@ -29,6 +29,8 @@ pub enum Error {
     Limit(&'static str),
     /// Processes of an earlier release of pindown are using it.
     EarlierRelease,
+    /// The block has been freed, or has passed to another owner.
+    OtherOwner,
 }
 
 explain!(Error {
@@ -39,6 +41,8 @@ explain!(Error {
         ("the shared pool has format version {version}"), "use the same pindown in every process";
     Self::EarlierRelease => ("processes of an earlier release of pindown are using the shared pool"),
         "use the same pindown in every process";
+    Self::OtherOwner => ("that owner has no block at that offset"),
+        "leave it alone, since it has been freed or has passed to another";
     Self::NotAPool => ("that segment is not a shared pool"), "check the name or the descriptor";
     Self::Corrupt => ("the shared pool was overwritten or truncated"),
         "find the stray write, and make a new one";

@@ -2,10 +2,11 @@
 //!
 //! Before a refusal, a sweep has to free the spare blocks, and it visits every block. So after one,
 //! no process makes a spare for a number of calls in proportion to the blocks. Until then the free
-//! lists tell the whole truth, and no refusal needs another sweep.
+//! lists tell the whole truth, and no refusal needs another sweep, unless an owner has gone.
 
 use super::layout::TAKEN_AT;
 use super::metadata::HeapMetadata;
+use super::owners::Freeing;
 use super::{Attachment, Error, Heap};
 use crate::sync::{Acquire, Relaxed, SeqCst, fence};
 
@@ -39,13 +40,21 @@ impl<A: Attachment> Heap<'_, A> {
         self.forbids_spares()
             && self.header.lock.load(Acquire) == 0
             && self.layout.granules.saturating_sub(taken()) < len
+            && !self.is_sweep_due()
             && self.count_call()
     }
 
-    /// Frees every spare block, unless there is known to be none.
+    /// Whether a sweep would find abandoned blocks to count, or to free.
+    pub(super) fn is_sweep_due(&self) -> bool {
+        // Relaxed: the sweep itself looks again.
+        self.header.is_sweep_due.load(Relaxed) != 0
+            || self.layout.frees_abandoned && self.abandoned_bytes() != 0
+    }
+
+    /// Frees every spare block, and the abandoned ones if the pool was made so, unless there is known to be none.
     #[cold]
     pub(super) fn sweep_for_room(&self, metadata: &HeapMetadata<'_>) -> Result<(), Error> {
-        if self.forbids_spares() {
+        if self.forbids_spares() && !self.is_sweep_due() {
             return Ok(());
         }
         // The first count is only to last until the blocks have been counted.
@@ -53,7 +62,9 @@ impl<A: Attachment> Heap<'_, A> {
         // A free stores its mark and then reads the count, so the sweep sees the one or the free
         // the other. The free has no fence, and a spare that both miss is found when the count ends.
         fence(SeqCst);
-        let calls = self.sweep(metadata)?.saturating_mul(4).saturating_add(FEWEST_CALLS);
+        let freeing = if self.layout.frees_abandoned { Freeing::All } else { Freeing::None };
+        let calls =
+            self.sweep(metadata, freeing)?.blocks.saturating_mul(4).saturating_add(FEWEST_CALLS);
         if self.forbids_spares() {
             metadata.store(&self.header.without_spares, calls);
         }

@@ -3,13 +3,14 @@
 use core::cell::Cell;
 
 use super::metadata::HeapMetadata;
+use super::owners::Freeing;
 use super::{Attachment, Error, Heap, SLOTS};
 use crate::sync::{AcqRel, Acquire, AtomicU32, Relaxed, Release};
 
 /// A token is one more than a slot, and above that the number of its attachment, so that a slot's
 /// next process is not taken for its last.
-const SLOT_BITS: u32 = SLOTS.ilog2() + 1;
-const ATTACHED: u32 = 1;
+pub(super) const SLOT_BITS: u32 = SLOTS.ilog2() + 1;
+pub(super) const ATTACHED: u32 = 1;
 const SPINS: u32 = 200;
 /// Asking whether the holder is alive is slow, so a waiter does it once in this many rounds.
 const ROUNDS_PER_QUESTION: u32 = 16;
@@ -26,16 +27,17 @@ pub(super) fn is_attached(state: &AtomicU32) -> bool {
 
 /// Starts a new attachment in `slot`. Returns its token, and whether the last one died.
 pub(super) fn enter(slot: u32, state: &AtomicU32) -> (u32, bool) {
-    // Relaxed: only the slot's holder writes it, and the system orders one holder after another.
+    // Relaxed: the system orders one holder after another, and others only clear a dead one's bit. Release: the
+    // slot is seen to be held.
     let old = state.load(Relaxed);
     let new = old.wrapping_add(2) | ATTACHED;
-    state.store(new, Relaxed);
+    state.store(new, Release);
     (token(slot, new), old & ATTACHED != 0)
 }
 
 pub(super) fn leave(state: &AtomicU32) {
-    // Relaxed: as in `enter`.
-    state.fetch_and(!ATTACHED, Relaxed);
+    // Release: its use of its blocks comes before anybody frees them.
+    state.fetch_and(!ATTACHED, Release);
 }
 
 impl<A: Attachment> Heap<'_, A> {
@@ -65,7 +67,7 @@ impl<A: Attachment> Heap<'_, A> {
         let repaired = match self.exchange(0) {
             true => Ok(()),
             false if self.wait_for_lock()? => {
-                metadata.roll_back().and_then(|()| self.sweep(&metadata)).map(drop)
+                metadata.roll_back().and_then(|()| self.sweep(&metadata, Freeing::None)).map(drop)
             }
             false => Ok(()),
         };

@@ -5,7 +5,7 @@
 
 use core::cell::Cell;
 
-use super::layout::{GRANULE, Header, LISTS_AT, Layout, STARTS_AT, TAKEN_AT};
+use super::layout::{Header, LISTS_AT, Layout, STARTS_AT, TAKEN_AT};
 use super::{Attachment, Error};
 use crate::base::error::{Violation, require};
 use crate::heap::Strategy;
@@ -283,7 +283,7 @@ impl Extents for &HeapMetadata<'_> {
     /// Takes a free block that fits off its list. It looks only at the heads of lists, so it takes
     /// constant time.
     fn claim_fitting(&mut self, len: u32, align: usize) -> Option<(Extent, u32)> {
-        let (lists, mask) = (self.lists(), ((align - 1) / GRANULE) as u32);
+        let (lists, mask) = (self.lists(), ((align - 1) >> self.layout.shift) as u32);
         let (extent, padding) = lists.iter_from(list_of(len)).find_map(|list| {
             let extent = self.sane(self.free_at(0, lists.head(list).wrapping_sub(1)))?;
             let is_whole = self.layout.strategy != Strategy::Buddy || extent.len.is_power_of_two();

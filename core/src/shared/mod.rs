@@ -2,12 +2,12 @@
 //!
 //! ```text
 //! hints     per thread, private   where spare blocks may be       never trusted, never repaired
-//! marks     a byte per granule    allocated, spare or neither     one store is one whole change
+//! marks     a word per granule    spare, or allocated and whose   one store is one whole change
 //! metadata  under the lock        where blocks start, free lists  every store is logged first
 //! ```
 //!
 //! The fast path changes one mark. Whoever takes the lock from a dead process rolls its step back,
-//! and frees the blocks that have no owner's mark. A spare block belongs to no process, so none is
+//! and frees the blocks that have no mark. A spare block belongs to no process, so none is
 //! lost with a process that dies, or kept from a process that has run out.
 #![allow(unsafe_code, reason = "works in shared memory")]
 
@@ -16,15 +16,18 @@ mod descriptor;
 mod error;
 mod full;
 mod hints;
-pub(crate) mod layout;
+mod layout;
 mod lock;
+mod marks;
 mod metadata;
+pub(crate) mod owners;
 mod policy;
 mod roots;
 mod upgrade;
 
 pub use descriptor::{Backing, SegmentDescriptor};
 pub use error::Error;
+pub use owners::{Block, Owner};
 pub use policy::{Bound, PoolSize, SizePolicy};
 
 use core::fmt;
@@ -35,11 +38,13 @@ use crate::base::error::{Violation, require};
 use crate::heap::Strategy;
 use crate::heap::classes::CLASSES;
 use crate::readers::PerReader;
-use crate::sync::{AtomicU8, AtomicU32, AtomicUsize, Relaxed};
+use crate::sync::{AtomicU32, AtomicUsize, Relaxed};
 use crate::{PageSize, Source, Storage};
 use hints::Hints;
-use layout::{GRANULE, Header, Layout, MAGIC, VERSION};
+use layout::{Header, Layout, MAGIC, VERSION};
+use marks::Marks;
 use metadata::HeapMetadata;
+use owners::Freeing;
 
 /// How many attachments one segment can have at a time.
 pub const SLOTS: u32 = 1024;
@@ -75,6 +80,11 @@ pub unsafe trait Attachment {
         true
     }
 
+    /// A number by which an operator knows this process, or 0.
+    fn process_id(&self) -> u32 {
+        0
+    }
+
     /// Lets other processes run, or returns `false` to give up. `round` counts the calls of one wait.
     fn wait(&self, round: u32) -> bool;
 
@@ -108,8 +118,8 @@ pub struct Statistics {
 /// One process's handle of a heap in a shared segment.
 ///
 /// Offsets count from the start of the segment, so none is 0. Blocks are multiples of 64 bytes, and
-/// any thread of any process may free any. When a process dies, each of its threads loses at most
-/// the one block that it was being given. Overwritten metadata gives errors or wrong blocks, but
+/// any thread of any process may free any. Each has an [`Owner`], so that none is lost when a process
+/// dies. Overwritten metadata gives errors or wrong blocks, but
 /// never a block outside the data.
 ///
 /// ```
@@ -125,9 +135,9 @@ pub struct Statistics {
 /// }
 /// ```
 pub struct Heap<'s, A: Attachment> {
-    /// A byte for each granule. All these views borrow from `attachment`, and are never lent for
+    /// All these views borrow from `attachment`, and are never lent for
     /// longer than `self`.
-    marks: &'s [AtomicU8],
+    marks: Marks<'s>,
     hints: AllHints<'s>,
     /// Where the hints come from, unless they are in the storage.
     hint_source: Option<HintSource<'s>>,
@@ -135,6 +145,7 @@ pub struct Heap<'s, A: Attachment> {
     header: &'s Header,
     words: &'s [AtomicU32],
     token: u32,
+    owner: Owner,
     /// One more than the highest reader that has hints.
     readers: AtomicUsize,
     attachment: A,
@@ -146,9 +157,23 @@ pub fn format(
     strategy: Strategy,
     page_size: PageSize,
 ) -> Result<(), Error> {
+    format_with(attachment, strategy, page_size, false)
+}
+
+/// Does [`format()`]. If the heap `frees_abandoned`, it does [`Heap::free_abandoned`] whenever it runs out of room.
+pub fn format_with(
+    attachment: &impl Attachment,
+    strategy: Strategy,
+    page_size: PageSize,
+    frees_abandoned: bool,
+) -> Result<(), Error> {
     let memory = attachment.memory();
-    let layout =
-        Layout::fitting(strategy, memory.len(), page_size.bytes(), attachment.alignment())?;
+    let layout = Layout::fitting(
+        (strategy, frees_abandoned),
+        memory.len(),
+        page_size.bytes(),
+        attachment.alignment(),
+    )?;
     // SAFETY: the attachment's promise, and the layout is for this memory.
     let (header, (words, _)) = unsafe { (layout::header(memory)?, layout.arrays(memory)) };
     if Layout::read(header, memory.len()).err() != Some(Error::NotReady) {
@@ -221,7 +246,13 @@ impl<'s, A: Attachment> Heap<'s, A> {
         upgrade::upgrade(header, &attachment)?;
         attachment.before_store();
         let (token, follows_a_death) = lock::enter(attachment.slot(), state);
+        attachment.before_store();
+        marks
+            .processes
+            .get(attachment.slot() as usize)
+            .inspect(|it| it.store(attachment.process_id(), Relaxed));
         let heap = Self {
+            owner: if layout.has_owners { Owner::of_token(token) } else { Owner::POOL },
             marks,
             hints,
             hint_source,
@@ -232,7 +263,7 @@ impl<'s, A: Attachment> Heap<'s, A> {
             readers: AtomicUsize::new(0),
             attachment,
         };
-        if follows_a_death {
+        if follows_a_death || Owner::of_token(token).has_to_sweep() {
             heap.reclaim()?;
         }
         Ok(heap)
@@ -252,7 +283,7 @@ impl<'s, A: Attachment> Heap<'s, A> {
     pub fn data(&self) -> NonNull<[u8]> {
         // SAFETY: the layout fits the memory.
         let start = unsafe { self.attachment.memory().cast::<u8>().add(self.layout.data_offset) };
-        NonNull::slice_from_raw_parts(start, self.marks.len() * GRANULE)
+        NonNull::slice_from_raw_parts(start, self.layout.bytes(self.layout.granules))
     }
 
     /// Where the `len` bytes at `offset` are in this process, if they are all in the data.
@@ -274,20 +305,15 @@ impl<'s, A: Attachment> Heap<'s, A> {
         (within < self.data().len()).then(|| (within + self.layout.data_offset) as u64)
     }
 
-    #[inline]
-    fn offset_at(&self, granule: u32) -> u64 {
-        self.layout.data_offset as u64 + u64::from(granule) * GRANULE as u64
-    }
-
     fn granule_of(&self, offset: u64) -> Option<u32> {
-        let granule = offset.checked_sub(self.layout.data_offset as u64)? / GRANULE as u64;
+        let granule = offset.checked_sub(self.layout.data_offset as u64)? >> self.layout.shift;
         u32::try_from(granule).ok().filter(|&granule| granule < self.layout.granules)
     }
 
     /// Merges every spare block into the free memory. It happens by itself after a death, and
     /// before an allocation fails. O(blocks).
     pub fn reclaim(&self) -> Result<(), Error> {
-        self.locked(|metadata| self.sweep(metadata).map(drop))
+        self.locked(|metadata| self.sweep(metadata, Freeing::None).map(drop))
     }
 
     /// What it holds. O(blocks).
@@ -296,13 +322,13 @@ impl<'s, A: Attachment> Heap<'s, A> {
             let mut statistics =
                 Statistics { capacity: self.data().len(), ..Statistics::default() };
             for extent in metadata.extents().filter(|extent| !metadata.is_free(extent.start)) {
-                let is_allocated = blocks::is_allocated(self.mark(extent.start));
+                let is_allocated = self.marks.get(extent.start).is_allocated();
                 let bytes = if is_allocated {
                     &mut statistics.block_bytes
                 } else {
                     &mut statistics.spare_bytes
                 };
-                *bytes += extent.len as usize * GRANULE;
+                *bytes += self.layout.bytes(extent.len);
                 statistics.blocks += usize::from(is_allocated);
             }
             Ok(statistics)
@@ -321,7 +347,7 @@ impl<'s, A: Attachment> Heap<'s, A> {
     }
 }
 
-/// Blocks stay allocated.
+/// Its blocks stay allocated, and count as abandoned.
 impl<A: Attachment> Drop for Heap<'_, A> {
     fn drop(&mut self) {
         // Relaxed: every thread has finished with it. After a failure it counts as dead.
@@ -335,6 +361,7 @@ impl<A: Attachment> Drop for Heap<'_, A> {
                 .slots
                 .get(self.attachment.slot() as usize)
                 .inspect(|state| lock::leave(state));
+            self.note_departure();
         }
     }
 }

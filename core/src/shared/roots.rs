@@ -2,7 +2,7 @@
 
 use super::layout::{ROOT_WORDS, ROOTS, ROOTS_AT};
 use super::metadata::HeapMetadata;
-use super::{Attachment, Error, Heap};
+use super::{Attachment, Error, Heap, Owner};
 
 type Name = [u32; ROOT_WORDS as usize - 1];
 
@@ -17,6 +17,11 @@ fn packed(name: &str) -> Result<Name, Error> {
 
 fn places() -> impl Iterator<Item = u32> {
     (0..ROOTS).map(|root| ROOTS_AT + root * ROOT_WORDS)
+}
+
+/// Where the roots start.
+pub(super) fn granules(metadata: &HeapMetadata<'_>) -> impl Iterator<Item = u32> {
+    places().filter_map(|place| metadata.get(place).checked_sub(1))
 }
 
 fn find(metadata: &HeapMetadata<'_>, name: Name) -> Option<u32> {
@@ -36,7 +41,7 @@ impl<A: Attachment> Heap<'_, A> {
     }
 
     /// Makes the block at `offset` the root called `name`, unless there is one. Returns the offset
-    /// that the root has now. There are 16 roots, and a name has up to 32 bytes.
+    /// that the root has now. There are 16 roots, and a name has up to 32 bytes. A root is the pool's.
     pub fn publish_root(&self, name: &str, offset: u64) -> Result<u64, Error> {
         let name = packed(name)?;
         self.locked(|metadata| {
@@ -49,16 +54,24 @@ impl<A: Attachment> Heap<'_, A> {
             (place..)
                 .zip([start + 1].into_iter().chain(name))
                 .for_each(|(at, word)| metadata.set(at, word));
-            metadata.commit().map(|()| offset)
+            metadata.commit()?;
+            self.give(start, Owner::POOL);
+            Ok(offset)
         })
     }
 
-    /// Forgets the root called `name`, and returns its offset. The block stays allocated.
+    /// Forgets the root called `name`, and returns its offset. The block stays allocated, and is
+    /// the caller's unless it has another name.
     pub fn remove_root(&self, name: &str) -> Result<Option<u64>, Error> {
         let name = packed(name)?;
         self.locked(|metadata| {
             let Some(place) = find(metadata, name) else { return Ok(None) };
             let offset = self.root_at(metadata, place)?;
+            // First, since a sweep gives a dead owner's root back to the pool.
+            let start = metadata.get(place) - 1;
+            if granules(metadata).filter(|&it| it == start).count() == 1 {
+                let _ = self.transfer(offset, Owner::POOL, self.owner());
+            }
             metadata.set(place, 0);
             metadata.commit().map(|()| Some(offset))
         })
@@ -67,6 +80,6 @@ impl<A: Attachment> Heap<'_, A> {
     fn root_at(&self, metadata: &HeapMetadata<'_>, place: u32) -> Result<u64, Error> {
         let start =
             metadata.get(place).checked_sub(1).filter(|&start| start < self.layout.granules);
-        start.map(|start| self.offset_at(start)).ok_or(Error::Corrupt)
+        start.map(|start| self.layout.offset_at(start)).ok_or(Error::Corrupt)
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! Processes that write version 1 need not keep the rule of `full.rs`, so they cannot share a pool
 //! with those that rely on it. They refuse version 2, and here their live pools are refused.
+//!
+//! Such a segment has no room for owners, so its blocks are all the pool's.
 
 use super::layout::{FIRST_VERSION, Header, VERSION};
 use super::{Attachment, Error, lock};

@@ -26,7 +26,7 @@ pub struct HeapDescriptor {
 
 impl HeapDescriptor {
     /// A heap of `size` bytes at `base`, on the host that `node` stands for, with a key for each
-    /// rail. `None` if it is empty, starts at 0, wraps, or has more than 8 keys.
+    /// rail. `None` if it is empty, starts at 0, wraps, or has more than 32 keys.
     pub fn new(
         base: u64,
         size: u64,
@@ -70,6 +70,20 @@ impl HeapDescriptor {
     /// The segment that PEs on the same host can attach, if it is one.
     pub fn segment(&self) -> Option<&SegmentDescriptor> {
         self.segment.as_ref()
+    }
+
+    /// How many keys it has if it is cut into regions at each multiple of `1 << shift`.
+    #[doc(hidden)]
+    pub fn key_count(&self, shift: u8) -> u64 {
+        let [first, last] =
+            [self.base, self.base + self.size - 1].map(|it| it.unbounded_shr(shift.into()));
+        (last - first + 1).saturating_mul(self.rkeys.len() as u64)
+    }
+
+    /// Its key for each rail, or those of its first region.
+    #[doc(hidden)]
+    pub fn rkeys(&self) -> &[u64] {
+        &self.rkeys
     }
 
     /// The bytes to send.

@@ -52,9 +52,13 @@ explain!(ExchangeError {
 });
 
 /// An [`Exchange`] through a segment that starts as zeros.
+///
+/// `W` is given the rank that is missing, and how often it has been called in this barrier. It waits a little, or
+/// returns `false` to give up.
 #[derive(Debug)]
-pub struct SegmentExchange<A> {
+pub struct SegmentExchange<A, W> {
     attachment: A,
+    wait: W,
     rank: usize,
     size: usize,
     barriers: u32,
@@ -62,18 +66,18 @@ pub struct SegmentExchange<A> {
     failure: Option<ExchangeError>,
 }
 
-impl<A: Attachment> SegmentExchange<A> {
-    /// The size of the segment.
-    pub const BYTES: usize = SLOTS as usize * size_of::<Mailbox>();
+/// The size of the segment of a [`SegmentExchange`].
+pub const EXCHANGE_BYTES: usize = SLOTS as usize * size_of::<Mailbox>();
 
+impl<A: Attachment, W: Fn(usize, u32) -> bool> SegmentExchange<A, W> {
     /// Takes mailbox `rank`, and waits for all `size` PEs.
-    pub fn join(attachment: A, rank: usize, size: usize) -> Result<Self, ExchangeError> {
+    pub fn join(attachment: A, rank: usize, size: usize, wait: W) -> Result<Self, ExchangeError> {
         let memory = attachment.memory();
-        let is_usable = memory.len() >= Self::BYTES && memory.cast::<Mailbox>().is_aligned();
+        let is_usable = memory.len() >= EXCHANGE_BYTES && memory.cast::<Mailbox>().is_aligned();
         if !is_usable || rank >= size || size > SLOTS as usize {
             return Err(ExchangeError::Mismatch);
         }
-        let mut exchange = Self { attachment, rank, size, barriers: 0, failure: None };
+        let mut exchange = Self { attachment, wait, rank, size, barriers: 0, failure: None };
         let mailbox = &exchange.mailboxes()[rank];
         // Relaxed, here and below: the barrier orders them.
         mailbox
@@ -105,27 +109,43 @@ impl<A: Attachment> SegmentExchange<A> {
         }
     }
 
-    fn wait_for(&self, rank: usize, mailbox: &Mailbox) -> Result<(), ExchangeError> {
+    fn has_come(&self, mailbox: &Mailbox) -> bool {
         // Acquire: pairs with `barrier`.
-        let has_come = || mailbox.barriers.load(Acquire).wrapping_sub(self.barriers) <= 1;
-        let mut round = 0_u32;
-        while !has_come() {
-            // Relaxed: a stale 0 only puts the check off.
-            let slot = mailbox.holder.load(Relaxed).checked_sub(1);
-            let is_time = round % ROUNDS_PER_CHECK == ROUNDS_PER_CHECK - 1;
-            if is_time && slot.is_some_and(|slot| !self.attachment.is_held(slot)) && !has_come() {
-                return Err(ExchangeError::Gone(rank));
+        mailbox.barriers.load(Acquire).wrapping_sub(self.barriers) <= 1
+    }
+
+    /// Whether PE `rank` will never come to this barrier.
+    fn is_gone(&self, rank: usize) -> bool {
+        let mailbox = &self.mailboxes()[rank];
+        // Relaxed: a stale 0 only puts the check off.
+        let slot = mailbox.holder.load(Relaxed).checked_sub(1).filter(|_| !self.has_come(mailbox));
+        slot.is_some_and(|slot| !self.attachment.is_held(slot)) && !self.has_come(mailbox)
+    }
+
+    fn wait_for(
+        &self,
+        rank: usize,
+        mailbox: &Mailbox,
+        round: &mut u32,
+    ) -> Result<(), ExchangeError> {
+        while !self.has_come(mailbox) {
+            let is_time = *round % ROUNDS_PER_CHECK == ROUNDS_PER_CHECK - 1;
+            // A later PE may be dead while this one is only late.
+            if let Some(gone) =
+                (rank..self.size).take_while(|_| is_time).find(|&it| self.is_gone(it))
+            {
+                return Err(ExchangeError::Gone(gone));
             }
-            if !self.attachment.wait(round) {
+            if !(self.wait)(rank, *round) {
                 return Err(ExchangeError::Late(rank));
             }
-            round = round.wrapping_add(1);
+            *round = round.checked_add(1).unwrap_or(1 << 16);
         }
         Ok(())
     }
 }
 
-impl<A: Attachment> Exchange for SegmentExchange<A> {
+impl<A: Attachment, W: Fn(usize, u32) -> bool> Exchange for SegmentExchange<A, W> {
     type Error = ExchangeError;
 
     fn rank(&self) -> usize {
@@ -163,11 +183,12 @@ impl<A: Attachment> Exchange for SegmentExchange<A> {
             self.barriers = self.barriers.wrapping_add(1);
             // Release: what this PE wrote before is seen by the others afterwards.
             self.mailboxes()[self.rank].barriers.store(self.barriers, Release);
+            let mut round = 0;
             self.failure = self
                 .mailboxes()
                 .iter()
                 .enumerate()
-                .find_map(|(rank, mailbox)| self.wait_for(rank, mailbox).err());
+                .find_map(|(rank, mailbox)| self.wait_for(rank, mailbox, &mut round).err());
         }
         self.failure.map_or(Ok(()), Err)
     }

@@ -7,14 +7,17 @@ use crate::rails::MAX_RAILS;
 
 /// What this PE knows of another's heap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Peer {
+pub struct Peer<K = [u64; MAX_RAILS]> {
     /// Where it is mapped here. No address says whether it is.
     attached: Option<usize>,
-    /// What its keys call its first byte.
     base: u64,
     size: u64,
-    rails: usize,
-    rkeys: [u64; MAX_RAILS],
+    rails: u8,
+    is_zero_based: bool,
+    /// A new region starts at each multiple of `1 << shift`. With 64, there is only one.
+    shift: u8,
+    /// For each region, a key for each rail.
+    rkeys: K,
 }
 
 impl Peer {
@@ -24,10 +27,27 @@ impl Peer {
     /// smaller than the heap.
     pub fn new(descriptor: &HeapDescriptor, attached: Option<Span>) -> Option<Self> {
         let rkeys = core::array::from_fn(|rail| descriptor.rkeys.get(rail).copied().unwrap_or(0));
-        let base = if descriptor.is_zero_based { 0 } else { descriptor.base };
-        let (size, rails) = (descriptor.size, descriptor.rkeys.len());
-        let fits = attached.is_none_or(|mapping| mapping.len() as u64 >= size);
-        fits.then_some(Self { attached: attached.map(Span::start), base, size, rails, rkeys })
+        let fits = attached.is_none_or(|mapping| mapping.len() as u64 >= descriptor.size);
+        let peer = Self::in_parts(descriptor, u64::BITS as u8, rkeys).filter(|_| fits)?;
+        Some(Self { attached: attached.map(Span::start), ..peer })
+    }
+}
+
+impl<K: AsRef<[u64]>> Peer<K> {
+    /// A peer whose heap is cut into regions at each multiple of `1 << shift`. `None` if there are too few `rkeys`.
+    #[doc(hidden)]
+    pub fn in_parts(descriptor: &HeapDescriptor, shift: u8, rkeys: K) -> Option<Self> {
+        let &HeapDescriptor { base, size, is_zero_based, .. } = descriptor;
+        let rails = descriptor.rkeys.len() as u8;
+        (rkeys.as_ref().len() as u64 >= descriptor.key_count(shift)).then_some(Self {
+            attached: None,
+            base,
+            size,
+            rails,
+            is_zero_based,
+            shift,
+            rkeys,
+        })
     }
 }
 
@@ -48,6 +68,8 @@ pub struct Remote<'t> {
     pub address: u64,
     /// A key for each of that PE's rails. There is at least one.
     pub rkeys: &'t [u64],
+    /// How many bytes they reach from there on. That is less than the rest only if a heap takes several regions.
+    pub reach: usize,
 }
 
 /// Why a range cannot be translated.
@@ -66,15 +88,19 @@ pub enum Error {
     NoSuchPe(usize),
     /// The PE's heap has no key.
     NoKey(usize),
+    /// The range lies in two regions, of which the first has this many of its bytes.
+    TwoRegions(usize),
 }
 
 explain!(Error {
     Self::Outside { address, len } =>
-        ("{len} bytes at {address:#x} are not all in the symmetric heap"),
+        ("{len} bytes at {address:#x} are not all in the symmetric heap, or all among the global variables"),
         "check the pointer and the length";
     Self::NoSuchPe(pe) => ("there is no PE {pe}"), "they count from 0";
     Self::NoKey(pe) =>
         ("the heap of PE {pe} is not registered"), "register it, or use symmetric_backend=verbs";
+    Self::TwoRegions(reach) =>
+        ("one key reaches only the first {reach} bytes of that range"), "translate the rest separately";
 });
 
 /// This PE's heap and a [`Peer`] for every PE, itself included. Each call takes constant time.
@@ -90,20 +116,20 @@ explain!(Error {
 /// # Ok::<(), pindown_core::symmetric::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
-pub struct Translation<'t> {
+pub struct Translation<'t, K = [u64; MAX_RAILS]> {
     heap: Span,
-    peers: &'t [Peer],
+    peers: &'t [Peer<K>],
 }
 
-impl<'t> Translation<'t> {
+impl<'t, K: AsRef<[u64]>> Translation<'t, K> {
     /// `peers` are in the order of their ranks.
     #[inline]
-    pub const fn new(heap: Span, peers: &'t [Peer]) -> Self {
+    pub const fn new(heap: Span, peers: &'t [Peer<K>]) -> Self {
         Self { heap, peers }
     }
 
     #[inline]
-    fn locate(&self, address: usize, len: usize, pe: usize) -> Result<(&'t Peer, usize), Error> {
+    fn locate(&self, address: usize, len: usize, pe: usize) -> Result<(&'t Peer<K>, usize), Error> {
         let peer = self.peers.get(pe).ok_or(Error::NoSuchPe(pe))?;
         let offset = address.checked_sub(self.heap.start());
         let is_inside = |end: usize| end <= self.heap.len() && end as u64 <= peer.size;
@@ -128,11 +154,22 @@ impl<'t> Translation<'t> {
     /// Atomics need this, where the card's are not coherent with the processor's.
     #[inline]
     pub fn remote(&self, address: usize, len: usize, pe: usize) -> Result<Remote<'t>, Error> {
-        match self.locate(address, len, pe)? {
-            (Peer { rails: 0, .. }, _) => Err(Error::NoKey(pe)),
-            (peer, offset) => {
-                Ok(Remote { address: peer.base + offset as u64, rkeys: &peer.rkeys[..peer.rails] })
-            }
+        let (peer, offset) = self.locate(address, len, pe)?;
+        let (rails, shift) = (usize::from(peer.rails), u32::from(peer.shift));
+        let (at, last) = (peer.base + offset as u64, peer.base + peer.size - 1);
+        let within = u64::MAX.unbounded_shr(u64::BITS.saturating_sub(shift));
+        let (start, end) =
+            ((at.min(last) & !within).max(peer.base), (at.min(last) | within).min(last) + 1);
+        let (part, reach) =
+            (start.unbounded_shr(shift) - peer.base.unbounded_shr(shift), (end - at) as usize);
+        match &peer.rkeys.as_ref()[part as usize * rails..][..rails] {
+            [] => Err(Error::NoKey(pe)),
+            _ if reach < len => Err(Error::TwoRegions(reach)),
+            rkeys => Ok(Remote {
+                address: if peer.is_zero_based { at - start } else { at },
+                rkeys,
+                reach,
+            }),
         }
     }
 }

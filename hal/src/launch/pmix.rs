@@ -2,17 +2,18 @@
 #![allow(unsafe_code, reason = "calls libpmix")]
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{ptr, slice};
 
 use pindown_core::symmetric::Exchange;
 
 use crate::system::library::library;
 use crate::system::streams::above_standard_streams;
-use crate::{Error, Process, error};
+use crate::{Error, Process, error, host};
 
 // From pmix_common.h. The PMIx standard fixes these and the structs.
 const RANK_WILDCARD: u32 = u32::MAX - 1;
@@ -103,11 +104,11 @@ struct Fence {
 /// An [`Exchange`] among all the processes of a job that `mpirun` or `srun --mpi=pmix` started.
 ///
 /// The launcher keeps whatever is gathered until the job ends.
-#[derive(Debug)]
 pub struct Pmix {
     me: Proc,
     size: usize,
     timeout: Duration,
+    report: Box<dyn Fn(Duration) + Send + Sync + UnwindSafe + RefUnwindSafe>,
     /// The launcher lets the job go on without a PE that dies, and a fence then stops waiting for it.
     outlives_a_pe: bool,
     process: &'static Process,
@@ -133,7 +134,8 @@ impl Pmix {
         // SAFETY: the library is loaded, and writes only `me`.
         checked("PMIx_Init", unsafe { PMIx_Init(&mut me, ptr::null(), 0) })?;
         let outlives_a_pe = std::env::var_os("OMPI_MCA_orte_enable_recovery").is_some();
-        let mut pmix = Self { me, size: 0, timeout, outlives_a_pe, process };
+        let mut pmix =
+            Self { me, size: 0, timeout, report: Box::new(drop), outlives_a_pe, process };
         // SAFETY: that is the field for this kind.
         let number = |data: Data| Some(unsafe { data.number } as usize);
         pmix.size = pmix.get(RANK_WILDCARD, c"pmix.job.size", UINT32, number)?;
@@ -204,14 +206,27 @@ impl Pmix {
             OPERATION_SUCCEEDED => done(0, fence.cast()),
             status => done(status, fence.cast()),
         }
-        let status = receiver.recv_timeout(self.timeout).map_err(|_| {
-            error!(
-                TimedOut,
-                "some PE did not arrive in time",
-                "check that all run and make the same calls, or raise timeout"
-            )
-        })?;
-        checked("PMIx_Fence", status)
+        let (start, mut until) = (Instant::now(), host::FIRST_REPORT);
+        loop {
+            match receiver.recv_timeout(until.min(self.timeout).saturating_sub(start.elapsed())) {
+                Ok(status) => return checked("PMIx_Fence", status),
+                Err(_) if until < self.timeout => (self.report)(until),
+                Err(_) => {
+                    let remedy = "check that all run and make the same calls, or raise timeout";
+                    return Err(error!(TimedOut, "some PE did not arrive in time", "{remedy}"));
+                }
+            }
+            until = until.saturating_mul(2);
+        }
+    }
+
+    /// Has a long wait call `report` now and then, with the time so far.
+    #[doc(hidden)]
+    pub fn report_waits(
+        &mut self,
+        report: impl Fn(Duration) + Send + Sync + UnwindSafe + RefUnwindSafe + 'static,
+    ) {
+        self.report = Box::new(report);
     }
 
     fn require_own(&self) -> Result<(), Error> {
@@ -270,6 +285,12 @@ impl Exchange for Pmix {
             return self.all_gather(&[0], &mut vec![0; self.size]);
         }
         self.require_own().and_then(|()| self.fence(false))
+    }
+}
+
+impl std::fmt::Debug for Pmix {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Pmix(PE {} of {})", self.me.rank, self.size)
     }
 }
 

@@ -6,18 +6,16 @@ use std::ptr::{self, null_mut};
 use std::time::{Duration, Instant};
 
 use crate::registrar::fabric::discovery::failure;
+use crate::registrar::fabric::endpoint::OwnEndpoint;
 use crate::registrar::fabric::sys::{self, returned};
 use crate::{Endpoint, Error, Fabric, error, host};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Any of its objects is null while it is being made.
 pub(super) struct FabricPair<'d> {
     fabric: &'d Fabric,
-    /// The sender and the receiver, and a completion queue for each.
-    endpoints: [*mut sys::Endpoint; 2],
-    queues: [*mut sys::Object<sys::QueueTable>; 2],
-    addresses: *mut sys::Object<sys::AddressVectorTable>,
+    /// The sender and the receiver. Where regions are bound to the domain's own endpoint, that is both.
+    made: Vec<OwnEndpoint>,
     receiver: u64,
 }
 
@@ -29,54 +27,25 @@ impl<'d> FabricPair<'d> {
         let own = fabric.own.as_ref();
         let own = own
             .ok_or_else(|| error!(Unavailable, "a loopback needs a domain that pindown opened"))?;
-        let (endpoints, queues) = ([null_mut(); 2], [null_mut(); 2]);
-        let mut pair = Self { fabric, endpoints, queues, addresses: null_mut(), receiver: 0 };
-        // SAFETY: that is the domain's own info.
-        unsafe { pair.connect(own.info) }
-            .map_err(|cause| failure("connect two endpoints", cause))?;
-        Ok(pair)
+        // SAFETY: that is the domain's own info, and the pair borrows the domain.
+        let open = |_| unsafe { OwnEndpoint::new(fabric.domain.as_ptr(), own.info) };
+        let connect = || {
+            let made = (0..if own.endpoint.is_some() { 0 } else { 2 })
+                .map(open)
+                .collect::<Result<_, _>>()?;
+            let mut pair = Self { fabric, made, receiver: 0 };
+            let [sender, receiver] = pair.ends()?;
+            // Some providers answer only those that they know.
+            pair.receiver = receiver.meet(sender).and_then(|_| sender.meet(receiver))?;
+            Ok(pair)
+        };
+        connect().map_err(|cause| failure("connect two endpoints", cause))
     }
 
-    /// # Safety
-    /// The domain was opened with `info`.
-    unsafe fn connect(&mut self, info: *mut sys::Info) -> io::Result<()> {
-        let domain = self.fabric.domain.as_ptr();
-        // SAFETY: each call gets live objects, and room for what it makes.
-        unsafe {
-            let (table, domain) = (&*(*domain).table, domain.cast());
-            returned((table.av_open)(domain, &mut [0; _], &mut self.addresses, null_mut()))?;
-            // The sender's address is inserted too, since some providers answer only those they know.
-            for (endpoint, queue) in self.endpoints.iter_mut().zip(&mut self.queues) {
-                let mut wanted =
-                    sys::QueueAttributes { format: sys::CQ_FORMAT_CONTEXT, ..Default::default() };
-                returned((table.cq_open)(domain, &mut wanted, queue, null_mut()))?;
-                returned((table.endpoint)(domain, info, endpoint, null_mut()))?;
-                sys::enable(
-                    endpoint.cast(),
-                    &[(self.addresses.cast(), 0), (queue.cast(), sys::SEND | sys::RECV)],
-                )?;
-                let (mut name, mut len) = ([0_u64; 32], 256);
-                returned(((*(**endpoint).connections).get_name)(
-                    endpoint.cast(),
-                    name.as_mut_ptr().cast(),
-                    &mut len,
-                ))?;
-                let (addresses, insert) =
-                    (self.addresses.cast(), (*(*self.addresses).table).insert);
-                if returned(insert(
-                    addresses,
-                    name.as_ptr().cast(),
-                    1,
-                    &mut self.receiver,
-                    0,
-                    null_mut(),
-                ))? != 1
-                {
-                    return Err(io::ErrorKind::AddrNotAvailable.into());
-                }
-            }
-        }
-        Ok(())
+    fn ends(&self) -> io::Result<[&OwnEndpoint; 2]> {
+        let own = self.fabric.own.as_ref().and_then(|it| it.endpoint.as_ref());
+        let [sender, receiver] = [0, 1].map(|index| self.made.get(index).or(own));
+        Ok(sender.zip(receiver).ok_or(io::ErrorKind::NotConnected)?.into())
     }
 
     /// Does one RDMA write and waits until it has arrived. After a failure, drop the pair.
@@ -103,8 +72,9 @@ impl<'d> FabricPair<'d> {
             context: null_mut(),
             data: 0,
         };
+        let ends = self.ends()?;
         let (sender, start, mut is_posted, mut round) =
-            (self.endpoints[0], Instant::now(), false, 0);
+            (ends[0].endpoint, Instant::now(), false, 0);
         loop {
             if !is_posted {
                 let flags = sys::COMPLETION | sys::DELIVERY_COMPLETE;
@@ -114,8 +84,7 @@ impl<'d> FabricPair<'d> {
                 is_posted = is_done(code)?;
             }
             // Polling is also what makes each endpoint progress.
-            self.poll(1)?;
-            if self.poll(0)? {
+            if Self::poll(ends[1])? && self.made.is_empty() || Self::poll(ends[0])? {
                 return Ok(());
             }
             if start.elapsed() > TIMEOUT {
@@ -127,8 +96,8 @@ impl<'d> FabricPair<'d> {
     }
 
     /// Whether an endpoint's queue had a completion.
-    fn poll(&self, index: usize) -> io::Result<bool> {
-        let (queue, mut failure) = (self.queues[index], sys::Failure::default());
+    fn poll(end: &OwnEndpoint) -> io::Result<bool> {
+        let (queue, mut failure) = (end.queue, sys::Failure::default());
         // SAFETY: the queue is live, and there is room for one entry of each kind.
         unsafe {
             let table = &*(*queue).table;
@@ -151,14 +120,8 @@ fn is_done(code: isize) -> io::Result<bool> {
 impl Drop for FabricPair<'_> {
     fn drop(&mut self) {
         // A forked child shares the parent's objects.
-        if !self.fabric.process.is_inherited() {
-            let objects = self.endpoints.map(<*mut _>::cast::<sys::Fid>).into_iter();
-            for object in
-                objects.chain(self.queues.map(<*mut _>::cast)).chain([self.addresses.cast()])
-            {
-                // SAFETY: they are ours, and each goes before those that it is bound to.
-                let _ = unsafe { sys::close(object) };
-            }
+        if self.fabric.process.is_inherited() {
+            self.made.drain(..).for_each(std::mem::forget);
         }
     }
 }

@@ -13,6 +13,7 @@ use crate::{Endpoint, Error, error, host};
 
 /// `IBV_QPF_GRH_REQUIRED`: even on InfiniBand, the port needs a global route.
 const GRH_REQUIRED: u8 = 1;
+const GID_TYPE_ROCE_V2: u32 = 2;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A queue pair that does RDMA writes, one at a time. Runtimes bring their own.
@@ -268,18 +269,20 @@ fn cannot_test(device: &str, reason: &str) -> Error {
     )
 }
 
-/// The port's IPv4 address if it has one, since a link-local one may not route; else any.
+/// The port's best address. RoCE v2 crosses routers where v1 does not, and IPv4 where a link-local address does not.
 fn best_gid(context: *mut sys::ibv_context, port: u8, count: i32) -> Option<(u8, sys::ibv_gid)> {
-    let addresses = (0..count.min(256)).filter_map(|index| {
-        let mut gid = sys::ibv_gid::default();
+    let addresses = (0..count.min(256) as u32).filter_map(|index| {
+        let (mut entry, size) = (sys::ibv_gid_entry::default(), size_of::<sys::ibv_gid_entry>());
         // SAFETY: the context is open, and every view of the union is plain bytes.
-        let (code, bytes) =
-            unsafe { (sys::ibv_query_gid(context, port, index, &mut gid), gid.raw) };
+        let (code, bytes) = unsafe {
+            (
+                sys::_ibv_query_gid_ex(context, port.into(), index, &mut entry, 0, size),
+                entry.gid.raw,
+            )
+        };
         let address = std::net::Ipv6Addr::from(bytes);
-        (code == 0 && !address.is_unspecified())
-            .then(|| (address.to_ipv4_mapped().is_none(), index as u8, gid))
+        let rank = (entry.gid_type != GID_TYPE_ROCE_V2, address.to_ipv4_mapped().is_none());
+        (code == 0 && !address.is_unspecified()).then_some((rank, index as u8, entry.gid))
     });
-    addresses
-        .min_by_key(|&(is_ipv6, index, _)| (is_ipv6, index))
-        .map(|(_, index, gid)| (index, gid))
+    addresses.min_by_key(|&(rank, ..)| rank).map(|(_, index, gid)| (index, gid))
 }

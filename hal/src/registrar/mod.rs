@@ -161,11 +161,25 @@ pub fn may_cache(device: &Device) -> bool {
     matches!(device, Device::Fabric(fabric) if fabric.may_cache())
 }
 
-/// Has `device` page on demand for the rights with which it can, or fails if there are none.
-pub fn enable_on_demand(device: &mut Device) -> Result<(), Error> {
+/// What sysfs calls the card of `device`, if that is known.
+pub fn card_name(device: &Device) -> Option<String> {
     match device {
         #[cfg(feature = "verbs")]
-        Device::Verbs(verbs) => verbs.enable_on_demand(),
+        Device::Verbs(verbs) => Some(verbs.name()),
+        // EFA's domains have their kind of endpoint at the end.
+        Device::Fabric(fabric) => {
+            Some(fabric.name().split_once(':')?.1.trim_end_matches("-rdm").into())
+        }
+        _ => None,
+    }
+}
+
+/// Has `device` page on demand for the rights with which it can on all of `transports`, or fails if there are none.
+#[cfg_attr(not(feature = "verbs"), expect(unused_variables, reason = "only a card has transports"))]
+pub fn enable_on_demand(device: &mut Device, transports: &str) -> Result<(), Error> {
+    match device {
+        #[cfg(feature = "verbs")]
+        Device::Verbs(verbs) => verbs.enable_on_demand(transports),
         _ if device.is_on_demand(Access::empty()) => Ok(()),
         _ => Err(error!(
             Unavailable,

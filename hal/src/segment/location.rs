@@ -11,6 +11,7 @@ use pindown_core::shared::{Backing, SegmentDescriptor};
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::shm;
 
+use super::FileSystem;
 use crate::system::descriptor::KeptFile;
 use crate::system::streams::above_standard_streams;
 use crate::{Error, error, host};
@@ -48,6 +49,12 @@ fn escaped(text: &str, also_plain: &[u8]) -> String {
     text.bytes().map(escape).collect()
 }
 
+/// Whether no other kernel has the file system of `path`, so that each host name there is this host's.
+fn is_local(path: &Path) -> bool {
+    let system = path.parent().and_then(|it| FileSystem::of_file(&File::open(it).ok()?).ok());
+    system.is_some_and(|it| it.keeps_mapped_files)
+}
+
 fn refusal(reason: &str) -> io::Error {
     io::Error::new(io::ErrorKind::PermissionDenied, reason)
 }
@@ -70,7 +77,7 @@ impl Location {
             _ => directory.join(job).join(format!("{name}.{node}")),
         };
         let location = Self { path, backing };
-        location.descriptor(0, [0; 2]).map(|_| location)
+        location.descriptor(backing, 0, [0; 2]).map(|_| location)
     }
 
     pub(super) fn of(descriptor: &SegmentDescriptor) -> Self {
@@ -79,24 +86,20 @@ impl Location {
 
     pub(super) fn descriptor(
         &self,
+        backing: Backing,
         size: usize,
         identity: [u64; 2],
     ) -> Result<SegmentDescriptor, Error> {
-        SegmentDescriptor::new(
-            self.backing,
-            size as u64,
-            identity,
-            self.path.as_os_str().as_bytes(),
-        )
-        .ok_or_else(|| {
-            error!(InvalidInput, "{self} is too long a path", "choose a shorter shm_directory")
-        })
+        SegmentDescriptor::new(backing, size as u64, identity, self.path.as_os_str().as_bytes())
+            .ok_or_else(|| {
+                error!(InvalidInput, "{self} is too long a path", "choose a shorter shm_directory")
+            })
     }
 
     /// This user's segments on this host that are POSIX objects or lie under `directories`.
     pub fn list(directories: &[PathBuf]) -> Vec<Self> {
         let entries = |directory: &Path| fs::read_dir(directory).into_iter().flatten().flatten();
-        let (prefix, node) = (prefix(), format!(".{}", escaped(&host::name(), b".")));
+        let (prefix, node) = (prefix(), escaped(&host::name(), b"."));
         let ours = |directory| {
             entries(directory).filter(|it| it.file_name().as_bytes().starts_with(prefix.as_bytes()))
         };
@@ -107,7 +110,10 @@ impl Location {
         let files = directories.iter().flat_map(|it| ours(it)).flat_map(|job| entries(&job.path()));
         // In a directory that hosts share, another host's locks may not show.
         let files = files.filter(is_file).filter_map(|file| {
-            let is_sysv = file.file_name().to_str()?.strip_suffix(&node)?.ends_with(SYSV_MARK);
+            let whole = file.file_name().into_string().ok()?;
+            let (name, _) =
+                whole.split_once('.').filter(|it| it.1 == node || is_local(&file.path()))?;
+            let is_sysv = name.ends_with(SYSV_MARK);
             Some(Self {
                 path: file.path(),
                 backing: if is_sysv { Backing::Sysv } else { Backing::Mmap },
@@ -117,6 +123,23 @@ impl Location {
         all.sort();
         all.dedup();
         all
+    }
+
+    /// The same segment under another of this host's names, as a container has, if there is one.
+    pub(super) fn namesake(&self) -> Option<Self> {
+        let (own, is_posix) = (self.path.file_name()?.to_str()?, self.backing == Backing::Posix);
+        let directory = if is_posix { Path::new(POSIX_DIRECTORY) } else { self.path.parent()? };
+        let stem: String = own.split_inclusive('.').take(if is_posix { 4 } else { 1 }).collect();
+        let is_namesake = |entry: &fs::DirEntry| {
+            entry.file_name().to_str().is_some_and(|it| it != own && it.starts_with(&stem))
+                && entry.metadata().is_ok_and(|it| it.is_file() && it.uid() == user())
+        };
+        let other = fs::read_dir(directory)
+            .ok()?
+            .flatten()
+            .find(is_namesake)
+            .filter(|it| is_local(&it.path()))?;
+        Some(Self { path: self.path.with_file_name(other.file_name()), backing: self.backing })
     }
 
     /// What the segment is made of.

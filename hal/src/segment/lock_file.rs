@@ -12,10 +12,11 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use pindown_core::shared::SLOTS;
+use pindown_core::shared::{Backing, SLOTS};
 
 use super::Location;
 use super::space::FileSystem;
+use super::sysv::Record;
 use crate::system::descriptor::KeptFile;
 use crate::system::error::checked;
 use crate::system::fork::{HeldForks, Uninherited};
@@ -85,6 +86,13 @@ impl LockFile {
     /// The file, unless the program has closed it.
     pub(super) fn file(&self) -> Result<&File, Error> {
         self.file.get().map_err(|cause| self.location.failure("use", cause))
+    }
+
+    /// What the segment is made of. A file that had no room for one holds a SysV record instead.
+    pub(super) fn backing(&self) -> Backing {
+        let is_record =
+            |file: &File| file.metadata().is_ok_and(|it| it.len() == Record::BYTES as u64);
+        if self.file().is_ok_and(is_record) { Backing::Sysv } else { self.location.backing() }
     }
 
     /// Opens the file again. `NotFound` if the name is no longer this file's.

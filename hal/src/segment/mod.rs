@@ -7,10 +7,11 @@ mod lock_file;
 mod space;
 mod sysv;
 
-pub use inspect::SegmentStatus;
+pub use inspect::{OwnerStatus, SegmentStatus};
 pub use location::Location;
 pub use space::FileSystem;
 
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::mem::ManuallyDrop;
 use std::os::unix::fs::MetadataExt;
@@ -41,6 +42,8 @@ pub struct SegmentOptions {
     /// Whether each page is placed when it is first touched. `Auto` leaves it to that where it cannot
     /// end in `SIGBUS`. With `None`, as for a pool, only ordinary SysV pages are left to it.
     pub first_touch: Option<Switch>,
+    /// Whether to make a SysV segment if the file system has no room for the file.
+    pub may_be_sysv: bool,
 }
 
 /// One attachment of a shared segment. The last to be dropped removes the segment.
@@ -64,9 +67,8 @@ pub struct Segment {
 fn map(lock_file: &LockFile, place: Option<Pages>) -> Result<(Pages, PageSize), Error> {
     let failed = |cause| lock_file.location.failure("map", cause);
     let file = lock_file.file()?;
-    let record = (lock_file.location.backing() == Backing::Sysv)
-        .then(|| sysv::Record::read(file))
-        .transpose()?;
+    let record =
+        (lock_file.backing() == Backing::Sysv).then(|| sysv::Record::read(file)).transpose()?;
     let (len, page_size) = match record {
         Some(record) => (record.len, record.page_size),
         None => (
@@ -113,7 +115,7 @@ fn truncated(location: &Location) -> Error {
 
 /// Removes a segment that nobody has attached. The caller holds the gate.
 fn remove_dead(lock_file: &LockFile) -> Result<(), Error> {
-    if lock_file.location.backing() == Backing::Sysv {
+    if lock_file.backing() == Backing::Sysv {
         // Its maker may have died before doing so.
         let _ =
             lock_file.file().and_then(sysv::Record::read).inspect(sysv::Record::mark_for_removal);
@@ -133,16 +135,29 @@ impl Segment {
         timeout: Duration,
         initialise: impl FnOnce(&Self) -> Result<(), Error>,
     ) -> Result<Self, Error> {
-        let start = Instant::now();
+        let (start, mut location) = (Instant::now(), location.clone());
         let (lock_file, _gate) = loop {
-            match Self::enter(location, timeout) {
+            match Self::enter(&location, timeout) {
                 // Another process removed the name, or its directory, in between.
                 Err(error)
                     if error.kind() == ErrorKind::NotFound
                         && start.elapsed() < timeout
                         && location.file_system().is_dir() => {}
                 Ok(None) => {}
-                Ok(Some(entered)) => break entered,
+                Ok(Some(entered)) => {
+                    // Each maker looks only once its own file is there, so of two, one sees the other.
+                    let is_maker = !entered.0.is_held(0..SLOTS);
+                    let Some(other) = is_maker.then(|| location.namesake()).flatten() else {
+                        break entered;
+                    };
+                    location.unlink().map_err(|cause| location.failure("remove", cause))?;
+                    drop(entered);
+                    location = other;
+                    // Both may have given way.
+                    std::thread::sleep(Duration::from_micros(
+                        RandomState::new().hash_one(std::process::id()) % 2000,
+                    ));
+                }
                 Err(error) => return Err(error),
             }
         };
@@ -203,15 +218,18 @@ impl Segment {
             }
         };
         let len = options.len.checked_next_multiple_of(page_size.bytes());
-        let len =
-            len.filter(|len| (1..=host::physical_bytes()).contains(len)).ok_or_else(|| {
-                error!(
-                    InvalidInput,
-                    ("a segment cannot have {} bytes", options.len),
-                    "choose from 1 to this host's memory"
-                )
-            })?;
-        if location.backing() != Backing::Sysv {
+        let is_sparse = options.first_touch == Some(Switch::On);
+        let most = if is_sparse { isize::MAX as usize } else { host::physical_bytes() };
+        let len = len.filter(|len| (1..=most).contains(len)).ok_or_else(|| {
+            error!(
+                InvalidInput,
+                ("a segment cannot have {} bytes", options.len),
+                "choose from 1 to this host's memory"
+            )
+        })?;
+        let free = FileSystem::of_file(lock_file.file()?).ok().and_then(|it| it.free_bytes);
+        let is_short = page_size == host::page_size() && free.is_some_and(|free| free < len as u64);
+        if location.backing() != Backing::Sysv && !(options.may_be_sysv && is_short) {
             let first_touch = options.first_touch.unwrap_or(Switch::Off);
             let was_placed = space::reserve(lock_file.file()?, len, first_touch, &location)?;
             let mut segment = Self::mapped(lock_file, place, timeout)?;
@@ -226,7 +244,7 @@ impl Segment {
         if places && !options.is_huge {
             MemoryLimits::current().require_room(len)?;
         }
-        let (file, record) = (lock_file.file()?, sysv::Record::create(len, page_size)?);
+        let (file, record) = (lock_file.file()?, sysv::Record::create(len, page_size, is_sparse)?);
         let written = record.write(file).map_err(|cause| location.failure("write", cause));
         let segment = written.and_then(|()| Self::mapped(lock_file, place, timeout));
         record.mark_for_removal();
@@ -298,7 +316,11 @@ impl Segment {
         let location = &lock_file.location;
         let (memory, page_size) = map(&lock_file, place)?;
         Ok(Self {
-            descriptor: location.descriptor(memory.span().len(), lock_file.identity)?,
+            descriptor: location.descriptor(
+                lock_file.backing(),
+                memory.span().len(),
+                lock_file.identity,
+            )?,
             process: Process::current()?,
             memory: ManuallyDrop::new(memory),
             slot: ManuallyDrop::new(None),
@@ -397,6 +419,10 @@ unsafe impl Attachment for Segment {
     #[inline]
     fn has_slot(&self) -> bool {
         self.slot.as_ref().is_none_or(ByteLock::is_held)
+    }
+
+    fn process_id(&self) -> u32 {
+        std::process::id()
     }
 
     fn wait(&self, round: u32) -> bool {

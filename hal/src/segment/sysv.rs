@@ -35,11 +35,14 @@ fn mark_for_removal(id: i32) {
 }
 
 impl Record {
+    pub(super) const BYTES: usize = 32;
+
     /// Makes a segment of `len` bytes, which are whole pages. Call
     /// [`mark_for_removal`](Self::mark_for_removal) whatever follows.
-    pub(super) fn create(len: usize, page_size: PageSize) -> Result<Self, Error> {
+    pub(super) fn create(len: usize, page_size: PageSize, is_sparse: bool) -> Result<Self, Error> {
         let is_huge = page_size > host::page_size();
         let flags = libc::IPC_CREAT | 0o600 | if is_huge { libc::SHM_HUGETLB } else { 0 };
+        let flags = flags | if is_sparse && !is_huge { libc::SHM_NORESERVE } else { 0 };
         // SAFETY: it touches no memory.
         let id = checked(unsafe { libc::shmget(libc::IPC_PRIVATE, len, flags) });
         let made = id.and_then(|id| Ok((id, status(id).inspect_err(|_| mark_for_removal(id))?)));
@@ -64,7 +67,7 @@ impl Record {
 
     /// The record in `file`, if its segment exists.
     pub(super) fn read(file: &File) -> Result<Self, Error> {
-        let mut bytes = [0; 32];
+        let mut bytes = [0; Self::BYTES];
         let is_whole = file.read_exact_at(&mut bytes, 0).is_ok();
         Self::from_bytes(if is_whole { &bytes } else { &[] })
     }

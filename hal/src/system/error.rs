@@ -202,6 +202,7 @@ impl From<shared::Error> for Error {
             NotReady | TimedOut { .. } => ErrorKind::TimedOut,
             Version(_) | EarlierRelease => ErrorKind::Version,
             NotAPool | Corrupt => ErrorKind::Corrupt,
+            OtherOwner => ErrorKind::NotFound,
             _ => ErrorKind::InvalidInput,
         };
         Self::of_core(kind, error)

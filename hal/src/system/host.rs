@@ -1,9 +1,10 @@
 //! Facts about this host, and small services of its kernel.
 #![allow(unsafe_code, reason = "calls libc")]
 
+use std::cell::Cell;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use pindown_core::{PageSize, Span};
@@ -33,6 +34,11 @@ pub fn physical_bytes() -> usize {
     // SAFETY: it only reads.
     let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) };
     (pages as usize).saturating_mul(page_size().bytes())
+}
+
+/// How many processors this process may use at once.
+pub fn processors() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// How many bytes this process may pin once it has raised its soft limit, or `None` if it has no limit or is
@@ -217,13 +223,19 @@ pub fn pause(round: u32) {
     }
 }
 
-/// Waits a little for another process, which may take long. Returns the least time that the rounds
-/// before this one took.
+/// After waiting this long for a process that is alive, the log is told. It is told again each time that doubles.
+pub const FIRST_REPORT: Duration = Duration::from_secs(10);
+
+/// Waits a little for another process, which may take long. Returns the time since this thread's round 0, which
+/// is not measured in the first few.
 pub fn nap(round: u32) -> Duration {
-    const LONGEST: Duration = Duration::from_millis(1);
-    let long_naps = round.checked_sub(128);
-    long_naps.map_or_else(|| pause(round), |_| std::thread::sleep(LONGEST));
-    LONGEST * long_naps.unwrap_or(0)
+    thread_local!(static START: Cell<Option<Instant>> = const { Cell::new(None) });
+    match round {
+        0..128 => pause(round),
+        _ => std::thread::sleep(Duration::from_millis(1)),
+    }
+    START.set((round >= 8).then(|| START.get().unwrap_or_else(Instant::now)));
+    START.get().map_or(Duration::ZERO, |start| start.elapsed())
 }
 
 /// The size of a transparent huge page, if the kernel has them.

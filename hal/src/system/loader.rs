@@ -70,12 +70,15 @@ pub(crate) fn for_each<F: FnMut(Object<'_>) -> bool>(mut visit: F) -> Option<()>
 /// Runs `work` under the loader's lock once no thread forks, if a loaded object holds `address`. No library
 /// is unloaded meanwhile, and it is the one lock that all copies of pindown share before any has hooks.
 #[cfg(has_hooks)]
-pub(crate) fn with_loader_locked<T>(address: usize, work: impl FnOnce() -> T) -> Option<T> {
+pub(crate) fn with_loader_locked<T>(
+    address: usize,
+    work: impl FnOnce(&Object<'_>) -> T,
+) -> Option<T> {
     let (mut work, mut outcome) = (Some(work), None);
     let mut visit = |object: Object<'_>| {
         let holds =
             object.segments(libc::PT_LOAD).any(|(it, _)| (it.start()..it.end()).contains(&address));
-        outcome = work.take_if(|_| holds).map(|work| work());
+        outcome = work.take_if(|_| holds).map(|work| work(&object));
         holds
     };
     let rounds = (0..u32::MAX).chain(std::iter::repeat(u32::MAX));
@@ -105,6 +108,25 @@ pub(crate) fn has_loaded(part: &[u8]) -> Option<bool> {
         is_found
     })?;
     Some(is_found)
+}
+
+/// The pages of the program's own global and static variables, without those of its libraries.
+pub fn program_data() -> Option<Span> {
+    let (page, mut data) = (host::page_size(), None::<Span>);
+    let mut visit = |program: Object<'_>| {
+        // The loader has made the whole pages of this part read-only.
+        let sealed =
+            program.segments(libc::PT_GNU_RELRO).map(|(it, _)| it.end() & !(page.bytes() - 1));
+        let first = sealed.max().unwrap_or(0);
+        let writable = program.segments(libc::PT_LOAD).filter(|(_, flags)| flags & libc::PF_W != 0);
+        let parts = writable
+            .filter_map(|(it, _)| Span::between(it.start().max(first), it.end())?.to_pages(page));
+        data =
+            parts.reduce(|all, next| if next.start() <= all.end() { all.hull(next) } else { all });
+        true
+    };
+    (0..MAX_PAUSES).take_while(|_| for_each(&mut visit).is_none()).for_each(host::pause);
+    data
 }
 
 /// Where the program or the library starts whose code or data `pages` are, if there is one.

@@ -10,9 +10,9 @@ use std::ptr::{self, NonNull};
 
 use pindown_core::{DeviceError, OutOfMemory, PageSize, Source, Span};
 
-use crate::host;
 use crate::system::error::checked;
 use crate::system::raw::raw;
+use crate::{host, in_parallel};
 
 /// A [`Source`] of anonymous pages, which are not resident until they are touched.
 #[derive(Clone, Copy, Debug, Default)]
@@ -253,6 +253,31 @@ pub(crate) fn fault_in(span: Span, page: PageSize) -> io::Result<()> {
         }
         result => result.map(drop),
     }
+}
+
+/// Has the kernel provide the pages of `span`, whose size is `page`, on as many threads as pay. It tells
+/// `progress` of each stretch. More than the host has is left alone, for whoever does not pin it.
+pub fn touch(
+    span: Span,
+    page: PageSize,
+    writes: bool,
+    progress: impl Fn(usize) + Sync,
+) -> io::Result<()> {
+    let stretch = page.bytes().max(32 << 20);
+    let count = if span.len() > host::physical_bytes() { 0 } else { span.len().div_ceil(stretch) };
+    let threads = if count < 4 { 1 } else { host::processors().min(32) };
+    in_parallel(threads, count, |index| {
+        let part =
+            Span::new(span.start() + index * stretch, stretch).and_then(|it| it.intersection(span));
+        let Some(part) = part else { return Ok(()) };
+        let read = || {
+            // SAFETY: it changes no contents.
+            checked(unsafe {
+                libc::madvise(pointer_to(part), part.len(), libc::MADV_POPULATE_READ)
+            })
+        };
+        if writes { fault_in(part, page) } else { read().map(drop) }.map(|()| progress(part.len()))
+    })
 }
 
 /// Fails if `pages` has a hole.

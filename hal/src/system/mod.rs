@@ -20,3 +20,4 @@ pub(crate) mod stack;
 pub(crate) mod storage;
 pub(crate) mod streams;
 pub(crate) mod thread;
+pub(crate) mod topology;

@@ -7,8 +7,7 @@ use linux_raw_sys::general::MADV_COLLAPSE;
 use pindown_core::{PageSize, Span};
 use procfs_core::process::MemoryMaps;
 
-use crate::system::memory::fault_in;
-use crate::{Pages, host};
+use crate::{Pages, host, touch};
 
 /// A kind of page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,7 +74,7 @@ impl Pages {
         let _ =
             pages.advise(if is_transparent { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE });
         node.inspect(|&node| prefer_node(span, node));
-        fault_in(span, if is_transparent { host::page_size() } else { kind.size() })?;
+        touch(span, if is_transparent { host::page_size() } else { kind.size() }, true, drop)?;
         if is_transparent {
             // It succeeds only if all of the range ends up in huge pages. Linux 6.1 added it.
             pages.advise(MADV_COLLAPSE as i32).or_else(|error| {

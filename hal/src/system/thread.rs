@@ -3,10 +3,13 @@
 
 use std::ffi::{CStr, c_void};
 use std::mem::{ManuallyDrop, MaybeUninit};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::{io, mem, ptr};
+
+use crate::locked;
 
 /// The stack of a thread of pindown's, besides what its thread-locals take.
 const STACK_BYTES: usize = 128 << 10;
@@ -112,6 +115,37 @@ impl Drop for Thread {
         // SAFETY: as in `join`.
         unsafe { libc::pthread_detach(self.id) };
     }
+}
+
+/// Does `job` for each number below `count`, on the calling thread and on up to `threads - 1` others.
+///
+/// No job starts after one has failed. If one panics, so does this call, once the others have ended.
+pub fn in_parallel<E: Send>(
+    threads: usize,
+    count: usize,
+    job: impl Fn(usize) -> Result<(), E> + Sync,
+) -> Result<(), E> {
+    // Relaxed: it only hands out numbers.
+    let (next, failure) = (AtomicUsize::new(0), Mutex::new(None));
+    let work = || {
+        let mut numbers =
+            std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&it| it < count);
+        let outcome = catch_unwind(AssertUnwindSafe(|| numbers.try_for_each(&job)));
+        if !matches!(outcome, Ok(Ok(()))) {
+            next.store(count, Relaxed);
+            locked(&failure).get_or_insert(outcome);
+        }
+    };
+    // SAFETY: `work` does not unwind, and every thread that borrows it is joined below.
+    let lent: &'static (dyn Fn() + Sync) = unsafe { mem::transmute(&work as &(dyn Fn() + Sync)) };
+    // SAFETY: null stands for the default attributes.
+    let start =
+        || with_signals_blocked(|| unsafe { Thread::start(c"pindown-pin", ptr::null(), lent) });
+    // Those that start do the work of any that cannot.
+    let helpers: Vec<_> = (1..threads.min(count)).map_while(|_| start().ok()).collect();
+    work();
+    helpers.into_iter().for_each(Thread::join);
+    locked(&failure).take().map_or(Ok(()), |outcome| outcome.unwrap_or_else(|it| resume_unwind(it)))
 }
 
 /// A box that another thread uses until it ends.

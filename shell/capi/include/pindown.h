@@ -22,7 +22,8 @@
 #define PINDOWN_VERSION_MINOR 1
 #define PINDOWN_VERSION_PATCH 0
 
-/* The rights of a region. With none, the device can still read it locally, to send. */
+/* The rights of a region. With none, the device can still read it locally, to send.
+ * These are not the bits of IBV_ACCESS_*: convert those with pindown_access_from_verbs. */
 #define PINDOWN_LOCAL_WRITE 1u
 #define PINDOWN_REMOTE_READ 2u
 #define PINDOWN_REMOTE_WRITE 4u
@@ -49,6 +50,11 @@ typedef struct pindown pindown;
  * A pool of registered memory. It lasts until its context is closed.
  */
 typedef struct pindown_pool pindown_pool;
+
+/**
+ * A buffer that is registered with every rail.
+ */
+typedef struct pindown_registration pindown_registration;
 
 /**
  * Memory that any process of a job allocates, hands to another as an offset, and that one frees.
@@ -168,6 +174,10 @@ typedef struct pindown_rail {
      * Not 0 if a peer names a byte by its offset in the region. For libfabric, the info says so.
      */
     uint64_t is_zero_based;
+    /**
+     * What sysfs calls its card, such as "mlx5_0", so that routes can prefer the nearest. NULL: that of the domain.
+     */
+    const char *card;
 } pindown_rail;
 
 /**
@@ -217,7 +227,12 @@ typedef struct pindown_allocation {
      * How many rails have a key.
      */
     size_t rails;
-    pindown_keys keys[8];
+    pindown_keys keys[32];
+    /**
+     * What they reach on the first rail. That is all of the block, unless it is larger than a region can be.
+     */
+    void *region_start;
+    size_t region_length;
 } pindown_allocation;
 
 /**
@@ -235,6 +250,35 @@ typedef struct pindown_region {
      */
     uint64_t id;
 } pindown_region;
+
+/**
+ * A range that is registered with one rail, and its keys there.
+ */
+typedef struct pindown_memory_region {
+    size_t rail;
+    /**
+     * On a zero-based rail, offsets count from here.
+     */
+    void *start;
+    size_t length;
+    pindown_keys keys;
+} pindown_memory_region;
+
+/**
+ * An allocated block of a shared pool.
+ */
+typedef struct pindown_shared_block {
+    uint64_t offset;
+    /**
+     * Its usable size.
+     */
+    uint64_t size;
+    uint32_t owner;
+    /**
+     * Not 0 if that owner has died, or closed the pool.
+     */
+    uint32_t is_abandoned;
+} pindown_shared_block;
 
 /**
  * What a shared pool holds, for all processes together.
@@ -356,6 +400,10 @@ typedef struct pindown_target {
      */
     const uint64_t *rkeys;
     size_t rails;
+    /**
+     * How many bytes they reach from there on. That is less than the rest only if a heap takes several regions.
+     */
+    size_t reach;
 } pindown_target;
 
 /**
@@ -375,10 +423,10 @@ typedef struct pindown_symmetric_info {
      */
     struct ibv_pd *domain;
     /**
-     * How many rails have a key.
+     * How many rails have a key for all of it. If it takes several regions, none has: pin a block, which hits.
      */
     size_t rails;
-    pindown_keys keys[8];
+    pindown_keys keys[32];
 } pindown_symmetric_info;
 
 /**
@@ -410,6 +458,17 @@ extern "C" {
 #endif // __cplusplus
 
 /**
+ * The rights that IBV_ACCESS_* flags stand for, whose bits differ. If one stands for none, a pin with the
+ * result fails.
+ */
+uint32_t pindown_access_from_verbs(unsigned int flags);
+
+/**
+ * The IBV_ACCESS_* flags that a registrar passes to ibv_reg_mr for `access`.
+ */
+unsigned int pindown_access_to_verbs(uint32_t access);
+
+/**
  * The library's version, such as "1.2.3".
  */
 const char *pindown_version(void);
@@ -425,7 +484,7 @@ int pindown_open(const char *settings, const pindown_registrar *registrar, pindo
 int pindown_open_verbs(const char *settings, struct ibv_pd *domain, pindown **out);
 
 /**
- * Opens a context over 1 to 8 rails, of which those that need no key come last.
+ * Opens a context over 1 to 32 rails, of which those that need no key come last.
  * `rail_size` is sizeof(pindown_rail).
  */
 int pindown_open_rails(const char *settings,
@@ -445,7 +504,7 @@ int pindown_add_rail(pindown *context,
 
 /**
  * Deregisters everything, and frees the context and its pools. NULL is accepted.
- * While it has leases, transfers, or a shared pool or symmetric heap registered, it returns EBUSY
+ * While it has leases, transfers, or a buffer, shared pool or symmetric heap registered, it returns EBUSY
  * and stays open. After any other result it is gone, and EIO means that some key still works.
  * No other call on it may be running.
  */
@@ -684,6 +743,29 @@ int pindown_region_get(pindown *context,
 int pindown_region_put(pindown *context, uint64_t id);
 
 /**
+ * Registers a buffer of any size with every rail, on several threads and in as many regions as it takes. After a
+ * failure, none of it is registered. Pins and routes inside it hit, if they ask for no other rights than `access`.
+ */
+int pindown_register(pindown *context,
+                     const void *address,
+                     size_t length,
+                     uint32_t access,
+                     pindown_registration **out);
+
+/**
+ * Lists the first `capacity` of its regions, by their addresses and then their rails, and gives the count of all.
+ */
+int pindown_registration_regions(pindown_registration *registration,
+                                 pindown_memory_region *regions,
+                                 size_t capacity,
+                                 size_t *out);
+
+/**
+ * Ends a registration. A region that is still leased goes with its last lease. NULL is accepted.
+ */
+int pindown_deregister(pindown_registration *registration);
+
+/**
  * Joins the job's pool called `name`, or with NULL its default one, and makes it if no live process has it.
  */
 int pindown_shared_open(const char *settings,
@@ -740,6 +822,37 @@ int pindown_shared_reallocate(pindown_shared *pool,
 int pindown_shared_free(pindown_shared *pool, uint64_t offset);
 
 /**
+ * The owner of the blocks that this handle allocates. The owner 0 is the pool itself, which has the roots.
+ */
+int pindown_shared_owner(pindown_shared *pool,
+                         uint32_t *out);
+
+/**
+ * Makes the block at `offset` belong `to` another, in one step that any process may take. ENOENT means that it
+ * is no longer `from`'s.
+ */
+int pindown_shared_transfer(pindown_shared *pool,
+                            uint64_t offset,
+                            uint32_t from,
+                            uint32_t to);
+
+/**
+ * Lists the first `capacity` of the allocated blocks, and gives the count of all.
+ */
+int pindown_shared_blocks(pindown_shared *pool,
+                          pindown_shared_block *blocks,
+                          size_t capacity,
+                          size_t *out);
+
+/**
+ * Frees the blocks of `owner`, who has gone, or with 0 those of every owner who has, and gives their size. No
+ * process may still be using one that it has not transferred to itself.
+ */
+int pindown_shared_free_abandoned(pindown_shared *pool,
+                                  uint32_t owner,
+                                  size_t *out);
+
+/**
  * Where the `length` bytes at `offset` are in this process, if they are all in the pool.
  */
 int pindown_shared_address(pindown_shared *pool,
@@ -767,7 +880,7 @@ int pindown_shared_publish_root(pindown_shared *pool,
                                 uint64_t *out);
 
 /**
- * Forgets the root called `name`. Its block stays allocated.
+ * Forgets the root called `name`. Its block stays allocated, and is the caller's.
  */
 int pindown_shared_remove_root(pindown_shared *pool, const char *name);
 
@@ -831,10 +944,11 @@ int pindown_symmetric_open_pmix(const char *settings, pindown_symmetric **out);
 int pindown_symmetric_close(pindown_symmetric *heap);
 
 /**
- * Registers the heap with every rail of `context` until the heap is closed, and exchanges the keys.
+ * Registers the heap and the global variables with every rail of `context` until the heap is closed, and exchanges the keys.
  * Collective. No other thread may use the heap meanwhile.
  */
-int pindown_symmetric_register(pindown_symmetric *heap, pindown *context);
+int pindown_symmetric_register(pindown_symmetric *heap,
+                               pindown *context);
 
 /**
  * A block of at least `size` bytes. An `alignment` of 0 means 64. Collective.
@@ -864,7 +978,8 @@ int pindown_symmetric_free(pindown_symmetric *heap, void *block);
 int pindown_symmetric_barrier(pindown_symmetric *heap);
 
 /**
- * Where PE `pe` has the `length` bytes that are at `address` here. `size` is sizeof(*out).
+ * Where PE `pe` has the `length` bytes that are at `address` here, in the heap or among the program's global
+ * variables. `size` is sizeof(*out).
  */
 int pindown_symmetric_translate(pindown_symmetric *heap,
                                 const void *address,
@@ -900,7 +1015,8 @@ int pindown_symmetric_get_info(pindown_symmetric *heap,
 
 /**
  * Starts a message in the best way: over regions that cover it; else registered whole, if
- * leave_pinned is in effect and it fits the limits, or it is small; else as fragments.
+ * leave_pinned is in effect and it fits the limits, or it is small; else as fragments. One that takes several regions
+ * goes as their pieces, of which a few are in flight at a time.
  */
 int pindown_route(pindown *context,
                   const void *address,
@@ -957,4 +1073,27 @@ size_t pindown_transfer_end(pindown_transfer *transfer);
 #if defined(__GNUC__) && defined(__OPTIMIZE__) && defined(__LP64__) && !defined(PINDOWN_NO_INLINE) && \
     (defined(__x86_64__) || defined(__aarch64__))
 #include "pindown_hit.h"
+#endif
+
+/* A call whose rights are written as IBV_ACCESS_* does not compile, since it would swap remote reads and writes. */
+#if defined(__has_attribute) && !defined(PINDOWN_NO_ACCESS_CHECK)
+#if __has_attribute(__error__)
+extern pindown *pindown_wrong_access_(void) __attribute__((__error__("convert IBV_ACCESS_* with pindown_access_from_verbs")));
+#define PINDOWN_CHECKED_(context, text) \
+    (__builtin_strstr(text, ", IBV_ACCESS_") && !__builtin_strchr(text, '?') ? pindown_wrong_access_() : (context))
+#define pindown_pin(context, ...) pindown_pin(PINDOWN_CHECKED_(context, #__VA_ARGS__), __VA_ARGS__)
+#define pindown_lookup(context, ...) pindown_lookup(PINDOWN_CHECKED_(context, #__VA_ARGS__), __VA_ARGS__)
+#define pindown_pin_uncached(context, ...) pindown_pin_uncached(PINDOWN_CHECKED_(context, #__VA_ARGS__), __VA_ARGS__)
+#define pindown_pin_persistent(context, ...) pindown_pin_persistent(PINDOWN_CHECKED_(context, #__VA_ARGS__), __VA_ARGS__)
+#define pindown_pin_dmabuf(context, ...) pindown_pin_dmabuf(PINDOWN_CHECKED_(context, #__VA_ARGS__), __VA_ARGS__)
+#define pindown_pin_on(context, ...) pindown_pin_on(PINDOWN_CHECKED_(context, #__VA_ARGS__), __VA_ARGS__)
+#define pindown_pin_tightest(context, ...) pindown_pin_tightest(PINDOWN_CHECKED_(context, #__VA_ARGS__), __VA_ARGS__)
+#define pindown_pin_fragment(context, ...) pindown_pin_fragment(PINDOWN_CHECKED_(context, #__VA_ARGS__), __VA_ARGS__)
+#define pindown_region_get(context, ...) pindown_region_get(PINDOWN_CHECKED_(context, #__VA_ARGS__), __VA_ARGS__)
+#define pindown_register(context, ...) pindown_register(PINDOWN_CHECKED_(context, #__VA_ARGS__), __VA_ARGS__)
+#define pindown_route(context, ...) pindown_route(PINDOWN_CHECKED_(context, #__VA_ARGS__), __VA_ARGS__)
+#define pindown_choose_rails(context, ...) pindown_choose_rails(PINDOWN_CHECKED_(context, #__VA_ARGS__), __VA_ARGS__)
+#define pindown_pipeline(context, ...) pindown_pipeline(PINDOWN_CHECKED_(context, #__VA_ARGS__), __VA_ARGS__)
+#define pindown_shared_register(pool, context, access) pindown_shared_register(pool, PINDOWN_CHECKED_(context, ", " #access), access)
+#endif
 #endif

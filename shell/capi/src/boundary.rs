@@ -1,7 +1,7 @@
 //! What every call does: checking arguments, catching panics, and deferring cancellation.
 #![allow(unsafe_code, reason = "reads and writes what C points to")]
 
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int, c_uint};
 use std::fmt::Display;
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -207,6 +207,21 @@ pub(crate) unsafe fn write_text(buffer: *mut c_char, size: usize, text: impl Dis
     }
 }
 
+/// Writes as many of `all` as fit, and returns their count.
+///
+/// # Safety
+/// `list` is null, or has room for `capacity`.
+pub(crate) unsafe fn write_list<T>(
+    list: *mut T,
+    capacity: usize,
+    all: impl ExactSizeIterator<Item = T>,
+) -> Outcome<usize> {
+    let count = given((!list.is_null() || capacity == 0).then_some(all.len()), "the list")?;
+    // SAFETY: the caller's promise.
+    all.take(capacity).enumerate().for_each(|(index, it)| unsafe { list.add(index).write(it) });
+    Ok(count)
+}
+
 #[inline]
 pub(crate) fn given<T>(argument: Option<T>, what: &'static str) -> Outcome<T> {
     #[cold]
@@ -222,7 +237,7 @@ pub(crate) fn rights(bits: u32) -> Outcome<Access> {
     Access::from_bits(bits).ok_or_else(|| {
         failure(
             libc::EINVAL,
-            "the access has unknown bits; use the PINDOWN_ flags, not those of verbs",
+            "the access has unknown bits; use the PINDOWN_ flags, or pindown_access_from_verbs",
         )
     })
 }
@@ -268,6 +283,19 @@ pub(crate) unsafe fn settings(words: *const c_char) -> Outcome<Settings> {
     };
     settings.apply(&rest.join(","))?;
     Ok(settings)
+}
+
+/// The rights that IBV_ACCESS_* flags stand for, whose bits differ. If one stands for none, a pin with the
+/// result fails.
+#[unsafe(no_mangle)]
+extern "C" fn pindown_access_from_verbs(flags: c_uint) -> u32 {
+    Access::from_verbs(flags).map_or(u32::MAX, |it| it.bits())
+}
+
+/// The IBV_ACCESS_* flags that a registrar passes to ibv_reg_mr for `access`.
+#[unsafe(no_mangle)]
+extern "C" fn pindown_access_to_verbs(access: u32) -> c_uint {
+    Access::from_bits_truncate(access).to_verbs()
 }
 
 /// The library's version, such as "1.2.3".

@@ -125,7 +125,7 @@ unsafe extern "C" fn pindown_open_verbs(
     })
 }
 
-/// Opens a context over 1 to 8 rails, of which those that need no key come last.
+/// Opens a context over 1 to 32 rails, of which those that need no key come last.
 /// `rail_size` is sizeof(pindown_rail).
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pindown_open_rails(
@@ -137,10 +137,10 @@ unsafe extern "C" fn pindown_open_rails(
 ) -> c_int {
     // SAFETY: the contract.
     call_to_open(out, || unsafe {
-        if rails.is_null() || !(1..=8).contains(&count) {
+        if rails.is_null() || !(1..=32).contains(&count) {
             return Err(failure(
                 libc::EINVAL,
-                "there must be 1 to 8 rails; check the array and its length",
+                "there must be 1 to 32 rails; check the array and its length",
             ));
         }
         let settings = boundary::settings(settings)?;
@@ -175,7 +175,7 @@ unsafe extern "C" fn pindown_add_rail(
 }
 
 /// Deregisters everything, and frees the context and its pools. NULL is accepted.
-/// While it has leases, transfers, or a shared pool or symmetric heap registered, it returns EBUSY
+/// While it has leases, transfers, or a buffer, shared pool or symmetric heap registered, it returns EBUSY
 /// and stays open. After any other result it is gone, and EIO means that some key still works.
 /// No other call on it may be running.
 #[unsafe(no_mangle)]
@@ -190,7 +190,7 @@ unsafe extern "C" fn pindown_close(context: *mut Handle) -> c_int {
         if handle.transfers.load(Acquire) != 0 || embed::is_in_use(&handle.context) {
             return Err(failure(
                 libc::EBUSY,
-                "the context still has leases, transfers or registered heaps; end them, and close it again",
+                "the context still has leases, transfers or registrations; end them, and close it again",
             ));
         }
         handle.is_closing.store(true, Relaxed);

@@ -1,14 +1,14 @@
 //! The program's own registrars and protection domains.
 #![allow(unsafe_code, reason = "calls back into C")]
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 
 use pindown::{
     Access, Device, DeviceError, DeviceLimits, DmaBuf, Fabric, Rail, Registrar, Span, Switch,
 };
 
-use crate::boundary::{Outcome, failure, given, read_sized};
+use crate::boundary::{Outcome, failure, given, read_sized, text};
 
 /// What a transfer needs in order to name a region. For verbs, `handle` is the `ibv_mr`. For
 /// libfabric, `lkey` is the descriptor and `handle` the `fid_mr`. For io_uring, both keys are the buffer's index.
@@ -225,6 +225,8 @@ pub(crate) struct RailSpec {
     fabric_endpoint: *mut FabricEndpoint,
     /// Not 0 if a peer names a byte by its offset in the region. For libfabric, the info says so.
     is_zero_based: u64,
+    /// What sysfs calls its card, such as "mlx5_0", so that routes can prefer the nearest. NULL: that of the domain.
+    card: *const c_char,
 }
 
 /// libfabric's `fid_domain`.
@@ -273,6 +275,9 @@ impl RailSpec {
                 }
             }
         };
+        // SAFETY: the caller's promise.
+        rail.card =
+            Some(unsafe { text(self.card) }?.to_owned()).filter(|it| !it.is_empty()).or(rail.card);
         let link = &mut rail.link;
         link.is_zero_based |= self.is_zero_based != 0;
         let fields = [

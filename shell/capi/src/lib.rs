@@ -15,6 +15,7 @@ mod lease;
 mod logging;
 mod pool;
 mod region;
+mod registration;
 mod reserve;
 mod shared;
 mod statistics;

@@ -31,7 +31,10 @@ pub(crate) struct Found {
     access: u32,
     /// How many rails have a key.
     rails: usize,
-    keys: [Keys; 8],
+    keys: [Keys; 32],
+    /// What they reach on the first rail. That is all of the block, unless it is larger than a region can be.
+    region_start: *mut c_void,
+    region_length: usize,
 }
 
 /// The pool for `hints`, which are "key=value,key=value" or NULL, with the keys pool, access, max_bytes, reserve,
@@ -115,8 +118,8 @@ unsafe extern "C" fn pindown_find(
 ) -> c_int {
     let find = || -> Outcome<Found> {
         let found = context_of(context)?.find(address.cast());
-        let Allocation { pool, base, size, keys, pages, numa_node, .. } =
-            found.ok_or_else(|| {
+        let Allocation { pool, base, size, keys, region, pages, numa_node, .. } = found
+            .ok_or_else(|| {
                 failure(libc::ENOENT, "no allocated block holds that address; pin it instead")
             })?;
         Ok(Found {
@@ -125,6 +128,8 @@ unsafe extern "C" fn pindown_find(
             page_size: pages.size().bytes(),
             numa_node: numa_node.map_or(-1, |node| node as i32),
             access: pool.access().bits(),
+            region_start: ptr::with_exposed_provenance_mut(region.start()),
+            region_length: region.len(),
             rails: keys.len(),
             keys: std::array::from_fn(|rail| keys.get(rail).map_or(Keys::NONE, |&it| it.into())),
         })

@@ -4,11 +4,11 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 
-use pindown::{Error, Settings, SharedPool};
+use pindown::{Error, Owner, Settings, SharedPool};
 
 use crate::boundary::{
     self, Outcome, call, call_for, call_for_sized, call_to_open, given, quick_call, quick_call_for,
-    rights, text, write_text,
+    rights, text, write_list, write_text,
 };
 use crate::context::{Handle, context_of};
 
@@ -26,6 +26,18 @@ pub(crate) struct SharedCounters {
     /// In free blocks that are kept ready for their size class.
     spare_bytes: u64,
     page_size: u64,
+}
+
+/// An allocated block of a shared pool.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct SharedBlock {
+    offset: u64,
+    /// Its usable size.
+    size: u64,
+    owner: u32,
+    /// Not 0 if that owner has died, or closed the pool.
+    is_abandoned: u32,
 }
 
 #[inline]
@@ -139,6 +151,62 @@ extern "C" fn pindown_shared_free(pool: Option<&Shared>, offset: u64) -> c_int {
     quick_call(|| Ok(pool_of(pool)?.free(offset)?))
 }
 
+/// The owner of the blocks that this handle allocates. The owner 0 is the pool itself, which has the roots.
+#[unsafe(no_mangle)]
+extern "C" fn pindown_shared_owner(
+    pool: Option<&Shared>,
+    out: Option<&mut MaybeUninit<u32>>,
+) -> c_int {
+    quick_call_for(out, || Ok(pool_of(pool)?.owner().to_bits()))
+}
+
+/// Makes the block at `offset` belong `to` another, in one step that any process may take. ENOENT means that it
+/// is no longer `from`'s.
+#[unsafe(no_mangle)]
+extern "C" fn pindown_shared_transfer(
+    pool: Option<&Shared>,
+    offset: u64,
+    from: u32,
+    to: u32,
+) -> c_int {
+    quick_call(|| {
+        Ok(pool_of(pool)?.transfer(offset, Owner::from_bits(from), Owner::from_bits(to))?)
+    })
+}
+
+/// Lists the first `capacity` of the allocated blocks, and gives the count of all.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pindown_shared_blocks(
+    pool: Option<&Shared>,
+    blocks: *mut SharedBlock,
+    capacity: usize,
+    out: Option<&mut MaybeUninit<usize>>,
+) -> c_int {
+    call_for(out, || {
+        let all = pool_of(pool)?.blocks()?.into_iter().map(|it| SharedBlock {
+            offset: it.offset,
+            size: it.size as u64,
+            owner: it.owner.to_bits(),
+            is_abandoned: it.is_abandoned.into(),
+        });
+        // SAFETY: the contract.
+        unsafe { write_list(blocks, capacity, all) }
+    })
+}
+
+/// Frees the blocks of `owner`, who has gone, or with 0 those of every owner who has, and gives their size. No
+/// process may still be using one that it has not transferred to itself.
+#[unsafe(no_mangle)]
+extern "C" fn pindown_shared_free_abandoned(
+    pool: Option<&Shared>,
+    owner: u32,
+    out: Option<&mut MaybeUninit<usize>>,
+) -> c_int {
+    call_for(out, || {
+        Ok(pool_of(pool)?.free_abandoned((owner != 0).then(|| Owner::from_bits(owner)))?)
+    })
+}
+
 /// Where the `length` bytes at `offset` are in this process, if they are all in the pool.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_shared_address(
@@ -184,7 +252,7 @@ unsafe extern "C" fn pindown_shared_publish_root(
     call_for(out, || Ok(pool_of(pool)?.publish_root(unsafe { text(name) }?, offset)?))
 }
 
-/// Forgets the root called `name`. Its block stays allocated.
+/// Forgets the root called `name`. Its block stays allocated, and is the caller's.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pindown_shared_remove_root(
     pool: Option<&Shared>,

@@ -95,6 +95,8 @@ pub(crate) struct Reach {
     /// One for each of that PE's rails. They last until the heap is registered again or closed.
     rkeys: *const u64,
     rails: usize,
+    /// How many bytes they reach from there on. That is less than the rest only if a heap takes several regions.
+    reach: usize,
 }
 
 /// This PE's part of a symmetric heap.
@@ -109,9 +111,9 @@ pub(crate) struct Part {
     page_size: usize,
     /// The verbs back end's, or else NULL.
     domain: *mut Domain,
-    /// How many rails have a key.
+    /// How many rails have a key for all of it. If it takes several regions, none has: pin a block, which hits.
     rails: usize,
-    keys: [Keys; 8],
+    keys: [Keys; 32],
 }
 
 #[inline]
@@ -219,7 +221,7 @@ unsafe extern "C" fn pindown_symmetric_close(heap: *mut Symmetric) -> c_int {
     unsafe { boundary::close(heap) }
 }
 
-/// Registers the heap with every rail of `context` until the heap is closed, and exchanges the keys.
+/// Registers the heap and the global variables with every rail of `context` until the heap is closed, and exchanges the keys.
 /// Collective. No other thread may use the heap meanwhile.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_symmetric_register(
@@ -272,7 +274,8 @@ extern "C" fn pindown_symmetric_barrier(heap: Option<&Symmetric>) -> c_int {
     call(|| Ok(heap_of(heap)?.barrier()?))
 }
 
-/// Where PE `pe` has the `length` bytes that are at `address` here. `size` is sizeof(*out).
+/// Where PE `pe` has the `length` bytes that are at `address` here, in the heap or among the program's global
+/// variables. `size` is sizeof(*out).
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pindown_symmetric_translate(
     heap: Option<&Symmetric>,
@@ -285,17 +288,13 @@ unsafe extern "C" fn pindown_symmetric_translate(
     let translate = || {
         let (heap, address) = (heap_of(heap)?, address.cast());
         let (local, remote) = match heap.translate(address, length, pe)? {
-            Target::Local(local) => (
-                local.cast(),
-                (!heap.keys().is_empty())
-                    .then(|| heap.translate_remote(address, length, pe).ok())
-                    .flatten(),
-            ),
+            Target::Local(local) => (local.cast(), unstable::keys_for(heap, address, length, pe)),
             Target::Remote(remote) => (ptr::null_mut(), Some(remote)),
         };
-        let (address, rkeys, rails) = remote
-            .map_or((0, ptr::null(), 0), |it| (it.address, it.rkeys.as_ptr(), it.rkeys.len()));
-        Ok(Reach { local, address, rkeys, rails })
+        let (address, rkeys, rails, reach) = remote.map_or((0, ptr::null(), 0, 0), |it| {
+            (it.address, it.rkeys.as_ptr(), it.rkeys.len(), it.reach)
+        });
+        Ok(Reach { local, address, rkeys, rails, reach })
     };
     // SAFETY: the contract.
     unsafe { quick_call_for_sized(out, size, translate) }

@@ -49,7 +49,8 @@ fn started(
 }
 
 /// Starts a message in the best way: over regions that cover it; else registered whole, if
-/// leave_pinned is in effect and it fits the limits, or it is small; else as fragments.
+/// leave_pinned is in effect and it fits the limits, or it is small; else as fragments. One that takes several regions
+/// goes as their pieces, of which a few are in flight at a time.
 #[unsafe(no_mangle)]
 extern "C" fn pindown_route(
     context: Option<&'static Handle>,

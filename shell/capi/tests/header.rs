@@ -16,7 +16,9 @@ fn the_header_is_current() {
         .write(&mut bytes);
     let mut header = String::from_utf8(bytes).unwrap();
     // Rust shares a handle by a constant reference, which would mean "unchanged" in C.
-    for handle in ["pindown", "pindown_pool", "pindown_shared", "pindown_symmetric"] {
+    for handle in
+        ["pindown", "pindown_pool", "pindown_registration", "pindown_shared", "pindown_symmetric"]
+    {
         header = header.replace(&format!("const struct {handle} *"), &format!("struct {handle} *"));
         header = header.replace(&format!("const {handle} *"), &format!("{handle} *"));
     }

@@ -110,17 +110,7 @@ fn describe(error: &anyhow::Error) -> String {
     causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }
 
-/// Switches libfabric's own cache off, since it would hide what pindown's does.
-#[allow(unsafe_code, reason = "libfabric takes that setting only from the environment")]
-fn disable_fabric_cache() {
-    if std::env::var_os("FI_MR_CACHE_MAX_COUNT").is_none() {
-        // SAFETY: there is no other thread yet.
-        unsafe { std::env::set_var("FI_MR_CACHE_MAX_COUNT", "0") };
-    }
-}
-
 fn main() -> ExitCode {
-    disable_fabric_cache();
     let Err(error) = Arguments::parse().run() else { return ExitCode::SUCCESS };
     // A reader that has seen enough is no failure.
     if error

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use pindown::{SegmentStatus, Settings, SharedPool};
+use pindown::{OwnerStatus, SegmentStatus, Settings, SharedPool};
 use serde_json::json;
 
 use crate::{size, table};
@@ -29,6 +29,10 @@ fn state(status: &SegmentStatus) -> &'static str {
     }
 }
 
+fn owner_state(status: &OwnerStatus) -> &'static str {
+    if status.is_alive { "alive" } else { "dead" }
+}
+
 pub(crate) fn run(options: &Options, mut settings: Settings) -> anyhow::Result<()> {
     if let Some(directory) = &options.directory {
         anyhow::ensure!(directory.is_dir(), "{directory:?} is not a directory; check --directory");
@@ -48,6 +52,13 @@ pub(crate) fn run(options: &Options, mut settings: Settings) -> anyhow::Result<(
                 "backend": it.backing.to_string(),
                 "size": it.size,
                 "used": it.used,
+                "owners": Vec::from_iter(it.owners.iter().map(|it| json!({
+                    "owner": it.owner.to_bits(),
+                    "process": it.process,
+                    "state": owner_state(it),
+                    "blocks": it.blocks,
+                    "bytes": it.bytes,
+                }))),
                 "attachments": it.attachments,
                 "state": state(it),
             })
@@ -68,6 +79,21 @@ pub(crate) fn run(options: &Options, mut settings: Settings) -> anyhow::Result<(
             ]
         });
         table::write(out, 3, &[heading.to_vec()].into_iter().chain(rows).collect::<Vec<_>>())?;
+        for segment in segments.iter().filter(|it| !it.owners.is_empty()) {
+            writeln!(out, "\nOwners in {}:", segment.path.to_string_lossy().escape_debug())?;
+            let heading = ["owner", "process", "state", "blocks", "bytes"].map(String::from);
+            let rows = segment.owners.iter().map(|it| {
+                let process = it.process.map_or("-".into(), |id| id.to_string());
+                vec![
+                    it.owner.to_string(),
+                    process,
+                    owner_state(it).into(),
+                    it.blocks.to_string(),
+                    size::roughly(it.bytes),
+                ]
+            });
+            table::write(out, 3, &[heading.to_vec()].into_iter().chain(rows).collect::<Vec<_>>())?;
+        }
     }
     anyhow::ensure!(failures.is_empty(), failures.join("\n"));
     Ok(())

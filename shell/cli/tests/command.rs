@@ -42,7 +42,7 @@ fn code_overrides_variables_which_override_the_file() {
         [("PINDOWN_MAX_SIZE", "2"), ("PINDOWN_PER_PEER_SIZE", "2"), ("PINDOWN_MIN_SIZE", " ")];
     let report = settings(file, &["--set", "per_peer_size=3"], &variables).unwrap();
     let found = ["timeout", "min_size", "max_size", "per_peer_size"].map(|name| of(&report, name));
-    assert_eq!(found, [["30 s", "default"], ["1", "file"], ["2", "variable"], ["3", "code"]]);
+    assert_eq!(found, [["auto", "default"], ["1", "file"], ["2", "variable"], ["3", "code"]]);
     assert_eq!(
         of(&settings(file, &["--config", "/dev/null"], &[]).unwrap(), "min_size"),
         ["128 MiB", "default"]

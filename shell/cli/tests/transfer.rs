@@ -123,7 +123,7 @@ fn bad_arguments_are_named() {
     let cases = [
         (["--sizes", "0"], "not a size"),
         (["--sizes", "1000t"], "lower --sizes"),
-        (["--rails", "9"], "1 to 8"),
+        (["--rails", "33"], "1 to 32"),
         (["--backend", "pigeon"], "io_uring"),
         (["--device", "no_such_0"], "RDMA"),
     ];

@@ -14,6 +14,8 @@ use crate::readers;
 
 /// How many pauses to wait for the cache's lock, which the forking thread itself may hold: about a second.
 const MAX_PAUSES: u32 = 10_000;
+/// Each looks at 16 regions.
+const MOST_REVIEWS: usize = 256;
 /// A fork copies this much in about a millisecond.
 const CHEAP_TO_COPY: usize = 1 << 20;
 
@@ -26,9 +28,16 @@ impl Caches {
     pub(super) fn do_chores(&self, rail: usize, is_lost: bool, occasion: Occasion) {
         let Some(cache) = self.all().get(rail) else { return };
         let is_copied = !is_lost && !hides_pages(cache.registrar());
+        if rail == 0 && occasion == Occasion::Round {
+            self.monitors.yield_to_gpu();
+        }
         match occasion {
             Occasion::Round if !self.has_collector.load(Relaxed) => return,
-            Occasion::Round => cache.collect_invalidated(),
+            Occasion::Round => {
+                // Nothing reports that a GPU's memory has been freed.
+                (0..MOST_REVIEWS).all(|_| cache.review_device_memory() == Ok(true));
+                cache.collect_invalidated();
+            }
             Occasion::BeforeFork => self.prepare_for_fork(cache, is_copied),
             Occasion::AfterFork => {}
         }

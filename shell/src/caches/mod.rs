@@ -7,6 +7,7 @@ mod chores;
 mod lease;
 mod leased;
 mod limits;
+mod regions;
 mod registration;
 mod user;
 
@@ -15,7 +16,9 @@ pub(crate) use append_only::AppendOnly;
 pub(crate) use lease::CoreLease;
 pub use lease::{Lease, OwnedLease};
 pub(crate) use limits::config;
-pub(crate) use registration::{Registration, announce_release};
+pub use regions::MemoryRegion;
+pub use registration::Registration;
+pub(crate) use registration::announce_release;
 pub(crate) use user::User;
 
 use std::cell::UnsafeCell;
@@ -23,7 +26,7 @@ use std::fmt::Debug;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use pindown_core::cache::{self, Budget, Host, Pin, Reader};
+use pindown_core::cache::{self, Budget, Host};
 use pindown_core::unstable::Explain;
 use pindown_hal::{
     Chore, FutexLock, Occasion, Process, Subscription, ZeroedPages, host, is_pinnable,
@@ -33,7 +36,7 @@ use crate::device_memory::Vendors;
 use crate::diagnostics::Fallbacks;
 use crate::monitor::Monitors;
 use crate::profile::{Profile, RailProfile};
-use crate::{Access, CacheError, Device, DeviceError, Keys, Limit, PageSize, Request, Span};
+use crate::{Access, CacheError, Device, DeviceError, Limit, PageSize, Span};
 use leased::LeasedRanges;
 
 pub(crate) type Cache = cache::Cache<'static, Device, FutexLock>;
@@ -60,7 +63,7 @@ pub(crate) struct Caches {
     registrations: Arc<AtomicUsize>,
     owned: Arc<dyn OwnedMemory>,
     pub(crate) monitors: Monitors,
-    vendors: Vendors,
+    pub(crate) vendors: Vendors,
     pub(crate) profile: Option<Arc<Profile>>,
     /// The profile as each rail would see it.
     observers: Vec<RailProfile>,
@@ -114,20 +117,6 @@ impl Caches {
 
     pub(crate) fn is_zero_based(&self, rail: usize) -> bool {
         self.zero_based.as_slice().get(rail) == Some(&true)
-    }
-
-    /// Registers memory of pindown's own with one rail, if there is that rail.
-    pub(crate) fn pin_lasting(
-        &self,
-        rail: usize,
-        span: Span,
-        access: Access,
-        pin: Pin,
-    ) -> Result<Option<Keys>, CacheError> {
-        let request = Request::new(span.start(), span.len(), access);
-        let key =
-            |cache: &Cache| Ok(cache.acquire(Reader::SHARED, request, &pin, &mut None)?.key());
-        self.all().get(rail).map(key).transpose()
     }
 
     /// Does `work` with every cache, even after a failure, and returns the first failure.

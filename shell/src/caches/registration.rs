@@ -1,4 +1,5 @@
-//! Shared memory that is registered with a context for as long as it is mapped.
+//! A buffer that stays registered with every rail until its owner says otherwise.
+#![allow(unsafe_code, reason = "its leases borrow from the caches that it keeps open")]
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -8,16 +9,21 @@ use pindown_core::cache::Pin;
 use pindown_core::journal::Event;
 use pindown_hal::{Process, error};
 
-use super::{Caches, User};
+use super::{Caches, CoreLease, MemoryRegion, User};
 use crate::{Access, Error, Keys, Span};
 
+/// A buffer of any size that is registered with every rail, from [`Context::register`](crate::Context::register).
+///
+/// Its keys work until it is dropped. Like a lease, it does not keep the memory alive.
 #[derive(Debug)]
-pub(crate) struct Registration {
+#[must_use = "the buffer is deregistered when this is dropped"]
+pub struct Registration {
+    /// They borrow from `caches`, and are never lent out.
+    leases: Vec<(MemoryRegion, CoreLease<'static>)>,
     caches: User,
-    span: Span,
+    parts: Vec<Span>,
     access: Access,
-    /// For each rail.
-    pub(crate) keys: Vec<Keys>,
+    pin: Pin,
     /// Last, so that the caches count as having a registration until its user has gone.
     _counted: Counted,
 }
@@ -40,32 +46,80 @@ impl Caches {
 }
 
 impl Registration {
-    /// Registers `span`, which has no other registration here, since ending one would end both.
-    pub(crate) fn new(caches: &User, span: Span, access: Access) -> Result<Self, Error> {
+    /// `pin` is one that always makes a new region.
+    pub(crate) fn new(
+        caches: &User,
+        buffer: Span,
+        access: Access,
+        pin: Pin,
+    ) -> Result<Self, Error> {
+        let parts = caches.parts_of(buffer)?;
+        // Relaxed: the program orders this before it closes the context.
+        caches.registrations.fetch_add(1, Relaxed);
+        let _counted = Counted(Arc::clone(&caches.registrations));
+        let mut registration =
+            Self { leases: Vec::new(), caches: caches.clone(), parts, access, pin, _counted };
+        registration.add_new_rails().map(|()| registration)
+    }
+
+    /// Registers memory that pindown has mapped, or the program's own data if it `is_private`.
+    pub(crate) fn owned(
+        caches: &User,
+        span: Span,
+        access: Access,
+        is_private: bool,
+    ) -> Result<Self, Error> {
         if span.to_pages(caches.page_size) != Some(span) {
             return Err(error!(
                 InvalidInput,
                 "that memory is not whole pages of the context's page_size", "lower it"
             ));
         }
-        // Relaxed: the program orders this before it closes the context.
-        caches.registrations.fetch_add(1, Relaxed);
-        let _counted = Counted(Arc::clone(&caches.registrations));
-        // Made first, so that a failure rolls the other rails back.
-        let mut registration =
-            Self { caches: caches.clone(), span, access, keys: Vec::new(), _counted };
-        registration.add_new_rails()?;
-        Ok(registration)
+        Self::new(
+            caches,
+            span,
+            access | Access::LOCAL_WRITE,
+            Pin::Owned { widens_rights: false, is_private },
+        )
     }
 
-    /// Registers it with each rail for which it has no key yet.
-    pub(crate) fn add_new_rails(&mut self) -> Result<(), Error> {
-        let access = self.access | Access::LOCAL_WRITE;
-        let pin = Pin::Owned { widens_rights: false, is_private: false };
-        while let Some(keys) = self.caches.pin_lasting(self.keys.len(), self.span, access, pin)? {
-            self.keys.push(keys);
-        }
+    /// Its regions, in the order of their addresses and then of their rails. Send these to peers.
+    pub fn regions(&self) -> impl ExactSizeIterator<Item = MemoryRegion> {
+        self.leases.iter().map(|it| it.0)
+    }
+
+    /// Registers it with the rails that have been added to its context since, or after a failure with none of them.
+    pub fn add_new_rails(&mut self) -> Result<(), Error> {
+        // SAFETY: `self` keeps the caches open for longer than the leases.
+        let caches: &'static Caches = unsafe { &*std::ptr::from_ref::<Caches>(&self.caches) };
+        let rails = self.rails()..caches.all().len();
+        self.leases.extend(caches.noted(caches.register(
+            &self.parts,
+            rails,
+            self.access,
+            self.pin,
+        ))?);
+        self.leases.sort_by_key(|(region, _)| region.span.start());
         Ok(())
+    }
+
+    pub(crate) fn access(&self) -> Access {
+        self.access
+    }
+
+    pub(crate) fn rails(&self) -> usize {
+        self.leases.len() / self.parts.len()
+    }
+
+    /// Its key for each rail, unless it takes several regions.
+    pub(crate) fn whole_keys(&self) -> Vec<Keys> {
+        self.regions().map(|it| it.keys).filter(|_| self.parts.len() == 1).collect()
+    }
+
+    /// It is cut into regions at each multiple of 2 to this power, which is 64 if it is not cut.
+    pub(crate) fn shift(&self) -> u8 {
+        let cuts = self.parts.iter().skip(1).map(|it| it.start().trailing_zeros());
+        cuts.min().unwrap_or(u64::BITS) as u8
     }
 
     /// Leaves `rights` out on the rails to come, and returns whether it had them.
@@ -86,9 +140,8 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        // What is leased goes with its last lease, and failures are logged. Until then the device
-        // keeps the shared pages themselves, which unmapping does not free.
-        let _ = self.caches.on_every_rail(|cache| cache.revoke_owned(self.span));
+        // What others have leased goes with its last lease. Until then the device keeps the pages themselves.
+        self.caches.end(std::mem::take(&mut self.leases));
     }
 }
 

@@ -59,8 +59,9 @@ pub(crate) fn page_on_demand(
     fallbacks: &Fallbacks,
 ) -> Result<bool, Error> {
     for device in &mut *devices {
-        let enabled =
-            fallbacks.obtain(settings.on_demand, "on_demand", || enable_on_demand(device))?;
+        let enabled = fallbacks.obtain(settings.on_demand, "on_demand", || {
+            enable_on_demand(device, &settings.transports)
+        })?;
         let lacking = Access::all().iter_names().filter(|&(_, right)| !device.is_on_demand(right));
         let lacking: Vec<_> = lacking.map(|(name, _)| name.to_lowercase()).collect();
         if enabled.is_some() && !lacking.is_empty() {

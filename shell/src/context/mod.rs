@@ -1,6 +1,7 @@
 //! The handle that a program holds, which wires the monitor, the caches and the pools together.
 
 mod backend;
+mod nearness;
 mod outlets;
 mod pools;
 mod rails;
@@ -15,7 +16,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use log::Level;
-use pindown_core::cache::Pin;
+use pindown_core::cache::{DeviceMemory, Pin};
 use pindown_core::rails::Network;
 use pindown_core::unstable::Roughly;
 use pindown_hal::{error, with_ample_stack};
@@ -27,16 +28,17 @@ use crate::monitor::Monitors;
 use crate::pool::Pools;
 use crate::profile::Profile;
 use crate::{
-    Access, CacheError, Device, DmaBuf, Error, Lease, Monitor, Report, Request, Settings, Span,
-    Switch, readers,
+    Access, CacheError, Device, DmaBuf, Error, Lease, Location, Monitor, Registration, Report,
+    Request, Settings, Span, Switch, readers,
 };
+use nearness::Nearness;
 use outlets::Subscription;
-use rails::Blueprint;
+use rails::{Blueprint, Routing};
 use reporter::Reporter;
 
 /// A device, its registration cache and its pools of registered memory, for any number of threads.
 ///
-/// It may have up to eight devices, which are called rails. Calls that name none use the first.
+/// It may have up to 32 devices, which are called rails. Calls that name none use the first.
 ///
 /// Pinning reads and writes no memory, so it is safe. Using a key is not: while a transfer runs,
 /// or a peer holds an rkey, the memory belongs to the device. A key covers whole pages.
@@ -62,8 +64,8 @@ use reporter::Reporter;
 pub struct Context {
     pools: Arc<Pools>,
     pub(crate) caches: User,
-    /// With a monitor, and once it has been lost. Each added rail adds a pair, and the last counts.
-    networks: AppendOnly<[Network; 2]>,
+    /// Each added rail adds one, and the last counts.
+    routings: AppendOnly<Routing>,
     /// What it takes to add a rail.
     blueprint: Box<Mutex<Blueprint>>,
     opened: Instant,
@@ -110,6 +112,7 @@ impl Context {
     ) -> Result<Self, Error> {
         // Whatever can be refused comes before the monitors, since hooks cannot be taken back.
         let links: Vec<_> = rails.iter().map(|rail| rail.link).collect();
+        let cards: Vec<_> = rails.iter().map(|rail| rail.card.clone()).collect();
         let unmonitored = Network::new(&links, rails::policy(settings))?;
         let is_in_order = rails.is_sorted_by_key(|rail| rail.device.is_none());
         let mut devices: Vec<_> = rails.into_iter().filter_map(|rail| rail.device).collect();
@@ -130,8 +133,9 @@ impl Context {
         let mut policy = *unmonitored.policy();
         (policy.leave_pinned, policy.leave_pinned_pipeline) =
             monitors.what_stays(settings, needs_monitor);
-        let networks = AppendOnly::default();
-        networks.push([Network::new(&links, policy)?, unmonitored], |_| ());
+        let (routings, networks) =
+            (AppendOnly::default(), [Network::new(&links, policy)?, unmonitored]);
+        routings.push(Routing { networks, nearness: Nearness::new(&cards) }, |_| ());
         // Without a monitor the cache keeps nothing anyway, and counts the reason.
         let leaves_pinned = settings.leave_pinned != Switch::Off && !policy.leave_pinned_pipeline;
         configs.iter_mut().for_each(|config| config.leave_pinned = leaves_pinned);
@@ -148,10 +152,14 @@ impl Context {
             fallbacks,
             settings,
         )?;
-        let blueprint =
-            Box::new(Mutex::new(Blueprint { settings: settings.clone(), links, leaves_pinned }));
+        let blueprint = Box::new(Mutex::new(Blueprint {
+            settings: settings.clone(),
+            links,
+            cards,
+            leaves_pinned,
+        }));
         let mut context =
-            Self { pools, caches, networks, blueprint, opened: Instant::now(), subscription: None };
+            Self { pools, caches, routings, blueprint, opened: Instant::now(), subscription: None };
         context.subscription = Subscription::new(&context.reporter(), settings)?;
         Ok(context)
     }
@@ -182,7 +190,7 @@ impl Context {
         Self::with_rails([device], settings)
     }
 
-    /// Opens a context over one to eight rails.
+    /// Opens a context over 1 to 32 rails.
     ///
     /// Each device has its own cache, and they share the monitor and the limit on pinned bytes.
     /// Rails that need no key come last.
@@ -286,6 +294,39 @@ impl Context {
         access: Access,
     ) -> Result<Lease<'_>, CacheError> {
         self.caches.acquire(0, request(address, len, access), Pin::Persistent)
+    }
+
+    /// Registers a buffer of any size with every rail, until the result is dropped. After a failure, none of it is.
+    ///
+    /// It is cut into regions if a device needs that. Its pages are touched, and its regions registered, on several
+    /// threads. Pins and routes inside it hit, if they ask for no other rights than `access`. The caller vouches for
+    /// the pages as for [`pin_persistent`](Self::pin_persistent).
+    ///
+    /// ```
+    /// # use pindown::{Access, Context, Settings};
+    /// # let context = Context::open(&Settings::default())?;
+    /// let weights = vec![0_u8; 1 << 20];
+    /// let registration = context.register(weights.as_ptr(), weights.len(), Access::REMOTE_READ)?;
+    /// for region in registration.regions() {
+    ///     println!("rail {}: {} has rkey {:#x}", region.rail, region.span, region.keys.rkey);
+    /// }
+    /// # Ok::<(), pindown::Error>(())
+    /// ```
+    pub fn register(
+        &self,
+        address: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Registration, Error> {
+        let (request, cache) = (request(address, len, access), self.caches.first());
+        with_ample_stack(|| {
+            let pages = cache.statistics().and_then(|_| cache.pages(request))?;
+            if self.caches.vendors.locate(address.addr()) == Location::Host {
+                self.caches.touch(pages, access)?;
+            }
+            let buffer = Span::new(address.addr(), len).unwrap_or(pages);
+            Registration::new(&self.caches, buffer, access, Pin::Dedicated)
+        })
     }
 
     /// Registers `len` bytes at `offset` in a dma-buf with one rail, for this lease alone.

@@ -4,8 +4,9 @@ use std::cell::Cell;
 
 use pindown_core::cache::Reader;
 use pindown_core::rails::{self, Link, Network, Policy, Rails};
-use pindown_hal::{FutexLock, error, locked, with_ample_stack};
+use pindown_hal::{FutexLock, card_name, error, locked, with_ample_stack};
 
+use super::nearness::Nearness;
 use super::{Context, backend, request};
 use crate::caches::{self, CoreLease};
 use crate::transfer::Tracked;
@@ -22,6 +23,9 @@ pub struct Rail {
     pub device: Option<Device>,
     /// What it can carry. For verbs, that is read from the port.
     pub link: Link,
+    /// What sysfs calls its card, such as `mlx5_0`, so that routes can prefer the nearest. It is filled
+    /// in for verbs and libfabric.
+    pub card: Option<String>,
 }
 
 impl Rail {
@@ -29,13 +33,13 @@ impl Rail {
     pub fn keyless(bandwidth: u32) -> Self {
         let mut link = Link::UNKNOWN;
         link.bandwidth = bandwidth;
-        Self { device: None, link }
+        Self { device: None, link, card: None }
     }
 }
 
 impl From<Device> for Rail {
     fn from(device: Device) -> Self {
-        Self { link: device.link(), device: Some(device) }
+        Self { link: device.link(), card: card_name(&device), device: Some(device) }
     }
 }
 
@@ -44,7 +48,16 @@ impl From<Device> for Rail {
 pub(super) struct Blueprint {
     pub(super) settings: Settings,
     pub(super) links: Vec<Link>,
+    pub(super) cards: Vec<Option<String>>,
     pub(super) leaves_pinned: bool,
+}
+
+/// The rails as routes see them.
+#[derive(Debug)]
+pub(super) struct Routing {
+    /// With a monitor, and once it has been lost.
+    pub(super) networks: [Network; 2],
+    pub(super) nearness: Option<Nearness>,
 }
 
 /// Where this thread's next message starts among the rails.
@@ -67,12 +80,12 @@ pub(super) fn policy(settings: &Settings) -> Policy {
 impl Context {
     #[inline]
     pub(super) fn network(&self) -> &Network {
-        &self.networks()[usize::from(self.caches.monitors.is_lost())]
+        &self.routing().networks[usize::from(self.caches.monitors.is_lost())]
     }
 
     #[inline]
-    fn networks(&self) -> &[Network; 2] {
-        let all = self.networks.as_slice();
+    fn routing(&self) -> &Routing {
+        let all = self.routings.as_slice();
         &all[all.len() - 1]
     }
 
@@ -80,7 +93,7 @@ impl Context {
     ///
     /// The pools' memory is registered with it at once. If there is no room for that, a fallback says
     /// so, and that memory is pinned on the new rail like any other. A symmetric heap gets keys
-    /// for it when it is registered again. No device can follow a rail that needs no key.
+    /// for it when it is registered again, and a [`Registration`](crate::Registration) from its `add_new_rails`. No device can follow a rail that needs no key.
     pub fn add_rail(&self, rail: impl Into<Rail>) -> Result<usize, Error> {
         if self.is_inherited() {
             return Err(CacheError::Inherited.into());
@@ -97,11 +110,11 @@ impl Context {
         })
     }
 
-    fn publish_rail(&self, Rail { device, link }: Rail) -> Result<usize, Error> {
-        let Blueprint { settings, links, leaves_pinned } = &mut *locked(&self.blueprint);
+    fn publish_rail(&self, Rail { device, link, card }: Rail) -> Result<usize, Error> {
+        let Blueprint { settings, links, cards, leaves_pinned } = &mut *locked(&self.blueprint);
         let longer = [links.as_slice(), &[link]].concat();
         let [monitored, lost] =
-            self.networks().each_ref().map(|it| Network::new(&longer, *it.policy()));
+            self.routing().networks.each_ref().map(|it| Network::new(&longer, *it.policy()));
         let networks = [monitored?, lost?];
         if let Some(device) = device {
             if self.caches.all().len() != links.len() {
@@ -119,7 +132,8 @@ impl Context {
             self.caches.add(device, link, config)?;
         }
         // After the cache, since a rail that has none counts as needing no key.
-        self.networks.push(networks, |_| ());
+        cards.push(card);
+        self.routings.push(Routing { networks, nearness: Nearness::new(cards) }, |_| ());
         *links = longer;
         Ok(links.len() - 1)
     }
@@ -130,18 +144,30 @@ impl Context {
         Rails::new(self.network(), self.caches.all())
     }
 
+    /// The rails, preferring those that are nearest to `request`. It asks the kernel or the GPU's driver.
+    fn rails_near(&self, request: Request) -> Rails<'_, 'static, Device, FutexLock> {
+        let nearness = self.routing().nearness.as_ref().filter(|_| !self.is_inherited());
+        let near =
+            nearness.map_or(u32::MAX, |it| it.find(request.buffer().0, &self.caches.vendors));
+        self.rails().preferring(near)
+    }
+
     /// Plans a cached message with no lock. It cannot track the plan, so `check_leases` stops it.
     #[inline(always)]
     fn try_plan(&self, turn: usize, request: Request) -> Option<Plan<'_>> {
         self.caches.leased.is_none().then_some(())?;
+        let nearness = self.routing().nearness.as_ref();
+        let near = nearness.map_or(Some(u32::MAX), |it| it.recall(request.buffer().0))?;
         Some(Plan {
-            inner: self.rails().try_plan(readers::current(), turn, request)?,
+            inner: self.rails().preferring(near).try_plan(readers::current(), turn, request)?,
             _tracked: Tracked::NONE,
         })
     }
 
     /// The best way to send a message: over regions that cover it; else registered whole, if
     /// `leave_pinned` is in effect and it fits the limits, or it is small; else as fragments.
+    ///
+    /// One that takes several regions is a pipeline of their pieces. The rails nearest to the buffer come first.
     pub fn route(
         &self,
         address: *const u8,
@@ -157,7 +183,11 @@ impl Context {
 
     #[inline(never)]
     fn route_slowly(&self, turn: usize, request: Request) -> Result<Route<'_>, CacheError> {
-        let route = self.caches.noted(self.rails().route(readers::assigned(), turn, request))?;
+        let route = self.caches.noted(self.rails_near(request).route(
+            readers::assigned(),
+            turn,
+            request,
+        ))?;
         let _tracked = Tracked::new(&self.caches, request);
         Ok(match route {
             rails::Route::Direct(inner) => Route::Direct(Plan { inner, _tracked }),
@@ -181,8 +211,11 @@ impl Context {
         if let Some(plan) = self.try_plan(turn, request) {
             return Ok(Choice::Rails(plan));
         }
-        let choice =
-            self.caches.noted(self.rails().choose_rails(readers::assigned(), turn, request))?;
+        let choice = self.caches.noted(self.rails_near(request).choose_rails(
+            readers::assigned(),
+            turn,
+            request,
+        ))?;
         Ok(choice.map(|inner| Plan { inner, _tracked: Tracked::new(&self.caches, request) }))
     }
 
@@ -194,7 +227,7 @@ impl Context {
         access: Access,
     ) -> Result<Pipeline<'_>, CacheError> {
         let request = request(address, len, access);
-        let inner = self.caches.noted(self.rails().pipeline(turn(), request))?.into();
+        let inner = self.caches.noted(self.rails_near(request).pipeline(turn(), request))?.into();
         Ok(Pipeline {
             inner,
             caches: Some(&self.caches),

@@ -16,11 +16,7 @@ pub(super) struct Choice {
 }
 
 /// `None` if there are to be neither hooks nor a userfaultfd.
-pub(super) fn choose(
-    settings: &Settings,
-    is_needed: bool,
-    fallbacks: &Fallbacks,
-) -> Result<Option<Choice>, Error> {
+pub(super) fn choose(settings: &Settings, fallbacks: &Fallbacks) -> Result<Option<Choice>, Error> {
     let (monitor, wish) = (settings.monitor, settings.hooks_wish());
     let (wanted, hooks) = match (monitor, wish) {
         (Monitor::None, Some(wish @ Switch::On)) | (Monitor::Layered, Some(wish @ Switch::Off)) => {
@@ -29,7 +25,6 @@ pub(super) fn choose(
                 "use_mem_hooks={wish} contradicts monitor={monitor}", "drop one of the two"
             ));
         }
-        (Monitor::Auto | Monitor::Fastest, None) if !is_needed => return Ok(None),
         (Monitor::None, _) | (Monitor::Manual, None | Some(Switch::Off)) => return Ok(None),
         (Monitor::Auto | Monitor::Fastest, None) => (Monitor::Auto, Switch::Auto),
         (Monitor::Auto | Monitor::Fastest, Some(wish)) => (Monitor::Both, wish),

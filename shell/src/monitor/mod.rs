@@ -44,7 +44,7 @@ impl Monitors {
         is_needed: bool,
         fallbacks: Arc<Fallbacks>,
     ) -> Result<Self, Error> {
-        let choice = choice::choose(settings, is_needed, &fallbacks)?;
+        let choice = choice::choose(settings, &fallbacks)?;
         let sources =
             choice.map(|it| Sources::new(it, settings, &fallbacks)).transpose()?.map(Arc::new);
         let mut own = Watchers(settings.watchers.0.clone());
@@ -79,6 +79,11 @@ impl Monitors {
     /// What the caches have to subscribe to.
     pub(crate) fn tracker(&self) -> Option<&'static Tracker> {
         self.sources.as_ref().map(|sources| sources.tracker)
+    }
+
+    /// Ends every watch, if the process has got a GPU that they would shut out.
+    pub(crate) fn yield_to_gpu(&self) {
+        self.sources.as_ref().inspect(|sources| sources.yield_to_gpu());
     }
 
     /// Ends the watches in `span` that no context's regions need.

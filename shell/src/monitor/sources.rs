@@ -7,9 +7,10 @@ use std::sync::{Arc, OnceLock};
 
 use pindown_core::Span;
 use pindown_core::cache::{Notice, Unwatched};
+use pindown_core::journal::Event;
 use pindown_core::unstable::{Kind, Terms};
 use pindown_hal::{
-    Error, Hazard, Hooks, Mapping, Mappings, Process, Tracker, Userfaultfd, error, host,
+    Cuda, Error, Hazard, Hooks, Mapping, Mappings, Process, Tracker, Userfaultfd, error, host,
     with_ample_stack,
 };
 
@@ -52,6 +53,8 @@ pub(super) struct Sources {
     reported: AtomicU8,
     /// Relaxed: a late value only registers a message whole that could have been pipelined.
     is_lost: AtomicBool,
+    /// Whether it has ended its watches for a GPU. Relaxed: it guards no memory.
+    has_yielded: AtomicBool,
 }
 
 impl Sources {
@@ -80,6 +83,7 @@ impl Sources {
             fallbacks: Arc::clone(fallbacks),
             reported: 0.into(),
             is_lost: false.into(),
+            has_yielded: false.into(),
         };
         if !matches!(sources.mode(), Monitor::Hooks | Monitor::None) {
             sources.headroom.count(&sources.mappings, fallbacks);
@@ -113,6 +117,9 @@ impl Sources {
         if self.process.is_inherited() {
             return Monitor::None;
         }
+        if self.wanted == Monitor::Auto && Cuda::may_read_host_memory(false) {
+            return self.mode_beside_gpu();
+        }
         let opened = self.userfaultfd.get_or_init(|| with_ample_stack(Userfaultfd::open));
         let mode = match (opened, hazard) {
             (Ok(userfaultfd), _) if userfaultfd.has_failed() => Monitor::None,
@@ -132,6 +139,38 @@ impl Sources {
             self.trouble(mode, opened).into_iter().for_each(|it| self.fallbacks.report(it));
         }
         mode
+    }
+
+    /// Does without watches, and ends those that there are.
+    #[cold]
+    fn mode_beside_gpu(&self) -> Monitor {
+        if !self.has_yielded.swap(true, Relaxed) {
+            self.is_lost.store(true, Relaxed);
+            let mut record = self.tracker.record();
+            record.give_up(Span::ALL);
+            record.report(Event::Suspected(Span::ALL));
+            drop(record);
+            let cause =
+                self.hooks.map_or("there are no hooks", |it| it.loss().unwrap_or(it.hazard().1));
+            self.fallbacks.report(error!(
+                Unavailable,
+                "not caching the host's memory: {cause}, and a GPU could not read what userfaultfd watches",
+                "set monitor=both if no kernel reads memory from malloc, or use a pool"
+            ));
+        }
+        Monitor::None
+    }
+
+    /// Ends the watches once a GPU's library has come, even in a process that pins nothing more.
+    pub(super) fn yield_to_gpu(&self) {
+        if self.wanted == Monitor::Auto
+            && self.userfaultfd().is_some()
+            && Cuda::may_read_host_memory(true)
+        {
+            // A watch may have begun just as the others ended.
+            self.tracker.record().give_up(Span::ALL);
+            self.mode_beside_gpu();
+        }
     }
 
     /// Why the monitor is `mode` and no better.

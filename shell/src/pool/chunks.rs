@@ -6,14 +6,14 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Mutex, Once};
 
 use pindown_core::cache::Pin;
-use pindown_core::unstable::Sizing;
-use pindown_core::{PageSize, Registrar, Span, Switch};
+use pindown_core::unstable::{Parts, Sizing};
+use pindown_core::{PageSize, Span, Switch};
 use pindown_hal::{PageKind, Pages, Placement, error, host, locked};
 use scopeguard::{ScopeGuard, guard};
 
 use super::hints::Kind;
 use crate::caches::{Caches, announce_release};
-use crate::{CacheError, Error, Keys};
+use crate::{CacheError, Error, MemoryRegion};
 
 /// Pauses that add up to a few seconds.
 const MAX_PAUSES: u32 = 30_000;
@@ -32,7 +32,7 @@ enum State {
 /// What a block's owner may know of its chunk.
 #[derive(Clone, Debug)]
 pub(super) struct Properties {
-    pub(super) keys: Vec<Keys>,
+    pub(super) regions: Vec<MemoryRegion>,
     pub(super) pages: PageKind,
     pub(super) is_on_node: bool,
 }
@@ -40,6 +40,9 @@ pub(super) struct Properties {
 #[derive(Debug)]
 struct Chunk {
     memory: Pages,
+    /// It is one block, of which the heap knows nothing. Only such a chunk can take several regions.
+    is_block: bool,
+    parts: Vec<Span>,
     state: State,
     /// A thread is registering it with the rails for which it has no key, so it has to stay.
     is_registering: bool,
@@ -48,11 +51,20 @@ struct Chunk {
     properties: Properties,
 }
 
+impl Chunk {
+    /// How many rails have keys for it.
+    fn rails(&self) -> usize {
+        self.properties.regions.len() / self.parts.len()
+    }
+}
+
 #[derive(Debug)]
 struct Table {
     by_start: BTreeMap<usize, Chunk>,
     /// The size of those, and of the ones that are being made.
     bytes: usize,
+    /// The part of that which is in chunks that are one block.
+    block_bytes: usize,
     sizing: Sizing,
 }
 
@@ -73,8 +85,9 @@ pub(super) struct Chunks {
 impl Chunks {
     pub(super) fn new(caches: &Caches, kind: Kind, max_bytes: usize) -> Self {
         let most = max_bytes.min(share(caches, kind));
-        let sizing = Sizing::new(kind.reserve, most, largest_region(caches));
-        let table = Mutex::new(Table { by_start: BTreeMap::new(), bytes: 0, sizing });
+        let sizing = Sizing::new(kind.reserve, most, largest_chunk(caches));
+        let table =
+            Mutex::new(Table { by_start: BTreeMap::new(), bytes: 0, block_bytes: 0, sizing });
         let (reported_pages, reported_node) = (Once::new(), Once::new());
         let (has_hidden, low_water) = (false.into(), 0.into());
         Self { kind, max_bytes, has_hidden, table, low_water, reported_pages, reported_node }
@@ -118,6 +131,27 @@ impl Chunks {
         table.by_start.range(..=address).next_back().map(|(_, chunk)| chunk.properties.clone())
     }
 
+    /// The chunks that are one allocated block each.
+    pub(super) fn blocks(&self) -> Vec<Span> {
+        let table = locked(&self.table);
+        let all = table.by_start.values().take_while(|_| table.block_bytes != 0);
+        all.filter(|it| it.is_block && it.state == State::InUse)
+            .map(|it| it.memory.span())
+            .collect()
+    }
+
+    /// Frees one of those, and returns whether this call was the one to do so.
+    pub(super) fn free_block(&self, caches: &Caches, block: Span) -> bool {
+        let mut was_allocated = false;
+        self.update(block, |chunk| {
+            was_allocated = chunk.state == State::InUse;
+            chunk.state = if was_allocated { State::Unwanted } else { chunk.state };
+        });
+        // A failure has been logged, and that chunk is tried again with the next.
+        let _ = self.release(caches, &[]);
+        was_allocated
+    }
+
     /// How many chunks there are, and their size.
     pub(super) fn totals(&self) -> (usize, usize) {
         let table = locked(&self.table);
@@ -129,11 +163,11 @@ impl Chunks {
         self.low_water.load(Relaxed)
     }
 
-    /// Lends the policy, with the size of all the chunks.
+    /// Lends the policy, with the size of the heap's chunks.
     pub(super) fn with_sizing<T>(&self, work: impl FnOnce(&mut Sizing, usize) -> T) -> T {
-        let Table { sizing, bytes, .. } = &mut *locked(&self.table);
-        let result = work(sizing, *bytes);
-        self.low_water.store(sizing.low_water(*bytes), Relaxed);
+        let Table { sizing, bytes, block_bytes, .. } = &mut *locked(&self.table);
+        let result = work(sizing, *bytes - *block_bytes);
+        self.low_water.store(sizing.low_water(*bytes - *block_bytes), Relaxed);
         result
     }
 
@@ -163,11 +197,14 @@ impl Chunks {
     }
 
     /// Makes a chunk of `ample` bytes, or else of those that are `needed`. Returns it and its alignment.
+    ///
+    /// If it `is_block`, it is allocated as it is.
     pub(super) fn add(
         &self,
         caches: &Caches,
         [ample, needed]: [usize; 2],
         align: usize,
+        is_block: bool,
     ) -> Result<(Span, usize), Error> {
         let wanted = self.kind.page_size.map_or(0, PageSize::bytes);
         let mut failure = error!(
@@ -183,7 +220,7 @@ impl Chunks {
             sizes.dedup();
             let first_failure = failure.clone();
             for size in sizes {
-                match self.make(caches, size, align.max(page), pages) {
+                match self.make(caches, (size, align.max(page)), pages, is_block) {
                     Ok(span) => {
                         if rank != 0 || pages.size().bytes() < wanted {
                             self.reported_pages.call_once(|| {
@@ -204,26 +241,36 @@ impl Chunks {
     fn make(
         &self,
         caches: &Caches,
-        size: usize,
-        align: usize,
+        (size, align): (usize, usize),
         pages: PageKind,
+        is_block: bool,
     ) -> Result<Span, Error> {
         self.charge(caches, size)?;
-        let mapped = self.map(caches, size, align, pages);
-        let (memory, is_on_node) = mapped.inspect_err(|_| locked(&self.table).bytes -= size)?;
+        let mapped = self.map(caches, size, align, pages).and_then(|(memory, is_on_node)| {
+            let parts =
+                if is_block { caches.parts_of(memory.span())? } else { vec![memory.span()] };
+            Ok((memory, parts, is_on_node))
+        });
+        let (memory, parts, is_on_node) =
+            mapped.inspect_err(|_| locked(&self.table).bytes -= size)?;
         let (span, properties) =
-            (memory.span(), Properties { keys: Vec::new(), pages, is_on_node });
-        locked(&self.table).by_start.insert(
+            (memory.span(), Properties { regions: Vec::new(), pages, is_on_node });
+        let mut table = locked(&self.table);
+        table.block_bytes += if is_block { size } else { 0 };
+        table.by_start.insert(
             span.start(),
             Chunk {
                 memory,
+                is_block,
+                parts,
                 state: State::InUse,
                 is_registering: true,
                 hidden: Vec::new(),
                 properties,
             },
         );
-        // After a failure or a panic, this rolls back the rails that succeeded.
+        drop(table);
+        // After a failure or a panic, this gives the memory back.
         let rollback = guard((), |()| match std::thread::panicking() {
             true => self.update(span, |chunk| chunk.state = State::Unwanted),
             false => drop(self.release(caches, &[span])),
@@ -237,22 +284,21 @@ impl Chunks {
     fn register(&self, caches: &Caches, span: Span) -> Result<(), CacheError> {
         let unfinished = guard((), |()| self.update(span, |chunk| chunk.is_registering = false));
         loop {
-            let (mut rail, mut is_done, mut is_private) = (0, true, true);
+            let (mut parts, mut rails, mut is_private) = (Vec::new(), 0..0, true);
             // Under the lock, so that a new rail is seen either here or by `add_new_rails`.
             self.update(span, |chunk| {
-                rail = chunk.properties.keys.len();
+                (parts, rails) = (chunk.parts.clone(), chunk.rails()..caches.all().len());
                 is_private = !is_shared(caches, chunk.properties.pages);
-                is_done = rail == caches.all().len();
-                chunk.is_registering = !is_done;
+                chunk.is_registering = !rails.is_empty();
             });
-            if is_done {
+            if rails.is_empty() {
                 ScopeGuard::into_inner(unfinished);
                 return Ok(());
             }
             let Kind { access, widen_rights: widens_rights, .. } = self.kind;
-            let pin = Pin::Owned { widens_rights, is_private };
-            let keys = caches.pin_lasting(rail, span, access, pin)?;
-            self.update(span, |chunk| chunk.properties.keys.extend(keys));
+            let made =
+                caches.register(&parts, rails, access, Pin::Owned { widens_rights, is_private })?;
+            self.update(span, |chunk| chunk.properties.regions.extend(made.iter().map(|it| it.0)));
         }
     }
 
@@ -261,9 +307,7 @@ impl Chunks {
         let claim = || {
             let mut table = locked(&self.table);
             let chunk = table.by_start.values_mut().find(|it| {
-                it.state == State::InUse
-                    && !it.is_registering
-                    && it.properties.keys.len() < caches.all().len()
+                it.state == State::InUse && !it.is_registering && it.rails() < caches.all().len()
             })?;
             chunk.is_registering = true;
             Some(chunk.memory.span())
@@ -305,7 +349,8 @@ impl Chunks {
             PageKind::Transparent(_) => "check /sys/kernel/mm/transparent_hugepage",
             _ => "free some memory, or raise ulimit -v",
         };
-        if !matches!(pages, PageKind::Hugetlb(_)) {
+        // More than the host has is not touched.
+        if !matches!(pages, PageKind::Hugetlb(_)) && size <= host::physical_bytes() {
             caches.allowance.cgroup.require_room(size)?;
         }
         let is_shared = is_shared(caches, pages);
@@ -356,6 +401,8 @@ impl Chunks {
             Ok(()) => {
                 let mut table = locked(&self.table);
                 let chunk = table.by_start.remove(&span.start());
+                table.block_bytes -=
+                    chunk.as_ref().filter(|it| it.is_block).map_or(0, |_| span.len());
                 (table.bytes, bytes) = (table.bytes - span.len(), bytes + span.len());
                 drop((table, chunk));
                 false
@@ -388,8 +435,9 @@ fn share(caches: &Caches, kind: Kind) -> usize {
     caches.allowance.ceiling(rails).checked_div(rails).unwrap_or(usize::MAX)
 }
 
-pub(super) fn largest_region(caches: &Caches) -> usize {
-    caches.all().iter().map(|cache| cache.registrar().limits().max_region_bytes).min().unwrap_or(0)
+/// A larger block gets a chunk to itself.
+pub(super) fn largest_chunk(caches: &Caches) -> usize {
+    Parts::new(caches.all()).largest.min(usize::try_from(32_u64 << 30).unwrap_or(1 << 30))
 }
 
 /// Ends this context's keys for `span`, and has every other context drop its own.

@@ -27,7 +27,7 @@ use std::sync::Arc;
 use pindown_core::unstable::{Resized, relocate};
 
 use crate::caches::User;
-use crate::{Access, Error, Keys, PageKind};
+use crate::{Access, Error, Keys, PageKind, Span};
 use store::Store;
 
 /// Memory that is registered with every rail, so that pinning it is a hit under any monitor.
@@ -67,6 +67,8 @@ pub struct Allocation {
     pub size: usize,
     /// For each rail. They work until the block is freed.
     pub keys: Vec<Keys>,
+    /// What they reach on the first rail. That is all of the block, unless it is larger than a region can be.
+    pub region: Span,
     /// The pages that it lies in.
     pub pages: PageKind,
     /// The NUMA node that was asked for, if all of it is there.

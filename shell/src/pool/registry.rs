@@ -32,12 +32,13 @@ pub(crate) struct Pools {
 
 impl Pools {
     pub(crate) fn new(settings: &Settings, fallbacks: &Fallbacks) -> Self {
-        let max_bytes = settings.pool_max_bytes.unwrap_or(usize::MAX);
         Self {
             stores: (0..MAX_POOLS).map(|_| OnceLock::new()).collect(),
             adding: Mutex::new(()),
             strategy: settings.strategy(fallbacks),
-            max_bytes: max_bytes.min(host::physical_bytes()),
+            max_bytes: settings
+                .pool_max_bytes
+                .unwrap_or_else(|| settings.max_bytes.unwrap_or(0).max(host::physical_bytes())),
             reviewed: Mutex::new(Instant::now()),
             leaks_to_show: settings.show_leaks.try_into().unwrap_or(usize::MAX),
         }
@@ -106,7 +107,8 @@ impl Pools {
             pool: Pool { store: Arc::clone(store), caches: caches.clone(), alignment: 1 },
             base: std::ptr::with_exposed_provenance_mut(block.start()),
             size: block.len(),
-            keys: chunk.keys,
+            keys: chunk.regions.iter().map(|it| it.keys).collect(),
+            region: chunk.regions.first().map_or(block, |it| it.span),
             pages: chunk.pages,
             numa_node: store.kind.numa_node.filter(|_| chunk.is_on_node),
         })
@@ -135,7 +137,7 @@ impl Pools {
             )
         })?;
         let (name, kind) = (hints.pool.clone(), Kind::PLAIN.with(hints));
-        let max_bytes = kind.max_bytes.map_or(self.max_bytes, |it| it.min(host::physical_bytes()));
+        let max_bytes = kind.max_bytes.unwrap_or(self.max_bytes);
         if kind.reserve > max_bytes {
             return Err(error!(
                 InvalidInput,

@@ -6,10 +6,11 @@
 
 use std::alloc::Layout;
 use std::cell::{Cell, RefCell};
+use std::num::NonZero;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use pindown_core::cache::{Pin, Reader};
+use pindown_core::cache::Reader;
 use pindown_core::heap::{self, Heap, Strategy};
 use pindown_core::unstable::{Concurrent, Freed, Resized};
 use pindown_core::{OutOfMemory, Source, Span};
@@ -18,7 +19,7 @@ use pindown_hal::{
 };
 
 use super::PoolStatistics;
-use super::chunks::{Chunks, Properties, largest_region};
+use super::chunks::{Chunks, Properties, largest_chunk};
 use super::hints::Kind;
 use super::turn::Turns;
 use crate::caches::Caches;
@@ -95,7 +96,29 @@ impl Store {
 
     /// Whether `address` is in one of the chunks that the heap has.
     pub(super) fn has(&self, address: usize) -> bool {
-        self.require_own().is_ok() && self.heap.has(address)
+        self.require_own().is_ok() && (self.heap.has(address) || self.block_at(address).is_ok())
+    }
+
+    /// The allocated block that holds `address`.
+    fn block_at(&self, address: usize) -> Result<Span, heap::Error> {
+        self.heap.block_at(address).or_else(|error| self.huge_block_at(address).ok_or(error))
+    }
+
+    /// The block that holds `address`, if it has a chunk to itself.
+    fn huge_block_at(&self, address: usize) -> Option<Span> {
+        self.chunks.blocks().into_iter().find(|it| (it.start()..it.end()).contains(&address))
+    }
+
+    /// The same, for a call that the heap has refused with `error` and that needs the block's start.
+    #[cold]
+    fn huge_block_from(&self, address: usize, error: heap::Error) -> Result<Span, Error> {
+        match self.huge_block_at(address).ok_or(error)? {
+            block if block.start() == address => Ok(block),
+            _ => Err(error!(
+                InvalidInput,
+                "that address is inside a block", "pass the start of the block"
+            )),
+        }
     }
 
     #[inline]
@@ -133,7 +156,7 @@ impl Store {
         self.require_own()?;
         let reader = readers::assigned_for(self);
         let block = match self.heap.allocate(reader, size, align) {
-            Err(heap::Error::OutOfMemory { .. }) => {
+            Err(heap::Error::OutOfMemory { .. } | heap::Error::TooLarge { .. }) => {
                 self.grow_and_allocate(caches, size, align, headroom)
             }
             result => Ok(NonNull::with_exposed_provenance(result?)),
@@ -149,7 +172,7 @@ impl Store {
         if self.kind.reserve != 0 && lacking().is_some() {
             let (_uncancellable, _turn) = (Uncancellable::new(), self.turns.take());
             while let Some(bytes) = lacking() {
-                self.grow(caches, [bytes.min(largest_region(caches)); 2], 1)?;
+                self.grow(caches, [bytes.min(largest_chunk(caches)); 2], 1)?;
             }
         }
         Ok(())
@@ -173,6 +196,7 @@ impl Store {
                 {
                     size
                 }
+                Err(heap::Error::TooLarge { .. }) if size <= isize::MAX as usize / 2 => size,
                 result => return Ok(NonNull::with_exposed_provenance(result?)),
             };
             let next = |roomy, taken| {
@@ -188,8 +212,18 @@ impl Store {
             let spare = if is_last_chance { usize::MAX } else { self.above_reserve() };
             unused += u32::from(self.release_empty(caches, [spare; 2]).0 != 0 && growths != 0);
             let ample = next(needed.saturating_add(headroom), self.heap.taken());
-            match self.grow(caches, [ample, needed], align) {
-                Ok(()) => growths += 1,
+            let grown = match largest_chunk(caches) {
+                most if needed <= most => {
+                    self.grow(caches, [ample.min(most), needed], align).map(|()| None)
+                }
+                _ => self
+                    .chunks
+                    .add(caches, [size.max(1); 2], align, true)
+                    .map(|it| NonZero::new(it.0.start())),
+            };
+            match grown {
+                Ok(Some(block)) => return Ok(NonNull::with_exposed_provenance(block)),
+                Ok(None) => growths += 1,
                 // Blocks that threads keep, or chunks that are about to go, may be in the way.
                 Err(_) if !std::mem::replace(&mut is_last_chance, true) => {
                     self.drain(caches);
@@ -201,7 +235,7 @@ impl Store {
     }
 
     fn grow(&self, caches: &Caches, sizes: [usize; 2], align: usize) -> Result<(), Error> {
-        let (span, align) = self.chunks.add(caches, sizes, align)?;
+        let (span, align) = self.chunks.add(caches, sizes, align, false)?;
         let added = self.heap.with_heap(|heap| {
             heap.source().offered.set(Some(span));
             let added = heap.grow(span.len(), align);
@@ -241,7 +275,15 @@ impl Store {
             return Ok(());
         }
         self.require_unleased(caches, address)?;
-        let freed = self.heap.free(readers::assigned_for(self), address, caches)?;
+        let freed =
+            self.heap.free(readers::assigned_for(self), address, caches).or_else(|error| {
+                let (block, _uncancellable) =
+                    (self.huge_block_from(address, error)?, Uncancellable::new());
+                self.chunks
+                    .free_block(caches, block)
+                    .then_some(None)
+                    .ok_or(Error::from(heap::Error::NotAllocated))
+            })?;
         freed
             .filter(|it| it.taken < self.chunks.low_water())
             .inspect(|&it| self.shrink(caches, it));
@@ -289,7 +331,7 @@ impl Store {
     fn require_unleased(&self, caches: &Caches, address: usize) -> Result<(), Error> {
         self.require_own()?;
         let Some(leased) = &caches.leased else { return Ok(()) };
-        match leased.within(self.heap.block_at(address)?) {
+        match leased.within(self.block_at(address)?) {
             0 => Ok(()),
             count => Err(error!(
                 Busy,
@@ -306,13 +348,25 @@ impl Store {
         align: usize,
     ) -> Result<Resized, Error> {
         self.require_unleased(caches, address)?;
-        Ok(self.heap.resize_in_place(address, size, align).inspect(|_| self.chunks.reveal())?)
+        let resized =
+            self.heap.resize_in_place(address, size, align).inspect(|_| self.chunks.reveal());
+        resized.or_else(|error| {
+            let old = self.block_at(address)?.len();
+            let is_huge = matches!(error, heap::Error::Foreign);
+            if is_huge || !matches!(error, heap::Error::TooLarge { .. }) {
+                self.huge_block_from(address, error)?;
+            }
+            let fits = is_huge && (old / 2..=old).contains(&size) && address.is_multiple_of(align);
+            Ok(if fits { Resized::InPlace } else { Resized::HasToMove { size: old } })
+        })
     }
 
     pub(super) fn find(&self, caches: &Caches, address: usize) -> Option<(Span, Properties)> {
         self.require_own().ok()?;
-        let (block, mut chunk) = (self.heap.block_at(address).ok()?, self.chunks.holding(address)?);
-        for (rail, (cache, keys)) in caches.all().iter().zip(&mut chunk.keys).enumerate() {
+        let (block, mut chunk) = (self.block_at(address).ok()?, self.chunks.holding(address)?);
+        chunk.regions.retain(|it| (it.span.start()..it.span.end()).contains(&address));
+        for (cache, region) in caches.all().iter().zip(&mut chunk.regions) {
+            let block = block.intersection(region.span)?;
             // The program has taken pages from under the chunk's key, so the block gets a region of its own.
             if cache.has_detached(block) {
                 let page = caches.page_size.bytes();
@@ -324,15 +378,17 @@ impl Store {
                 {
                     inside.inspect(|&pages| cache.invalidate(pages));
                 }
-                let own = caches.pin_lasting(rail, block, self.kind.access, Pin::Persistent);
-                *keys = caches.noted(own).ok()??;
+                let own = cache.pin_persistent(block.start(), block.len(), self.kind.access);
+                (region.span, region.keys) =
+                    caches.noted(own).map(|it| (it.region(), it.key())).ok()?;
             }
         }
         Some((block, chunk))
     }
 
-    pub(super) fn for_each_block(&self, visit: impl FnMut(Span)) {
-        self.heap.for_each_block(visit);
+    pub(super) fn for_each_block(&self, mut visit: impl FnMut(Span)) {
+        self.heap.for_each_block(&mut visit);
+        self.chunks.blocks().into_iter().for_each(visit);
     }
 
     /// Returns the bytes that were released, and the first failure.
@@ -362,8 +418,9 @@ impl Store {
         self.require_own()?;
         let (heap, (chunks, chunk_bytes)) =
             (self.heap.with_heap(|heap| heap.statistics()), self.chunks.totals());
-        let (blocks, block_bytes, max_bytes) =
-            (heap.blocks, heap.block_bytes, self.chunks.max_bytes(caches));
+        let huge = self.chunks.blocks();
+        let block_bytes = heap.block_bytes + huge.iter().map(|it| it.len()).sum::<usize>();
+        let (blocks, max_bytes) = (heap.blocks + huge.len(), self.chunks.max_bytes(caches));
         Ok(PoolStatistics { chunks, chunk_bytes, blocks, block_bytes, max_bytes })
     }
 }

@@ -143,7 +143,7 @@ impl Profile {
 
 impl RailProfile {
     fn apart(&self, span: Span) -> Span {
-        Span::new(span.start() ^ self.1 << (usize::BITS - 4), span.len()).unwrap_or(span)
+        Span::new(span.start() ^ self.1 << (usize::BITS - 6), span.len()).unwrap_or(span)
     }
 }
 

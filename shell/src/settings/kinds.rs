@@ -101,6 +101,17 @@ pub(super) const PAGE_SIZE: Kind<PageSize> = Kind {
 pub(super) const TEXT: Kind<String> =
     Kind { accepts: || "a name".into(), parse: |text| Some(text.into()), show: String::clone };
 
+pub(super) const TRANSPORTS: Kind<String> = Kind {
+    accepts: || "rc, uc, ud, xrc or srq, joined by +".into(),
+    parse: |text| {
+        let names: Vec<_> =
+            text.split(['+', ',']).map(|it| it.trim().to_ascii_lowercase()).collect();
+        let is_known = |name: &String| ["rc", "uc", "ud", "xrc", "srq"].contains(&name.as_str());
+        (names.iter().all(is_known) && names != ["srq"]).then(|| names.join("+"))
+    },
+    ..TEXT
+};
+
 pub(super) const PATH: Kind<PathBuf> = Kind {
     accepts: || "a path".into(),
     parse: |text| Some(text.into()),
@@ -120,11 +131,17 @@ pub(super) const PATH_OR_OFF: Kind<Option<PathBuf>> = Kind {
     show: |path| path.as_ref().map_or("off".into(), PATH.show),
 };
 
+/// What stands for `auto`. It is over a century, and can still be added to an `Instant`.
+pub(super) const AUTO_TIME: Duration = Duration::from_secs(u32::MAX as u64);
+
 pub(super) const TIME: Kind<Duration> = Kind {
-    accepts: || "a time such as 30, 500ms or 2 min".into(),
+    accepts: || "a time such as 30, 500ms or 2 min, or auto".into(),
     parse: |text| {
         if text.eq_ignore_ascii_case("unlimited") {
             return Some(Duration::MAX);
+        }
+        if text.eq_ignore_ascii_case("auto") {
+            return Some(AUTO_TIME);
         }
         let number = text.trim_end_matches(char::is_alphabetic);
         let seconds = match text[number.len()..].to_ascii_lowercase().as_str() {
@@ -135,7 +152,9 @@ pub(super) const TIME: Kind<Duration> = Kind {
         };
         Duration::try_from_secs_f64(number.trim().parse::<f64>().ok()? * seconds).ok()
     },
-    show: |&time| {
-        if time == Duration::MAX { "unlimited".into() } else { format!("{} s", time.as_secs_f64()) }
+    show: |&time| match time {
+        AUTO_TIME => "auto".into(),
+        Duration::MAX => "unlimited".into(),
+        _ => format!("{} s", time.as_secs_f64()),
     },
 };

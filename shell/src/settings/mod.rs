@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::time::Duration;
 
 use pindown_core::Switch;
 use pindown_core::cache::{DeviceMemory, Monitor as Watcher};
@@ -141,6 +142,11 @@ impl Settings {
             LogLevel::Debug => log::LevelFilter::Debug,
         };
         Fallbacks::new(Log::new(level, &self.log_file), self.warnings())
+    }
+
+    /// How long to wait for a process that holds a lock of a shared segment.
+    pub(crate) fn lock_timeout(&self) -> Duration {
+        if self.timeout == kinds::AUTO_TIME { Duration::from_secs(30) } else { self.timeout }
     }
 
     pub(crate) fn is_profiled(&self) -> bool {

@@ -149,7 +149,8 @@ impl Settings {
         variables.sort();
         let mut assignments = Vec::new();
         let is_set = |wanted: &str| variables.iter().find(|(name, _)| name == wanted);
-        if let Some((name, value)) = is_set("SHMEM_SYMMETRIC_SIZE").or(is_set("SMA_SYMMETRIC_SIZE"))
+        let names = ["SHMEM_SYMMETRIC_SIZE", "SHMEM_SYMMETRIC_HEAP_SIZE", "SMA_SYMMETRIC_SIZE"];
+        if let Some((name, value)) = names.into_iter().find_map(is_set)
             && is_set("PINDOWN_SYMMETRIC_SIZE").is_none()
         {
             let text = value.to_string_lossy();

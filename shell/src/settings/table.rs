@@ -8,8 +8,8 @@ use pindown_core::shared::SizePolicy;
 use pindown_core::{PageSize, Switch};
 
 use super::kinds::{
-    ADDRESS, COUNT, FLAG, INTEGER, Kind, PAGE_SIZE, PAGES, PATH, PATH_OR_OFF, SIZE, SWITCH,
-    SWITCH_OR_UNNAMED, TEXT, TIME, UNNAMED, optional,
+    ADDRESS, AUTO_TIME, COUNT, FLAG, INTEGER, Kind, PAGE_SIZE, PAGES, PATH, PATH_OR_OFF, SIZE,
+    SWITCH, SWITCH_OR_UNNAMED, TEXT, TIME, TRANSPORTS, UNNAMED, optional,
 };
 use super::{Backend, History, LogLevel, Monitor, ShmBackend, Supplied, SymmetricBackend};
 
@@ -88,15 +88,18 @@ settings! {
     /// The RDMA device, such as `mlx5_0` or `mlx5_0:1`, or several with commas for as many rails.
     /// Naming one means the verbs back end. For libfabric it is a provider, such as `tcp` or `verbs:mlx5_0`. `auto` is the first with an active port.
     device: Option<String> = None, optional!(TEXT);
-    /// How many rails to open, up to 8: active RDMA devices, or else rings. `auto` is one, or as
+    /// How many rails to open, up to 32: active RDMA devices, or else rings. `auto` is one, or as
     /// many as `device` names.
     rails: Option<usize> = None, optional!(COUNT);
     /// Whether to switch on libibverbs' fork protection where the kernel needs it.
     fork_support: Switch = Switch::Auto, SWITCH,
         aliases ["opal_verbs_want_fork_support"], deprecated ["btl_openib_want_fork_support"];
     /// Whether the card pages memory in on demand, where it can for the rights asked. Such regions
-    /// pin nothing and need no monitor.
+    /// pin nothing, and are cached even without a monitor.
     on_demand: Switch = Switch::Off, SWITCH;
+    /// The program's kinds of queue pair, and `srq` if it has shared receive queues. Only what all of them can do
+    /// is paged on demand.
+    transports: String = "rc".into(), TRANSPORTS;
     /// What tells the cache that pages were released.
     monitor: Monitor = Monitor::Auto, Monitor::KIND;
     /// Whether to add libc hooks to the monitor. `off` patches nothing, unless the monitor is `hooks`
@@ -113,7 +116,7 @@ settings! {
     cache_shared_mappings: bool = false, FLAG;
     /// Whether regions stay cached after their last lease. `auto` is on if a monitor works.
     leave_pinned: Switch = Switch::Auto, SWITCH, aliases ["mpi_leave_pinned"];
-    /// Whether a key may carry remote rights that were not asked for, which raises the hit rate.
+    /// Whether a key may carry remote rights that were not asked for, or reach all of a GPU's allocation. It raises the hit rate.
     widen_rights: bool = false, FLAG;
     /// Regions at one time on each rail. `auto` is what the device and `max_bytes` hold, up to
     /// 1,048,576, and fewer under `ulimit -v`.
@@ -183,13 +186,19 @@ settings! {
     min_size: usize = SizePolicy::DEFAULT.min_size as usize, SIZE, aliases ["mpool_sm_min_size"];
     /// The largest size of a shared pool.
     max_size: usize = SizePolicy::DEFAULT.max_size as usize, SIZE, aliases ["mpool_sm_max_size"];
-    /// How long to wait for another process.
-    timeout: Duration = Duration::from_secs(30), TIME;
+    /// Whether a new shared pool that runs out of room frees the blocks of the processes that have gone. The program
+    /// then has to transfer each block that it hands on.
+    free_abandoned: bool = false, FLAG;
+    /// How long to wait for another process. `auto` is 30 s for a shared segment's lock, and for a PE as long as it lives.
+    timeout: Duration = AUTO_TIME, TIME;
 
     /// What a symmetric heap is made of.
     symmetric_backend: SymmetricBackend = SymmetricBackend::Auto, SymmetricBackend::KIND;
-    /// The size of each PE's heap. `SHMEM_SYMMETRIC_SIZE` and then `SMA_SYMMETRIC_SIZE` set it too.
+    /// The size of each PE's heap. `SHMEM_SYMMETRIC_SIZE` sets it too, or else `SHMEM_SYMMETRIC_HEAP_SIZE` or
+    /// `SMA_SYMMETRIC_SIZE`.
     symmetric_size: usize = 256 << 20, SIZE;
+    /// Whether the program's global and static variables are registered with a symmetric heap, so that peers can reach them.
+    symmetric_data: Switch = Switch::Auto, SWITCH;
     /// Where this PE's heap starts. With `auto`, the PEs agree on one address.
     start_address: Option<usize> = None, optional!(ADDRESS), aliases ["sshmem_base_start_address"];
     /// The RDMA device of the symmetric heap's verbs back end. `auto` is the first that is active.
@@ -197,7 +206,7 @@ settings! {
     /// Whether PEs on the same node can map the pages of the verbs back end.
     shared_mr: Switch = Switch::Auto, SWITCH, aliases ["sshmem_verbs_shared_mr"];
     /// Whether each page of a heap that is not registered goes to the NUMA node that first touches it.
-    /// `auto` is on where that cannot end in `SIGBUS`.
+    /// `auto` is on where that cannot end in `SIGBUS`. `on` holds for shared pools too, and allows more than the host's memory.
     first_touch: Switch = Switch::Auto, SWITCH;
     /// Whether to map the heaps of the PEs on the same node. `auto` maps a SysV heap when it is first used.
     attach_peers: Switch = Switch::Auto, SWITCH;

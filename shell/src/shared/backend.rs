@@ -92,11 +92,18 @@ pub(crate) fn choose(
     fallbacks.first_that_works(candidates, |backing| probe(backing, &job, name, settings))
 }
 
+/// The options for a segment of `len` bytes that processes find by its name.
+pub(crate) fn named(len: usize, is_exclusive: bool, settings: &Settings) -> SegmentOptions {
+    let first_touch = Some(settings.first_touch).filter(|&it| it == Switch::On);
+    let may_be_sysv = settings.shm_backend == ShmBackend::Auto;
+    SegmentOptions { len, is_huge: false, is_exclusive, first_touch, may_be_sysv }
+}
+
 /// Opens the segment, with huge pages as far as `use_hugepages` asks and the host allows.
 /// `place` gives the addresses for each attempt.
 pub(crate) fn open(
     location: &Location,
-    (len, is_exclusive, first_touch): (usize, bool, Option<Switch>),
+    options: SegmentOptions,
     settings: &Settings,
     fallbacks: &Fallbacks,
     mut place: impl FnMut() -> Result<Option<Pages>, Error>,
@@ -113,9 +120,9 @@ pub(crate) fn open(
     let mut open = |is_huge| {
         Segment::open(
             location,
-            SegmentOptions { len, is_huge, is_exclusive, first_touch },
+            SegmentOptions { is_huge, ..options },
             place()?,
-            settings.timeout,
+            settings.lock_timeout(),
             &initialise,
         )
     };
@@ -130,6 +137,11 @@ pub(crate) fn open(
         })?,
         (_, wish) => open(wish == Switch::On)?,
     };
+    if segment.descriptor().backing() != location.backing() {
+        let reason =
+            error!(OutOfMemory, "{directory:?} had no room for the segment, so it is a SysV one");
+        fallbacks.skip(location.backing(), reason);
+    }
     match settings.use_hugepages {
         _ if segment.page_size() > host::page_size() => {}
         Switch::Auto => {

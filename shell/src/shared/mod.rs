@@ -5,6 +5,7 @@
 )]
 
 pub(crate) mod backend;
+mod owners;
 
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
@@ -29,8 +30,8 @@ type Heap = shared::Heap<'static, Segment>;
 
 /// Memory that any process of a job allocates, hands to another as an offset, and that one frees.
 ///
-/// A process may be killed at any moment: the others go on, and each of its threads loses at most
-/// the block that it was being given. The last handle to be dropped removes the pool. In a forked
+/// A process may be killed at any moment: the others go on, and can [list](Self::blocks) its blocks
+/// and free them. The last handle to be dropped removes the pool. In a forked
 /// child, an inherited handle allocates and frees nothing: open the pool again.
 ///
 /// ```
@@ -113,11 +114,17 @@ impl SharedPool {
         };
         let (strategy, location) =
             (settings.strategy(&fallbacks), backend::choose(name, settings, &fallbacks)?);
-        let format =
-            |segment: &Segment| Ok(shared::format(segment, strategy, segment.page_size())?);
+        let format = |segment: &Segment| {
+            Ok(shared::format_with(
+                segment,
+                strategy,
+                segment.page_size(),
+                settings.free_abandoned,
+            )?)
+        };
         let segment = backend::open(
             &location,
-            (len, is_exclusive, None),
+            backend::named(len, is_exclusive, settings),
             settings,
             &fallbacks,
             || Ok(None),
@@ -130,7 +137,7 @@ impl SharedPool {
     /// settings, only `timeout` counts.
     pub fn attach(descriptor: &SegmentDescriptor, settings: &Settings) -> Result<Self, Error> {
         with_ample_stack(|| {
-            Self::join(Segment::attach(descriptor, settings.timeout)?, settings.fallbacks())
+            Self::join(Segment::attach(descriptor, settings.lock_timeout())?, settings.fallbacks())
         })
     }
 
@@ -179,7 +186,10 @@ impl SharedPool {
     #[inline(never)]
     fn allocate_slowly(&self, size: usize, align: usize) -> Result<u64, Error> {
         let _uncancellable = Uncancellable::new();
-        Ok(self.0.heap()?.allocate(readers::assigned_for(&self.0), size, align)?)
+        self.0
+            .heap()?
+            .allocate(readers::assigned_for(&self.0), size, align)
+            .map_err(|it| self.explain(it))
     }
 
     /// Frees a block, whichever process allocated it. 0 is accepted.
@@ -216,9 +226,8 @@ impl SharedPool {
             return self.allocate_aligned(size, align);
         }
         // SAFETY: the caller's promise.
-        Ok(unsafe {
-            self.0.heap()?.reallocate(readers::assigned_for(&self.0), offset, size, align)
-        }?)
+        unsafe { self.0.heap()?.reallocate(readers::assigned_for(&self.0), offset, size, align) }
+            .map_err(|it| self.explain(it))
     }
 
     /// The size of the block at `offset`, all of which its owner may use.
@@ -245,18 +254,20 @@ impl SharedPool {
     }
 
     /// Makes the block at `offset` the root called `name`, unless there is one. Returns the offset
-    /// that the root has now. There are 16 roots, and a name has up to 32 bytes.
+    /// that the root has now. There are 16 roots, and a name has up to 32 bytes. A root is the pool's.
     pub fn publish_root(&self, name: &str, offset: u64) -> Result<u64, Error> {
         Ok(self.0.heap()?.publish_root(name, offset)?)
     }
 
-    /// Forgets the root called `name`, and returns its offset. The block stays allocated.
+    /// Forgets the root called `name`, and returns its offset. The block stays allocated, and is the caller's.
     pub fn remove_root(&self, name: &str) -> Result<Option<u64>, Error> {
         Ok(self.0.heap()?.remove_root(name)?)
     }
 
     /// Registers all of the blocks, and none of the metadata, with every rail of `context`, and
     /// returns the keys. They work until the last clone of this handle is dropped.
+    ///
+    /// A pool that takes several regions returns none. Pin a block for its keys, which hits.
     pub fn register(&self, context: &Context, access: Access) -> Result<Vec<Keys>, Error> {
         let data = self.0.heap()?.data();
         // Held throughout, and only by this call.
@@ -270,8 +281,8 @@ impl SharedPool {
         }
         let span = Span::new(data.cast::<u8>().as_ptr().expose_provenance(), data.len())
             .unwrap_or(Span::ALL);
-        let registration = Registration::new(&context.caches, span, access)?;
-        let keys = registration.keys.clone();
+        let registration = Registration::owned(&context.caches, span, access, false)?;
+        let keys = registration.whole_keys();
         registrations.push(registration);
         Ok(keys)
     }

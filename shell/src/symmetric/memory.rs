@@ -2,7 +2,10 @@
 
 use libc::{EINVAL, EOPNOTSUPP};
 use pindown_core::shared::Backing;
-use pindown_hal::{Pages, Process, Segment, error, has_raw_keys, host, lacks_atomics};
+use pindown_hal::{
+    Pages, Process, Segment, SegmentOptions, error, has_raw_keys, hides_pages, host, lacks_atomics,
+    program_data,
+};
 
 use crate::caches::{Registration, announce_release};
 use crate::diagnostics::Fallbacks;
@@ -39,12 +42,25 @@ impl Drop for Unshared {
 #[derive(Debug)]
 pub(super) struct Memory {
     /// At most one with each context.
-    pub(super) registrations: Vec<Registration>,
+    pub(super) registrations: Vec<Registered>,
     /// The one that peers know of.
     pub(super) current: usize,
     pub(super) context: Option<Context>,
     mapping: Mapping,
     pub(super) backend: SymmetricBackend,
+    /// The program's global variables, unless they are not to be symmetric.
+    pub(super) data: Option<Span>,
+    wants_data: Switch,
+}
+
+/// What is registered with one context.
+#[derive(Debug)]
+pub(super) struct Registered {
+    pub(super) heap: Registration,
+    /// The heap's keys, if it takes one region.
+    keys: Vec<Keys>,
+    /// The program's global variables.
+    pub(super) data: Option<Registration>,
 }
 
 /// The addresses for a heap. Each attempt uses the reservation up, and the next makes it again.
@@ -85,7 +101,13 @@ impl Maker<'_> {
         let place = || self.place.take().map(Some);
         let segment = backend::open(
             &location,
-            (self.len, true, first_touch),
+            SegmentOptions {
+                len: self.len,
+                is_huge: false,
+                is_exclusive: true,
+                first_touch,
+                may_be_sysv: false,
+            },
             self.settings,
             self.fallbacks,
             place,
@@ -133,8 +155,9 @@ impl Maker<'_> {
         settings.device.clone_from(&self.settings.hca_name);
         let (context, fallbacks, wish) =
             (Context::open(&settings)?, self.fallbacks, self.settings.shared_mr);
+        let wants_data = self.settings.symmetric_data;
         let registered = |mapping: Mapping| {
-            let mut memory = Memory::new(mapping, SymmetricBackend::Verbs);
+            let mut memory = Memory::new(mapping, SymmetricBackend::Verbs, wants_data);
             memory.register(&context, fallbacks)?;
             Ok(memory)
         };
@@ -153,8 +176,17 @@ impl Maker<'_> {
 }
 
 impl Memory {
-    fn new(mapping: Mapping, backend: SymmetricBackend) -> Self {
-        Self { registrations: Vec::new(), current: 0, context: None, mapping, backend }
+    fn new(mapping: Mapping, backend: SymmetricBackend, wants_data: Switch) -> Self {
+        let data = (wants_data != Switch::Off).then(program_data).flatten();
+        Self {
+            registrations: Vec::new(),
+            current: 0,
+            context: None,
+            mapping,
+            backend,
+            data,
+            wants_data,
+        }
     }
 
     pub(super) fn make(
@@ -173,8 +205,12 @@ impl Memory {
         let mut maker = Maker { place, len, settings, fallbacks };
         fallbacks.first_that_works(candidates, |backend| match backend {
             Verbs => maker.verbs(),
-            Sysv => maker.shareable(Backing::Sysv, first_touch).map(|it| Self::new(it, Sysv)),
-            _ => maker.shareable(Backing::Mmap, first_touch).map(|it| Self::new(it, Mmap)),
+            Sysv => maker
+                .shareable(Backing::Sysv, first_touch)
+                .map(|it| Self::new(it, Sysv, settings.symmetric_data)),
+            _ => maker
+                .shareable(Backing::Mmap, first_touch)
+                .map(|it| Self::new(it, Mmap, settings.symmetric_data)),
         })
     }
 
@@ -195,21 +231,38 @@ impl Memory {
             ));
         }
         self.current =
-            self.registrations.iter().take_while(|it| !it.is_with(&context.caches)).count();
+            self.registrations.iter().take_while(|it| !it.heap.is_with(&context.caches)).count();
         if self.current == self.registrations.len() {
-            self.registrations.push(self.registration(context, fallbacks)?);
+            let heap = self.registration(context, fallbacks)?;
+            self.registrations.push(Registered { heap, keys: Vec::new(), data: None });
         }
-        let registration = &mut self.registrations[self.current];
-        match registration.add_new_rails() {
-            Err(error) if refuses_rights(&error) && registration.give_up(Access::ATOMIC) => {
-                registration.add_new_rails().map(|()| fallbacks.skip(ATOMICS, error))
+        let Registered { heap, keys, data } = &mut self.registrations[self.current];
+        match heap.add_new_rails() {
+            Err(error) if refuses_rights(&error) && heap.give_up(Access::ATOMIC) => {
+                heap.add_new_rails().map(|()| fallbacks.skip(ATOMICS, error))
             }
             outcome => outcome,
-        }
+        }?;
+        *keys = heap.whole_keys();
+        let Some(span) = self.data else { return Ok(()) };
+        let register = || match data {
+            Some(data) => (data.give_up(!heap.access()), data.add_new_rails()).1,
+            None if self.wants_data == Switch::Auto && context.devices().any(hides_pages) => {
+                Err(error!(
+                    Unavailable,
+                    "fork protection would hide them from the program's children",
+                    "set symmetric_data=on if it never forks"
+                ))
+            }
+            None => Registration::owned(&context.caches, span, heap.access(), true)
+                .map(|it| *data = Some(it)),
+        };
+        fallbacks.obtain(self.wants_data, "keys for global variables", register).map(drop)
     }
 
-    pub(super) fn is_zero_based(&self) -> bool {
-        self.registrations.get(self.current).is_some_and(Registration::is_zero_based)
+    /// What is registered with the context that peers know of.
+    pub(super) fn registered(&self) -> Option<&Registered> {
+        self.registrations.get(self.current)
     }
 
     /// A registration with atomics, unless some device lacks them or refuses that right.
@@ -218,7 +271,8 @@ impl Memory {
         context: &Context,
         fallbacks: &Fallbacks,
     ) -> Result<Registration, Error> {
-        let register = |rights| Registration::new(&context.caches, self.span(), rights);
+        context.caches.touch(self.span(), RIGHTS)?;
+        let register = |rights| Registration::owned(&context.caches, self.span(), rights, false);
         let reason = match context.devices().any(lacks_atomics) {
             true => error!(Unavailable, "the device has none", "do them in software"),
             false => match register(RIGHTS | Access::ATOMIC) {
@@ -230,7 +284,7 @@ impl Memory {
     }
 
     pub(super) fn keys(&self) -> &[Keys] {
-        self.registrations.get(self.current).map_or(&[], |registration| &registration.keys)
+        self.registered().map_or(&[], |registered| &registered.keys)
     }
 
     /// All that is mapped, which huge pages may make more than the heap.

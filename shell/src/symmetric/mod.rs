@@ -14,7 +14,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::ptr::{self, NonNull};
 use std::sync::{Mutex, MutexGuard};
 
-use pindown_core::symmetric::{Peer, Translation};
+use pindown_core::symmetric::{self, Translation};
 use pindown_hal::{Process, error, locked, with_ample_stack};
 
 use crate::diagnostics::Fallbacks;
@@ -24,7 +24,7 @@ use crate::{
 use collective::{Call, Collective, LocalHeap};
 use memory::Memory;
 use neighbours::Neighbours;
-use setup::Described;
+use setup::{Described, Peers};
 use team::Team;
 
 /// A name that no other process has, in any container.
@@ -58,7 +58,7 @@ fn unique_name() -> String {
 #[derive(Debug)]
 pub struct SymmetricHeap {
     span: Span,
-    peers: Vec<Peer>,
+    peers: Peers,
     rank: usize,
     collective: Mutex<Collective>,
     neighbours: Neighbours,
@@ -73,7 +73,18 @@ impl SymmetricHeap {
         exchange: impl Exchange<Error = Error> + Send + 'static,
         settings: &Settings,
     ) -> Result<Self, Error> {
-        let team = Team::new(Box::new(exchange))?;
+        #[cfg_attr(
+            not(feature = "pmix"),
+            expect(unused_mut, reason = "only PMIx is told of the log")
+        )]
+        let mut exchange = Box::new(exchange);
+        #[cfg(feature = "pmix")]
+        if let Some(pmix) = (&mut *exchange as &mut dyn std::any::Any).downcast_mut::<crate::Pmix>()
+        {
+            let log = settings.fallbacks().log;
+            pmix.report_waits(move |waited| node::report_wait(&log, "other PEs", waited));
+        }
+        let team = Team::new(exchange)?;
         with_ample_stack(|| Self::set_up(team, settings))
     }
 
@@ -114,7 +125,7 @@ impl SymmetricHeap {
         reason
     }
 
-    /// Registers the heap with every rail of the runtime's own `context`, and exchanges the keys.
+    /// Registers the heap and the program's global variables with every rail of the runtime's own `context`, and exchanges the keys.
     /// Translations give those from now on. Collective.
     ///
     /// The keys allow reads and writes. They allow atomics too, unless a fallback says why not.
@@ -152,9 +163,26 @@ impl SymmetricHeap {
         self.require_own().map(|()| locked(&self.collective))
     }
 
-    #[inline]
-    fn translation(&self) -> Result<Translation<'_>, Error> {
-        self.require_own().map(|()| Translation::new(self.span, &self.peers))
+    /// How to reach a range of global variables, if that is where `address` is.
+    #[inline(never)]
+    fn translate_data(
+        &self,
+        address: usize,
+        len: usize,
+        pe: usize,
+    ) -> Option<Result<Remote<'_>, Error>> {
+        let data = self
+            .memory
+            .data
+            .filter(|it| (it.start()..it.end()).contains(&address) && pe < self.size())?;
+        Some(match Translation::new(data, &self.peers.data).remote(address, len, pe) {
+            Err(symmetric::Error::NoKey(_) | symmetric::Error::NoSuchPe(_)) => Err(error!(
+                Unavailable,
+                "the global variables of PE {pe} are not registered",
+                "register the heap, run one program in every PE, and see that PE's fallbacks"
+            )),
+            remote => remote.map_err(Error::from),
+        })
     }
 
     /// A block of at least `size` bytes, aligned to 64. Collective.
@@ -201,7 +229,8 @@ impl SymmetricHeap {
 
     /// Where PE `pe` has the `len` bytes that are at `address` here. It takes constant time.
     ///
-    /// The first translation for a PE on this node may map its heap.
+    /// The first translation for a PE on this node may map its heap. The program's global and static variables are
+    /// symmetric too, once the heap is registered. Another PE's are never mapped here.
     #[doc(alias = "shmem_ptr")]
     #[inline]
     pub fn translate(
@@ -210,14 +239,19 @@ impl SymmetricHeap {
         len: usize,
         pe: usize,
     ) -> Result<Target<'_>, Error> {
-        let (translation, offset) =
-            (self.translation()?, address.addr().wrapping_sub(self.span.start()));
+        self.require_own()?;
+        let offset = address.addr().wrapping_sub(self.span.start());
         if self.span.len().checked_sub(offset).is_some_and(|room| len <= room)
             && let Some(start) = self.neighbours.start_of(pe, &self.fallbacks)
         {
             return Ok(Target::Local(ptr::with_exposed_provenance_mut(start + offset)));
         }
-        Ok(Target::Remote(translation.remote(address.addr(), len, pe)?))
+        let is_data =
+            |data: Span| Span::new(address.addr(), len.max(1)).is_some_and(|it| data.covers(it));
+        if pe == self.rank && self.memory.data.is_some_and(is_data) {
+            return Ok(Target::Local(address.cast_mut()));
+        }
+        self.translate_remote(address, len, pe).map(Target::Remote)
     }
 
     /// How to reach a range of PE `pe` through the network, even if that PE is attached.
@@ -230,7 +264,11 @@ impl SymmetricHeap {
         len: usize,
         pe: usize,
     ) -> Result<Remote<'_>, Error> {
-        Ok(self.translation()?.remote(address.addr(), len, pe)?)
+        self.require_own()?;
+        let remote = Translation::new(self.span, &self.peers.heaps).remote(address.addr(), len, pe);
+        remote.or_else(|error| {
+            self.translate_data(address.addr(), len, pe).unwrap_or(Err(error.into()))
+        })
     }
 
     #[inline]
@@ -239,7 +277,7 @@ impl SymmetricHeap {
             Target::Local(address) => Ok(address),
             Target::Remote(_) => Err(error!(
                 Unavailable,
-                "the heap of PE {pe} is not attached", "translate the address, and use RDMA"
+                "that memory of PE {pe} is not attached", "translate the address, and use RDMA"
             )),
         }
     }
@@ -285,7 +323,7 @@ impl SymmetricHeap {
 
     /// How many PEs there are.
     pub fn size(&self) -> usize {
-        self.peers.len()
+        self.peers.heaps.len()
     }
 
     /// The addresses of this PE's heap.
@@ -308,9 +346,15 @@ impl SymmetricHeap {
         self.memory.context.as_ref()
     }
 
-    /// This PE's own keys for all of its heap, one for each rail.
+    /// This PE's own keys for all of its heap, one for each rail. A heap that takes several regions has none
+    /// such: pin a block, which hits.
     pub fn keys(&self) -> &[Keys] {
         self.memory.keys()
+    }
+
+    #[inline]
+    pub(crate) fn is_registered(&self) -> bool {
+        self.memory.registered().is_some()
     }
 
     /// Each thing that was tried and could not be had, with the reason. They are logged too.

@@ -83,7 +83,7 @@ impl Neighbours {
                     error!(Unavailable, "the heap of PE {pe} is not shareable", "change shared_mr")
                 };
                 let segment =
-                    Segment::attach(&*segment.ok_or_else(unshareable)?, settings.timeout)?;
+                    Segment::attach(&*segment.ok_or_else(unshareable)?, settings.lock_timeout())?;
                 segment.accept();
                 Ok(Mapping::Joined(segment.into()))
             };

@@ -1,18 +1,52 @@
 //! The exchange for a job on one node, which needs nothing installed.
 
+use std::fmt::{self, Display};
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use log::Level;
 use pindown_core::Switch;
 use pindown_core::symmetric::Exchange;
-use pindown_core::unstable::SegmentExchange;
-use pindown_hal::{Segment, launcher, with_ample_stack};
+use pindown_core::unstable::{EXCHANGE_BYTES, SegmentExchange};
+use pindown_hal::{Segment, host, launcher, with_ample_stack};
 
+use crate::diagnostics::Log;
 use crate::shared::backend;
 use crate::{Error, Settings};
 
 /// An [`Exchange`] among up to 1,024 processes of one node that have the same `job` setting.
 ///
-/// It notices at once if one of them dies.
-#[derive(Debug)]
-pub struct NodeExchange(Box<SegmentExchange<Segment>>);
+/// It notices at once if one of them dies. For one that is late it waits as long as `timeout` allows, and
+/// tells the log.
+pub struct NodeExchange(Box<SegmentExchange<Segment, Wait>>);
+
+type Wait = Box<dyn Fn(usize, u32) -> bool + Send + Sync + UnwindSafe + RefUnwindSafe>;
+
+pub(super) fn report_wait(log: &Log, whom: impl Display, waited: Duration) {
+    log.say(Level::Warn, format_args!("still waiting for {whom}, after {} s", waited.as_secs()));
+}
+
+fn waiter(timeout: Duration, log: Log) -> Wait {
+    // In seconds. Relaxed: one thread waits at a time.
+    let next_report = AtomicU64::new(0);
+    Box::new(move |rank, round| {
+        let waited = host::nap(round);
+        if round == 0 {
+            next_report.store(host::FIRST_REPORT.as_secs(), Relaxed);
+        } else if waited.as_secs() >= next_report.load(Relaxed) {
+            next_report.store(2 * waited.as_secs(), Relaxed);
+            report_wait(&log, format_args!("PE {rank}"), waited);
+        }
+        waited < timeout
+    })
+}
+
+impl fmt::Debug for NodeExchange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "NodeExchange(PE {} of {})", self.rank(), self.size())
+    }
+}
 
 impl NodeExchange {
     /// Joins as PE `rank`, and waits for all `size` of them.
@@ -28,14 +62,15 @@ impl NodeExchange {
             backend::choose(&format!("{}exchange", backend::OWN_PREFIX), &settings, &fallbacks)?;
         let segment = backend::open(
             &location,
-            (SegmentExchange::<Segment>::BYTES, false, None),
+            backend::named(EXCHANGE_BYTES, false, &settings),
             &settings,
             &fallbacks,
             || Ok(None),
             |_| Ok(()),
         )?;
         segment.accept();
-        let exchange = SegmentExchange::join(segment, rank, size)?;
+        let exchange =
+            SegmentExchange::join(segment, rank, size, waiter(settings.timeout, fallbacks.log))?;
         // Everyone is in, so the name is free for the job's next exchange.
         exchange.attachment().remove()?;
         Ok(Self(exchange.into()))
@@ -54,7 +89,7 @@ impl NodeExchange {
         }
     }
 
-    fn exchange(&mut self) -> Result<&mut SegmentExchange<Segment>, Error> {
+    fn exchange(&mut self) -> Result<&mut SegmentExchange<Segment, Wait>, Error> {
         self.0.attachment().process().require_own("exchange", "a child is no PE")?;
         Ok(&mut self.0)
     }

@@ -7,20 +7,39 @@ use pindown_hal::{Pages, Segment, error, host};
 
 use super::memory::{Memory, Place};
 use super::team::Team;
+use crate::caches::Registration;
 use crate::diagnostics::Fallbacks;
 use crate::{Error, SegmentDescriptor, Settings, Span, Switch};
 
 /// A multiple of every ordinary page size, so that all hosts round alike.
 const UNIT: usize = 64 << 10;
 
+/// For all the regions of one PE together.
+const MOST_KEYS: u64 = 1 << 20;
+
 /// What the PEs have told each other about their heaps.
 pub(super) struct Described {
     /// How to reach each through the network.
-    pub(super) peers: Vec<Peer>,
+    pub(super) peers: Peers,
     /// The other PEs on this host, in the order of their ranks.
     pub(super) neighbours: Vec<Neighbour>,
     /// The bits that are set in any heap's address, and those that are in all.
     pub(super) base_bits: (u64, u64),
+}
+
+/// The keys of each PE's heap, and of its global variables if any PE has keys.
+#[derive(Debug, Default)]
+pub(super) struct Peers {
+    pub(super) heaps: Vec<Peer<Box<[u64]>>>,
+    pub(super) data: Vec<Peer<Box<[u64]>>>,
+}
+
+/// What one PE has said about a range of its memory.
+struct Said {
+    descriptor: HeapDescriptor,
+    /// What [`Segment::id`] gave there, or nothing.
+    id: Vec<u8>,
+    peer: Peer<Box<[u64]>>,
 }
 
 pub(super) struct Neighbour {
@@ -44,9 +63,9 @@ pub(super) fn terms(
         .symmetric_size
         .max(1)
         .checked_next_multiple_of(UNIT)
-        .filter(|&len| len as u64 <= 63 << 30);
+        .filter(|&len| len as u64 <= 15 << 40);
     let len = len.ok_or_else(|| {
-        error!(InvalidInput, "a symmetric heap has at most 63 GiB", "lower symmetric_size")
+        error!(InvalidInput, "a symmetric heap has at most 15 TiB", "lower symmetric_size")
     });
     let is_aligned = settings
         .start_address
@@ -120,45 +139,98 @@ pub(super) fn describe(
     ready: Result<&Memory, Error>,
     len: usize,
 ) -> Result<Described, Error> {
-    let id = ready.as_ref().ok().and_then(|memory| memory.segment()).and_then(Segment::id);
-    let mine = ready.and_then(|memory| {
-        let rkeys: Vec<_> = memory.keys().iter().map(|keys| keys.rkey).collect();
-        let segment = memory.segment().map(|segment| segment.descriptor().clone());
-        let base = memory.span().start() as u64;
-        let descriptor = HeapDescriptor::new(base, len as u64, host::identity(), &rkeys, segment)
-            .ok_or_else(|| {
-            error!(InvalidInput, "the heap cannot be described", "check start_address")
-        })?;
-        Ok(if memory.is_zero_based() { descriptor.zero_based() } else { descriptor })
+    let heap = ready.as_ref().map_err(Error::clone).map(|memory| {
+        let span = Span::new(memory.span().start(), len).unwrap_or(memory.span());
+        (span, memory.registered().map(|it| &it.heap), memory.segment())
     });
-    let id = id.unwrap_or_default();
-    let say = |mine: &HeapDescriptor| [&[id.len() as u8][..], &id, &mine.to_bytes()].concat();
-    let (mine, all) = team.share(mine, say)?;
+    let heaps = exchange(team, heap)?;
     // Every PE reads the same bytes, and so all fail alike.
-    read_all(all, team.rank, &mine)
-}
-
-fn read_all(all: Vec<Vec<u8>>, own_rank: usize, own: &HeapDescriptor) -> Result<Described, Error> {
-    let mut described = Described {
-        peers: Vec::with_capacity(all.len()),
-        neighbours: Vec::new(),
-        base_bits: (0, u64::MAX),
-    };
-    for (rank, message) in all.into_iter().enumerate() {
-        let parts = message.split_first().and_then(|(&len, it)| it.split_at_checked(len.into()));
-        let (id, bytes) = parts.unwrap_or_default();
-        let theirs = HeapDescriptor::from_bytes(bytes)
-            .map_err(|error| Error::from(error).with_context(format_args!("from PE {rank}")))?;
-        let peer = Peer::new(&theirs, None).filter(|_| theirs.size() == own.size());
-        described.peers.push(peer.ok_or_else(|| {
-            error!(Corrupt, "PE {rank} describes a heap of another size", "check the exchange")
-        })?);
+    if let Some(rank) =
+        heaps.iter().position(|it| it.descriptor.size() != heaps[0].descriptor.size())
+    {
+        return Err(error!(
+            Corrupt,
+            "PE {rank} describes a heap of another size", "check the exchange"
+        ));
+    }
+    let mut described =
+        Described { peers: Peers::default(), neighbours: Vec::new(), base_bits: (0, u64::MAX) };
+    if heaps.iter().any(|it| !it.descriptor.rkeys().is_empty()) {
+        let memory = ready?;
+        let data = memory.registered().and_then(|it| it.data.as_ref());
+        let all = exchange(team, Ok((memory.data.unwrap_or(memory.span()), data, None)))?;
+        // A PE that runs another program has other variables.
+        let size = all[team.rank].descriptor.size();
+        let is_alike =
+            all.iter().all(|it| it.descriptor.size() == size || it.descriptor.rkeys().is_empty());
+        described.peers.data = all.into_iter().map(|it| it.peer).filter(|_| is_alike).collect();
+    }
+    let node = heaps[team.rank].descriptor.node();
+    for (rank, Said { descriptor, id, peer }) in heaps.into_iter().enumerate() {
+        described.peers.heaps.push(peer);
         let (any, all) = described.base_bits;
-        described.base_bits = (any | theirs.base(), all & theirs.base());
-        if rank != own_rank && theirs.node() == own.node() {
-            let segment = theirs.segment().cloned().map(Box::new);
-            described.neighbours.push(Neighbour { rank, segment, id: id.to_vec() });
+        described.base_bits = (any | descriptor.base(), all & descriptor.base());
+        if rank != team.rank && descriptor.node() == node {
+            let segment = descriptor.segment().cloned().map(Box::new);
+            described.neighbours.push(Neighbour { rank, segment, id });
         }
     }
     Ok(described)
+}
+
+/// Tells everyone about a range of this PE's, its keys and its segment, and hears about theirs.
+fn exchange(
+    team: &mut Team,
+    mine: Result<(Span, Option<&Registration>, Option<&Segment>), Error>,
+) -> Result<Vec<Said>, Error> {
+    let message = mine.and_then(|(span, registration, segment)| {
+        let rkeys: Vec<_> =
+            registration.iter().flat_map(|it| it.regions()).map(|it| it.keys.rkey).collect();
+        let first = &rkeys[..registration.map_or(0, Registration::rails)];
+        let (base, len, named) =
+            (span.start() as u64, span.len() as u64, segment.map(|it| it.descriptor().clone()));
+        let mut descriptor = HeapDescriptor::new(base, len, host::identity(), first, named)
+            .ok_or_else(|| {
+                error!(InvalidInput, "the heap cannot be described", "check start_address")
+            })?;
+        if registration.is_some_and(Registration::is_zero_based) {
+            descriptor = descriptor.zero_based();
+        }
+        let (id, shift) = (
+            segment.and_then(Segment::id).unwrap_or_default(),
+            registration.map_or(64, Registration::shift),
+        );
+        Ok(([&[shift, id.len() as u8][..], &id, &descriptor.to_bytes()].concat(), rkeys))
+    });
+    let ((_, mut rkeys), messages) = team.share(message, |it| it.0.clone())?;
+    let read = |(rank, message): (usize, &Vec<u8>)| {
+        let ([shift, len], rest) =
+            message.split_first_chunk().map_or(([0; 2], &[][..]), |(a, b)| (*a, b));
+        let (id, bytes) = rest.split_at_checked(len.into()).unwrap_or_default();
+        let descriptor = HeapDescriptor::from_bytes(bytes);
+        descriptor
+            .map(|it| (it, shift, id.to_vec()))
+            .map_err(|it| Error::from(it).with_context(format_args!("from PE {rank}")))
+    };
+    let all = messages.iter().enumerate().map(read).collect::<Result<Vec<_>, _>>()?;
+    let count_of = |it: &HeapDescriptor, shift| it.key_count(shift).min(MOST_KEYS) as usize;
+    // A descriptor has room only for the keys of the first region.
+    let counts = all.iter().map(|(it, shift, _)| (count_of(it, *shift), it.rkeys().len()));
+    rkeys.resize(counts.filter(|(all, first)| all > first).max().map_or(0, |it| it.0), 0);
+    let further =
+        team.gather(Vec::from_iter(rkeys.iter().map(|it| it.to_le_bytes())).as_flattened())?;
+    let finish = |(rank, (descriptor, shift, id)): (usize, (HeapDescriptor, u8, _))| {
+        let theirs =
+            further.as_chunks().0[rank * rkeys.len()..].iter().take(count_of(&descriptor, shift));
+        let keys = if rkeys.len() > descriptor.rkeys().len() {
+            theirs.map(|&it| u64::from_le_bytes(it)).collect()
+        } else {
+            descriptor.rkeys().into()
+        };
+        let peer = Peer::in_parts(&descriptor, shift, keys).ok_or_else(|| {
+            error!(InvalidInput, "PE {rank} has more than {MOST_KEYS} keys", "lower symmetric_size")
+        })?;
+        Ok(Said { descriptor, id, peer })
+    };
+    all.into_iter().enumerate().map(finish).collect()
 }

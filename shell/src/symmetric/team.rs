@@ -8,18 +8,17 @@ use pindown_hal::error;
 use crate::Error;
 
 pub(super) struct Team {
-    exchange: Box<dyn Exchange<Error = Error> + Send>,
+    /// After a failure the PEs are out of step, so that takes its place for good. The others then see this PE leave.
+    exchange: Result<Box<dyn Exchange<Error = Error> + Send>, Error>,
     pub(super) rank: usize,
     pub(super) size: usize,
-    /// After a failure of the exchange the PEs are out of step, so it stays.
-    failure: Option<Error>,
 }
 
 impl Team {
     pub(super) fn new(exchange: Box<dyn Exchange<Error = Error> + Send>) -> Result<Self, Error> {
         match (exchange.rank(), exchange.size()) {
             (rank, size) if rank < size && size <= 1 << 24 => {
-                Ok(Self { exchange, rank, size, failure: None })
+                Ok(Self { exchange: Ok(exchange), rank, size })
             }
             (rank, size) => Err(error!(
                 InvalidInput,
@@ -33,16 +32,16 @@ impl Team {
         &mut self,
         call: impl FnOnce(&mut dyn Exchange<Error = Error>) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        if self.failure.is_none() {
-            self.failure = call(&mut *self.exchange).err();
-        }
-        self.failure.clone().map_or(Ok(()), Err)
+        call(&mut **self.exchange.as_mut().map_err(|it| it.clone())?)
+            .map_err(|reason| self.leave(reason))
     }
 
     /// Makes every later step fail with `reason`, and returns that.
     #[cold]
     pub(super) fn leave(&mut self, reason: Error) -> Error {
-        self.failure.get_or_insert(reason).clone()
+        let reason = self.exchange.as_ref().err().cloned().unwrap_or(reason);
+        self.exchange = Err(reason.clone());
+        reason
     }
 
     #[inline]

@@ -80,7 +80,7 @@ fn is_segment(fields: &[u8]) -> bool {
 
 /// What it says of these fields for a symmetric heap.
 fn verdict_on_heap(fields: &[u8]) -> Result<(), DescriptorError> {
-    let rails = fields.get(32).map(|&count| usize::from(count)).filter(|&count| count <= 8);
+    let rails = fields.get(32).map(|&count| usize::from(count)).filter(|&count| count <= 32);
     let segment = rails.and_then(|count| fields.get(33 + 8 * count..));
     let segment = segment.filter(|it| it.is_empty() || it.len() >= 12);
     let segment = segment.ok_or(DescriptorError::Malformed)?;

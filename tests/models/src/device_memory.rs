@@ -192,11 +192,15 @@ pub fn check(bytes: &[u8]) {
                 drop(cache.pin(reader, HOST + script.below(16) * PAGE, PAGE, Access::empty()))
             }
             (7, _) => {
-                // More than the budget, which a monitor reports as released each time.
-                let span = Span::new(HOST, 8 * PAGE).unwrap();
-                environment.journal.record(Event::Released(span));
+                // It is more than the budget, and a release ends its key.
+                let (span, is_released) = (Span::new(HOST, 8 * PAGE).unwrap(), script.flag());
+                if is_released {
+                    environment.journal.record(Event::Released(span));
+                }
                 let key = cache.pin(reader, HOST, span.len(), ON_DEMAND).map(|lease| lease.key());
-                assert!(!is_exact || key == Ok(*on_demand_key.get_or_insert(key.unwrap())));
+                if is_exact && let Some(old) = on_demand_key.replace(key.unwrap()) {
+                    assert_eq!(key != Ok(old), is_released);
+                }
             }
             (way, Some(allocation)) => {
                 let buffer = Span::new(address, 1 + script.one_of(&[0, 1, 5, 20]) * UNIT).unwrap();

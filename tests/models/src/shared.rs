@@ -17,7 +17,7 @@ use crate::{Audits, Script};
 
 const BYTES: usize = 256 << 10;
 /// All of the metadata lies below this.
-const METADATA: usize = 112 << 10;
+const METADATA: usize = 124 << 10;
 const LAYOUT: Layout = match Layout::from_size_align(BYTES, 4096) {
     Ok(layout) => layout,
     Err(_) => panic!(),

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU32;
 
 use pindown_core::shared::Attachment;
 use pindown_core::symmetric::{Error, HeapDescriptor, Peer, Target, Translation};
-use pindown_core::unstable::{ExchangeError, SegmentExchange, candidates};
+use pindown_core::unstable::{EXCHANGE_BYTES, ExchangeError, SegmentExchange, candidates};
 use pindown_core::{DescriptorError, Span};
 use pindown_models::descriptors::checksum;
 
@@ -142,9 +142,9 @@ unsafe impl Attachment for Seats {
 #[test]
 fn a_board_refuses_a_pe_of_another_version() {
     for (version, expected) in [(1, None), (2, Some(ExchangeError::Version(1)))] {
-        let mut words = vec![0; SegmentExchange::<Seats>::BYTES / 4];
+        let mut words = vec![0; EXCHANGE_BYTES / 4];
         words[128..132].copy_from_slice(&[2, 2, 1, version]);
         let seats = Seats(words.into_iter().map(AtomicU32::new).collect());
-        assert_eq!(SegmentExchange::join(seats, 0, 2).err(), expected);
+        assert_eq!(SegmentExchange::join(seats, 0, 2, |_, _| false).err(), expected);
     }
 }

@@ -67,7 +67,7 @@ fn a_fetch_that_lets_the_program_go_on_before_it_applies_its_event() {
     });
 }
 
-/// Hooks alone, which vouch for memory of known origin.
+/// Hooks alone, which vouch for ordinary memory. The kernel, which is asked about any other, has none.
 struct Hooks {
     journal: Journal<[Entry; 2]>,
     cache: OnceLock<&'static Model>,
@@ -95,7 +95,7 @@ impl System for &Hooks {
 impl Monitor for Hooks {
     fn watch(&self, pages: Span) -> Result<Notice, Unwatched> {
         let origin = self.space.get().unwrap().lock().and_then(|record| record.origin(pages));
-        origin.map(|_| Notice::Prompt).ok_or(Unwatched::Refused)
+        origin.filter(|&it| it == Kind::Ordinary).map(|_| Notice::Prompt).ok_or(Unwatched::Refused)
     }
 }
 

@@ -4,16 +4,23 @@
 use std::arch::naked_asm;
 use std::ptr;
 
+use object::NativeEndian;
+use object::elf::{FileHeader64, GNU_PROPERTY_AARCH64_FEATURE_1_AND};
+use object::read::elf::NoteIterator;
 use pindown_core::Span;
 
 use super::chain::dispatch;
 use super::intercept::CALLS;
 use super::site::{Entrance, Owner, Site};
+use crate::host;
 use crate::monitor::uffd::REGISTER;
+use crate::system::loader::Object;
 
 pub(super) const REACH: usize = 1 << 27;
 pub(super) const STUB_BYTES: usize = 64;
 
+const PROT_BTI: i32 = 0x10;
+const PT_GNU_PROPERTY: u32 = 0x6474_E553;
 const SVC: u32 = 0xD400_0001;
 
 fn instructions(code: &[u8]) -> Vec<u32> {
@@ -96,6 +103,32 @@ pub(super) unsafe fn write_jump(site: &Site, stub: usize, synchronise: fn() -> b
     unsafe { place.write_volatile(branch(site.address, stub).to_le()) };
     Span::new(site.address, 4).into_iter().for_each(flush);
     synchronise();
+}
+
+/// `PROT_BTI`, if the loader has given that to the `code` of `object`, and no earlier patch may have taken it away.
+///
+/// Another library's patch overwrites a function's landing pad, and so must never get it back.
+pub(super) fn guard_of(object: &Object<'_>, code: Span) -> i32 {
+    const HWCAP2_BTI: libc::c_ulong = 1 << 17;
+    let is_marked = |(notes, _): (Span, u32)| {
+        // SAFETY: the notes are in a segment that is loaded and read-only.
+        let notes = unsafe {
+            std::slice::from_raw_parts(ptr::with_exposed_provenance(notes.start()), notes.len())
+        };
+        let note = NoteIterator::<FileHeader64<NativeEndian>>::new(NativeEndian, 8, notes)
+            .ok()?
+            .next()
+            .ok()??;
+        let mut properties = note.gnu_properties(NativeEndian)?.flatten();
+        let features = properties.find(|it| it.pr_type() == GNU_PROPERTY_AARCH64_FEATURE_1_AND)?;
+        Some(features.data_u32(NativeEndian).ok()? & 1 == 1)
+    };
+    let is_untouched = |page| host::page_entry(page).is_some() && !host::is_private_page(page);
+    // SAFETY: it only reads.
+    let is_guarded = unsafe { libc::getauxval(libc::AT_HWCAP2) } & HWCAP2_BTI != 0
+        && object.segments(PT_GNU_PROPERTY).find_map(is_marked) == Some(true)
+        && (code.start()..code.end()).step_by(host::page_size().bytes()).all(is_untouched);
+    if is_guarded { PROT_BTI } else { 0 }
 }
 
 /// Makes what was stored in `code` visible to instruction fetches.

@@ -75,7 +75,7 @@ impl Libc {
         host::mprotect_moves_pinned_pages();
         // Another thread or library may be patching too, and code that is half done makes no sense.
         let after_the_other = |_| {
-            with_loader_locked(libc::munmap as *const () as usize, || ());
+            with_loader_locked(libc::munmap as *const () as usize, |_| ());
             self.try_patch()
         };
         while let Outcome::Changed | Outcome::Busy = self.try_patch().or_else(after_the_other)? {}

@@ -12,7 +12,7 @@ use super::site::{Owner, Site};
 use super::verdict;
 use crate::host;
 use crate::system::fork::HeldForks;
-use crate::system::loader::with_loader_locked;
+use crate::system::loader::{Object, with_loader_locked};
 use crate::system::raw::{RawPages, is_readable, protect};
 use crate::system::thread::with_signals_blocked;
 
@@ -49,7 +49,7 @@ pub(super) unsafe fn divert(
 
     // A child must inherit all of this or none. The forking thread may hold the allocator's lock
     // while it waits, so nothing is allocated or freed until forks go on.
-    let apply = || {
+    let apply = |object: &Object<'_>| {
         let Some(_turn) = chain.turn() else { return Ok(Outcome::Busy) };
         let are_all =
             |state: &dyn Fn(&Site) -> bool| sites.iter().all(|it| it.is_readable() && state(it));
@@ -65,19 +65,22 @@ pub(super) unsafe fn divert(
         // SAFETY: the caller's promise, and the loader's lock keeps the code there. It stays readable
         // and executable, and each stub is within reach.
         unsafe {
-            protect(code, RUNNABLE | libc::PROT_WRITE)?;
+            let rights = RUNNABLE | arch::guard_of(object, code);
+            protect(code, rights | libc::PROT_WRITE)?;
             let stubs = mem::ManuallyDrop::new(stubs);
             host::sync_cores();
             for (index, site) in sites.iter().enumerate() {
                 arch::write_jump(site, stub_in(&stubs, index), host::sync_cores);
             }
-            protect(code, RUNNABLE | if is_writable { libc::PROT_WRITE } else { 0 })
+            protect(code, rights | if is_writable { libc::PROT_WRITE } else { 0 })
                 .map(|()| Outcome::Patched(stubs))
         }
     };
     let inside = sites.first().map_or(libc::munmap as *const () as usize, |site| site.address);
-    with_loader_locked(inside, || (HeldForks::new(), with_signals_blocked(apply)).1)
-        .unwrap_or_else(|| Err(io::Error::other("the dynamic loader does not know it")))
+    with_loader_locked(inside, |object| {
+        (HeldForks::new(), with_signals_blocked(|| apply(object))).1
+    })
+    .unwrap_or_else(|| Err(io::Error::other("the dynamic loader does not know it")))
 }
 
 impl Site {

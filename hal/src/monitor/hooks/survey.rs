@@ -239,7 +239,8 @@ impl Progress {
                 // It has been unloaded, but may have run.
                 _ if !code.is_mapped()? => {}
                 Ok((hazard, _)) => verdict::note(hazard, || hazard.blame(name)),
-                Err(_) if before != Some(verdict::loads()) => continue,
+                // A load is counted only some time after its first mapping.
+                Err(_) if before != Some((loader::await_loads(), verdict::loads()).1) => continue,
                 Err(cause) => verdict::note(Hazard::Remaps, || {
                     format!("{name} cannot be read or hooked: {cause}")
                 }),

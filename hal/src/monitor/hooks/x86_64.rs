@@ -224,6 +224,11 @@ pub(super) unsafe fn write_jump(site: &Site, stub: usize, synchronise: fn() -> b
 /// The instruction cache follows stores by itself.
 pub(super) fn flush(_: Span) {}
 
+/// The rights that guard code against stray branches. Here pages have none.
+pub(super) fn guard_of(_: &crate::system::loader::Object<'_>, _: Span) -> i32 {
+    0
+}
+
 /// For `careful_entry`. Relaxed: patching makes every thread pass a fence.
 static HAS_XSAVE: AtomicBool = AtomicBool::new(false);
 

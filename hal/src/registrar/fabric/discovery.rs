@@ -4,6 +4,7 @@ use std::ffi::CString;
 use std::io;
 use std::ptr::{self, null, null_mut};
 
+use super::endpoint::OwnEndpoint;
 use super::sys::{self, returned};
 use crate::{Error, error};
 
@@ -15,6 +16,8 @@ pub(crate) struct Opened {
     pub(crate) info: *mut sys::Info,
     fabric: *mut sys::Object<sys::FabricTable>,
     pub(super) domain: *mut sys::Domain,
+    /// What regions are bound to, under `FI_MR_ENDPOINT`.
+    pub(crate) endpoint: Option<OwnEndpoint>,
 }
 
 pub(crate) fn failure(action: &str, cause: io::Error) -> Error {
@@ -30,7 +33,8 @@ impl Opened {
         let (Ok(provider), Ok(domain)) = (part(), part()) else {
             return Err(error!(InvalidInput, "a provider's name has a zero byte", "remove it"));
         };
-        let mut this = Self { info: null_mut(), fabric: null_mut(), domain: null_mut() };
+        let mut this =
+            Self { info: null_mut(), fabric: null_mut(), domain: null_mut(), endpoint: None };
         // SAFETY: the library is loaded. It frees the names with the hints, so they come from `malloc`.
         let found = unsafe {
             let hints = sys::fi_dupinfo(null()).as_mut();
@@ -43,10 +47,13 @@ impl Opened {
             (*hints.fabric).provider = copy(provider);
             let wanted = &mut *hints.domain;
             (wanted.name, wanted.threading) = (copy(domain), sys::THREAD_SAFE);
-            wanted.mr_mode =
-                sys::MR_LOCAL | sys::MR_VIRT_ADDR | sys::MR_ALLOCATED | sys::MR_PROV_KEY;
+            wanted.mr_mode = sys::MR_LOCAL
+                | sys::MR_VIRT_ADDR
+                | sys::MR_ALLOCATED
+                | sys::MR_PROV_KEY
+                | sys::MR_ENDPOINT;
             let found = sys::fi_getinfo(
-                sys::VERSION,
+                sys::fi_version().min(sys::NEWEST),
                 null(),
                 null(),
                 0,
@@ -73,6 +80,9 @@ impl Opened {
             let open = (*(*this.fabric).table).domain;
             returned(open(this.fabric.cast(), this.info, &mut this.domain, null_mut()))
                 .map_err(|cause| failure("open a libfabric domain", cause))?;
+            let binds = (*(*this.info).domain).mr_mode & sys::MR_ENDPOINT != 0;
+            let endpoint = binds.then(|| OwnEndpoint::new(this.domain, this.info)).transpose();
+            this.endpoint = endpoint.map_err(|cause| failure("open an endpoint", cause))?;
         }
         Ok(this)
     }
@@ -80,6 +90,7 @@ impl Opened {
 
 impl Drop for Opened {
     fn drop(&mut self) {
+        self.endpoint = None;
         // SAFETY: they are ours, and are not used again. A domain that is still in use needs the rest.
         unsafe {
             if sys::close(self.domain).and_then(|()| sys::close(self.fabric)).is_ok() {

@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "calls libfabric")]
 
 pub(crate) mod discovery;
+pub(crate) mod endpoint;
 pub(crate) mod sys;
 
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -10,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{env, io};
 
 use pindown_core::rails::Link;
-use pindown_core::{Access, DeviceError, DeviceLimits, DmaBuf, Registrar, Span};
+use pindown_core::{Access, DeviceError, DmaBuf, Registrar, Span};
 
 use crate::system::error::device_error;
 use crate::system::memory::{pointer_to, require_mapped};
@@ -37,7 +38,8 @@ pub struct Fabric {
     is_thread_safe: bool,
     /// In bytes, and 0 if the provider does not say.
     key_size: usize,
-    max_regions: usize,
+    /// The flags of each registration.
+    flags: u64,
     link: Link,
     pub(crate) process: &'static Process,
 }
@@ -52,8 +54,9 @@ impl Fabric {
     pub(crate) fn open(name: Option<&str>) -> Result<Self, Error> {
         let own = above_standard_streams(|| Opened::new(name))?;
         let (domain, info) = (own.domain.cast(), own.info.cast());
+        let endpoint = own.endpoint.as_ref().map_or(ptr::null_mut(), |it| it.endpoint.cast());
         // SAFETY: they belong together, and the result owns them.
-        let mut fabric = unsafe { Self::adopt(domain, info, ptr::null_mut()) }?;
+        let mut fabric = unsafe { Self::adopt(domain, info, endpoint) }?;
         fabric.own = Some(own);
         Ok(fabric)
     }
@@ -106,6 +109,7 @@ impl Fabric {
         let endpoint = (mode & sys::MR_ENDPOINT != 0)
             .then(|| NonNull::new(endpoint.cast()).ok_or_else(unbound));
 
+        let can_skip_cache = matches!(name.split([';', ':']).next(), Some("verbs" | "efa"));
         let mut link = Link::UNKNOWN;
         link.is_zero_based = mode & sys::MR_VIRT_ADDR == 0;
         if let Ok(largest @ 1..) = u32::try_from(limits.max_msg_size) {
@@ -118,7 +122,7 @@ impl Fabric {
             mode,
             is_thread_safe: attributes.threading == sys::THREAD_SAFE,
             key_size: attributes.mr_key_size,
-            max_regions: if attributes.mr_cnt == 0 { usize::MAX } else { attributes.mr_cnt },
+            flags: if can_skip_cache { sys::MR_NOCACHE } else { 0 },
             link,
             name,
             process: Process::current()?,
@@ -143,6 +147,7 @@ impl Fabric {
     pub(crate) fn may_cache(&self) -> bool {
         let is = |name, value: &str| env::var_os(name).is_some_and(|it| it == value);
         self.mode & sys::MR_ALLOCATED != 0
+            && self.flags & sys::MR_NOCACHE == 0
             && !is("FI_MR_CACHE_MAX_COUNT", "0")
             && !is("FI_MR_CACHE_MONITOR", "disabled")
     }
@@ -170,7 +175,7 @@ impl Fabric {
                 access,
                 0,
                 key,
-                0,
+                self.flags,
                 &mut region,
                 ptr::null_mut(),
             ))?;
@@ -225,10 +230,6 @@ impl Registrar for Fabric {
 
     fn check(&self, pages: Span) -> Result<(), DeviceError> {
         require_mapped(pages)
-    }
-
-    fn limits(&self) -> DeviceLimits {
-        DeviceLimits::new(self.max_regions, usize::MAX)
     }
 
     fn is_thread_bound(&self) -> bool {

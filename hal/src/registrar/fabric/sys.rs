@@ -8,8 +8,8 @@ use std::io;
 
 use crate::system::library::library;
 
-/// `FI_VERSION(1, 9)`, the interface that pindown asks for.
-pub(crate) const VERSION: u32 = 1 << 16 | 9;
+/// `FI_VERSION(2, 6)`, the newest interface that these have been checked against.
+pub(crate) const NEWEST: u32 = 2 << 16 | 6;
 
 pub(crate) const RMA: u64 = 1 << 2;
 pub(crate) const READ: u64 = 1 << 8;
@@ -20,6 +20,8 @@ pub(crate) const REMOTE_READ: u64 = 1 << 12;
 pub(crate) const REMOTE_WRITE: u64 = 1 << 13;
 pub(crate) const COMPLETION: u64 = 1 << 24;
 pub(crate) const DELIVERY_COMPLETE: u64 = 1 << 28;
+/// `OFI_MR_NOCACHE`, with which libfabric's own layers register past a provider's cache. It has not changed since 1.9.
+pub(crate) const MR_NOCACHE: u64 = 1 << 60;
 
 /// Before release 1.5, this stood for `MR_VIRT_ADDR`, `MR_ALLOCATED` and `MR_PROV_KEY`.
 pub(crate) const MR_BASIC: c_int = 1;
@@ -63,8 +65,6 @@ pub(crate) struct DomainAttributes {
     _progress_to_av_type: [c_int; 4],
     pub(crate) mr_mode: c_int,
     pub(crate) mr_key_size: usize,
-    _cq_data_size_to_max_err_data: [usize; 16],
-    pub(crate) mr_cnt: usize,
 }
 
 #[repr(C)]
@@ -213,6 +213,7 @@ pub(crate) struct RmaMessage {
 
 library! {
     c"libfabric.so.1", "install libfabric (libfabric1), or choose another backend";
+    pub(crate) fn fi_version() -> u32;
     pub(crate) fn fi_dupinfo(info: *const Info) -> *mut Info;
     pub(crate) fn fi_freeinfo(info: *mut Info);
     pub(crate) fn fi_getinfo(version: u32, node: *const c_char, service: *const c_char, flags: u64, hints: *const Info, out: *mut *mut Info) -> c_int;

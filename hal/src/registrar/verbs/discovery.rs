@@ -1,9 +1,8 @@
 //! Finding and opening a device.
 
 use std::ffi::CStr;
-use std::path::PathBuf;
+use std::io;
 use std::ptr::NonNull;
-use std::{env, io};
 
 use pindown_core::Switch;
 use pindown_core::rails::Link;
@@ -13,6 +12,7 @@ use super::sys;
 use super::{ForkSafety, failure, returned};
 use crate::system::descriptor::Identity;
 use crate::system::streams::above_standard_streams;
+use crate::system::topology::sysfs;
 use crate::{Error, error};
 
 const NO_DEVICE: &str = "load the card's driver and ib_uverbs, or choose another backend";
@@ -163,8 +163,7 @@ pub(super) fn attributes(context: *mut sys::ibv_context) -> Result<sys::ibv_devi
 /// Fails unless sysfs lists RDMA devices. Without that directory the kernel has no RDMA, and the
 /// library is best left alone.
 pub(super) fn require_sysfs() -> Result<(), Error> {
-    let root = env::var_os("SYSFS_PATH").map_or_else(|| "/sys".into(), PathBuf::from);
-    let path = root.join("class/infiniband");
+    let path = sysfs().join("class/infiniband");
     if path.is_dir() {
         return Ok(());
     }

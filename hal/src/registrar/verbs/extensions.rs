@@ -32,8 +32,8 @@ pub(super) fn extended_speed(context: *mut sys::ibv_context, number: u8) -> u32 
     port.active_speed_ex
 }
 
-/// What the device can page on demand. It is all zeros if the device does not say.
-pub(super) fn on_demand_abilities(context: *mut sys::ibv_context) -> sys::ibv_odp_caps {
+/// The extended attributes. They are all zeros if the device does not give them.
+pub(super) fn attributes(context: *mut sys::ibv_context) -> sys::ibv_device_attr_ex {
     type Query = unsafe extern "C" fn(
         *mut sys::ibv_context,
         *const u32,
@@ -44,7 +44,7 @@ pub(super) fn on_demand_abilities(context: *mut sys::ibv_context) -> sys::ibv_od
         (sys::ibv_device_attr_ex::default(), size_of::<sys::ibv_device_attr_ex>());
     // SAFETY: callers pass an open context, and `query_device_ex` is told the size of what it fills.
     unsafe { function::<Query>(context, 13).map(|it| it(context, ptr::null(), &mut device, size)) };
-    device.odp_caps
+    device
 }
 
 /// Has the driver fault `range` in, in the background.

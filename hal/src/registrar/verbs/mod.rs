@@ -10,7 +10,7 @@ pub(crate) mod sys;
 pub use discovery::Port;
 pub use fork::ForkSafety;
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::io;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
@@ -105,6 +105,14 @@ impl Verbs {
         self.own.as_ref().map(|(card, port)| (card.name(), *port))
     }
 
+    pub(crate) fn name(&self) -> String {
+        // SAFETY: the domain is live, and so are its device and that one's name.
+        let name = unsafe {
+            CStr::from_ptr(sys::ibv_get_device_name((*self.domain.as_ref().context).device))
+        };
+        name.to_string_lossy().into()
+    }
+
     /// What its port can carry. For an adopted domain, that is the first that is active.
     pub(crate) fn link(&self) -> Link {
         // SAFETY: the domain is live.
@@ -140,9 +148,9 @@ impl Verbs {
             .map_or(Ok(()), |(card, _)| card.commands.checked().map(drop).map_err(device_error))
     }
 
-    pub(crate) fn enable_on_demand(&mut self) -> Result<(), Error> {
+    pub(crate) fn enable_on_demand(&mut self, transports: &str) -> Result<(), Error> {
         // SAFETY: the domain is live.
-        self.on_demand = Some(OnDemand::of(unsafe { self.domain.as_ref() }.context)?);
+        self.on_demand = Some(OnDemand::of(unsafe { self.domain.as_ref() }.context, transports)?);
         Ok(())
     }
 
@@ -156,23 +164,10 @@ impl Verbs {
                 pointer_to(pages),
                 pages.len(),
                 address,
-                flags(access),
+                access.to_verbs(),
             ))
         }
     }
-}
-
-fn flags(access: Access) -> u32 {
-    use sys::ibv_access_flags as Flags;
-    let flags = [
-        (Access::LOCAL_WRITE, Flags::IBV_ACCESS_LOCAL_WRITE),
-        (Access::REMOTE_READ, Flags::IBV_ACCESS_REMOTE_READ),
-        (Access::REMOTE_WRITE, Flags::IBV_ACCESS_REMOTE_WRITE),
-        (Access::ATOMIC, Flags::IBV_ACCESS_REMOTE_ATOMIC),
-        (Access::RELAXED_ORDERING, Flags::IBV_ACCESS_RELAXED_ORDERING),
-    ];
-    let wanted = flags.iter().filter(|(right, _)| access.with_implied().contains(*right));
-    wanted.fold(0, |all, (_, flag)| all | flag.0)
 }
 
 /// # Safety
@@ -273,7 +268,7 @@ impl Registrar for Verbs {
             return self.register_raw(pages, access).map_err(device_error);
         };
         let (domain, address, flags) =
-            (self.domain.as_ptr(), pages.start() as u64, flags(access) as i32);
+            (self.domain.as_ptr(), pages.start() as u64, access.to_verbs() as i32);
         // SAFETY: the domain is live, and the kernel checks the rest.
         unsafe {
             keys_of(sys::ibv_reg_dmabuf_mr(domain, offset, pages.len(), address, descriptor, flags))

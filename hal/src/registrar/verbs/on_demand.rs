@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use pindown_core::{Access, Span};
 
 use super::sys;
-use super::{Verbs, extensions, flags, keys_of};
+use super::{Verbs, extensions, keys_of};
 use crate::system::memory::pointer_to;
 use crate::{Error, Keys, error};
 
@@ -18,7 +18,7 @@ const PIECE: usize = 1 << 30;
 /// What a device can page on demand.
 #[derive(Debug)]
 pub(super) struct OnDemand {
-    /// The operations of a reliable connection that can fault.
+    /// The operations that can fault on each of the program's transports, or that it does not have.
     operations: u32,
     /// A region over all addresses for sending, and one for receiving too. `None` if there is none.
     implicit: [OnceLock<Option<Keys>>; 2],
@@ -26,21 +26,44 @@ pub(super) struct OnDemand {
     prefetches: AtomicBool,
 }
 
+/// What can fault on all of `transports`. With `srq` among them, receiving goes through a shared queue.
+fn operations(device: &sys::ibv_device_attr_ex, transports: &str) -> u32 {
+    const RDMA: u32 =
+        sys::IBV_ODP_SUPPORT_READ | sys::IBV_ODP_SUPPORT_WRITE | sys::IBV_ODP_SUPPORT_ATOMIC;
+    let (named, caps) =
+        (|name| transports.split('+').any(|it| it == name), device.odp_caps.per_transport_caps);
+    let through_srq = |can: u32| {
+        let receives = can & sys::IBV_ODP_SUPPORT_SRQ_RECV != 0;
+        can & !sys::IBV_ODP_SUPPORT_RECV | if receives { sys::IBV_ODP_SUPPORT_RECV } else { 0 }
+    };
+    let all = [
+        ("rc", caps.rc_odp_caps),
+        ("uc", caps.uc_odp_caps | RDMA & !sys::IBV_ODP_SUPPORT_WRITE),
+        ("ud", caps.ud_odp_caps | RDMA),
+        ("xrc", through_srq(device.xrc_odp_caps)),
+    ];
+    let used = all.into_iter().filter(|it| named(it.0));
+    used.map(|(_, can)| if named("srq") { through_srq(can) } else { can })
+        .reduce(|a, b| a & b)
+        .unwrap_or(0)
+}
+
 impl OnDemand {
-    pub(super) fn of(context: *mut sys::ibv_context) -> Result<Self, Error> {
-        let abilities = extensions::on_demand_abilities(context);
-        let has = |ability| abilities.general_caps & u64::from(ability) != 0;
+    /// `transports` names the program's kinds of queue pair, joined by `+`.
+    pub(super) fn of(context: *mut sys::ibv_context, transports: &str) -> Result<Self, Error> {
+        let device = extensions::attributes(context);
+        let has = |ability| device.odp_caps.general_caps & u64::from(ability) != 0;
         let implicit = || match has(sys::IBV_ODP_SUPPORT_IMPLICIT) {
             true => OnceLock::new(),
             false => None.into(),
         };
-        let operations = abilities.per_transport_caps.rc_odp_caps;
+        let operations = operations(&device, transports);
         let this = Self { operations, implicit: [implicit(), implicit()], prefetches: true.into() };
         match has(sys::IBV_ODP_SUPPORT) && this.supports(Access::empty()) {
             true => Ok(this),
             false => Err(error!(
                 Unavailable,
-                "the device has no on-demand paging",
+                "the device has no on-demand paging for {transports}",
                 "see odp_caps in ibv_devinfo -v, or set on_demand=auto"
             )),
         }
@@ -66,7 +89,7 @@ impl OnDemand {
         let (domain, writes) =
             (verbs.domain.as_ptr(), access.with_implied().contains(Access::LOCAL_WRITE));
         let register = |address: *mut c_void, len, access| {
-            let flags = flags(access) | sys::ibv_access_flags::IBV_ACCESS_ON_DEMAND.0;
+            let flags = Access::to_verbs(access) | sys::ibv_access_flags::IBV_ACCESS_ON_DEMAND.0;
             // SAFETY: the domain is live, and the region pins nothing.
             unsafe {
                 keys_of(sys::ibv_reg_mr_iova2(domain, address, len, address.addr() as u64, flags))
