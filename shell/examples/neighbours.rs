@@ -1,4 +1,4 @@
-//! Each PE writes into its neighbour's symmetric heap, and checks what arrived in its own.
+//! Each PE writes into its neighbour's symmetric heap and global variable, and checks what arrived in its own.
 //!
 //! ```sh
 //! cargo build -p pindown --example neighbours --features pmix,verbs
@@ -10,11 +10,14 @@
 
 use std::error::Error;
 use std::slice;
+use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 
-use pindown::{Context, Device, Exchange, Pmix, Settings, SymmetricHeap, Target};
+use pindown::{Context, Device, Exchange, Keys, Pmix, Settings, SymmetricHeap, Target};
 use pindown_hal::{Endpoint, QueuePair};
 
 const LEN: usize = 100_000;
+/// Each PE has it at another address.
+static FLAG: AtomicU8 = AtomicU8::new(0);
 
 /// What a runtime does with queue pairs of its own.
 fn write_by_rdma(
@@ -43,14 +46,17 @@ fn write_by_rdma(
     }
     heap.barrier()?;
 
-    let (remote, keys) = (heap.translate_remote(inbox, LEN, next)?, heap.keys()[0]);
-    let to = Endpoint {
-        address: remote.address as *mut u8,
-        keys: pindown::Keys::numbered(remote.rkeys[0]),
-    };
-    // SAFETY: only this PE writes its neighbour's inbox, which is not read before the barrier.
-    unsafe { to_next.write(Endpoint { address: outbox, keys }, to, LEN as u32)? };
-    Ok(heap.barrier()?)
+    let from = Endpoint { address: outbox, keys: heap.keys()[0] };
+    for (target, len) in [(inbox, LEN), (FLAG.as_ptr(), 1)] {
+        let remote = heap.translate_remote(target, len, next)?;
+        let to =
+            Endpoint { address: remote.address as *mut u8, keys: Keys::numbered(remote.rkeys[0]) };
+        // SAFETY: only this PE writes its neighbour's, which are not read before the barrier.
+        unsafe { to_next.write(from, to, len as u32)? };
+    }
+    heap.barrier()?;
+    assert_eq!(FLAG.load(SeqCst), (previous + 1) as u8);
+    Ok(())
 }
 
 fn main() -> Result<(), Box<dyn Error>> {

@@ -18,21 +18,28 @@ enum { MIB = 1 << 20, CHUNK = 2 * MIB };
 static void *cuda;
 static pindown *context;
 static int has_dmabuf, last_descriptor = -1;
-static uint64_t exported;
+static uint64_t exported, bar_regions = UINT64_MAX;
+
+static int on_address(void *user, void *address, size_t length, uint32_t access, pindown_keys *keys)
+{
+    return registered - deregistered < bar_regions ? on_register(user, address, length, access, keys) : EFAULT;
+}
 
 static int on_dmabuf(void *user, int descriptor, uint64_t offset, size_t length, uint64_t address,
                      uint32_t access, pindown_keys *keys)
 {
     CHECK(lseek(descriptor, 0, SEEK_END) >= (off_t)(offset + length) && address % 4096 == offset % 4096);
-    int code = on_register(user, (void *)address, length, access, keys);
+    int code = on_address(user, (void *)address, length, access, keys);
     exported += !code, last_descriptor = descriptor;
     return code;
 }
 
+static uint32_t rights = PINDOWN_LOCAL_WRITE;
+
 static pindown_lease use(CUdeviceptr address, size_t length)
 {
     pindown_lease lease, copy;
-    if (pindown_pin(context, (void *)address, length, PINDOWN_REMOTE_WRITE, &lease))
+    if (pindown_pin(context, (void *)address, length, rights, &lease))
         fprintf(stderr, "%s\n", pindown_last_error()), exit(1);
     copy = lease;
     pindown_unpin(context, &lease);
@@ -68,6 +75,44 @@ static void an_allocation_is_registered_whole_once_and_past_the_budget(void)
     pindown_transfer_end(transfer);
     CU(cuMemFree, memory);
     CHECK(!pindown_collect(context) && deregistered == registered);
+}
+
+static void an_rkey_reaches_only_the_pages_that_were_asked_for(void)
+{
+    CUdeviceptr memory;
+    CU(cuMemAlloc, &memory, 64 * MIB);
+    uint64_t local = key(memory, 1);
+    rights = PINDOWN_REMOTE_WRITE;
+    pindown_lease remote = use(memory + 4 * MIB, MIB);
+    CHECK((CUdeviceptr)remote.region_start == memory + 4 * MIB && remote.region_length == MIB);
+    CHECK(remote.keys.rkey != local && key(memory + 4 * MIB, 1) == remote.keys.rkey);
+    rights = PINDOWN_LOCAL_WRITE;
+    CU(cuMemFree, memory);
+}
+
+/* The driver cannot reuse memory while a card has it. */
+static void freed_memory_is_let_go_without_another_call(void)
+{
+    CUdeviceptr memory;
+    CU(cuMemAlloc, &memory, 64 * MIB);
+    CHECK(key(memory, 1) && deregistered != registered);
+    CU(cuMemFree, memory);
+    for (int naps = 0; __atomic_load_n(&deregistered, __ATOMIC_SEQ_CST) != registered; naps++)
+        CHECK(naps < 60000 && !usleep(1000));
+}
+
+static void a_full_bar_leads_to_eviction(void)
+{
+    CUdeviceptr memory[6];
+    CHECK(!pindown_flush(context));
+    bar_regions = 2;
+    for (int index = 0; index < 6; index++) {
+        CU(cuMemAlloc, &memory[index], CHUNK);
+        CHECK(key(memory[index], CHUNK));
+    }
+    bar_regions = UINT64_MAX;
+    for (int index = 0; index < 6; index++)
+        CU(cuMemFree, memory[index]);
 }
 
 static void a_reused_address_gets_a_new_key(void)
@@ -129,10 +174,50 @@ static void virtual_memory_is_cached_by_its_mappings(void)
     CU(cuMemUnmap, range, CHUNK);
     map_new(range);
     CHECK(key(range, 1) != first && key(range + CHUNK, 1) == second);
-    /* Over two mappings, it is registered for each use. */
     uint64_t both = key(range + MIB, CHUNK);
-    CHECK(key(range + MIB, CHUNK) != both && is_refused(range, 3 * CHUNK, "past the end"));
+    CHECK(key(range + MIB, CHUNK) == both && is_refused(range, 3 * CHUNK, "past the end"));
+    CU(cuMemUnmap, range + CHUNK, CHUNK);
+    map_new(range + CHUNK);
+    CHECK(key(range + MIB, CHUNK) != both);
     check_from_another_thread(range);
+
+    pindown_lease lease;
+    CHECK(!pindown_flush(context) && !pindown_pin_persistent(context, (void *)range, 2 * CHUNK, rights, &lease));
+    both = lease.keys.rkey;
+    pindown_unpin(context, &lease);
+    CHECK(!pindown_collect(context) && registered == deregistered + 1);
+    CHECK(key(range + CHUNK, 1) == both && key(range + MIB, CHUNK) == both);
+    CU(cuMemUnmap, range + CHUNK, CHUNK);
+    CHECK(!pindown_collect(context) && registered == deregistered);
+}
+
+/* With HMM, the driver refuses a kernel any mapping that a userfaultfd watches. */
+static int is_watched(void)
+{
+    char line[512];
+    int found = 0;
+    FILE *list = fopen("/proc/self/smaps", "r");
+    while (fgets(line, sizeof line, list))
+        found |= !strncmp(line, "VmFlags:", 8) && (strstr(line, " uw") || strstr(line, " um"));
+    return fclose(list), found;
+}
+
+/* The GPU is under the first of two switches in the sysfs that the suite makes up. */
+static void routes_prefer_the_card_under_the_gpus_switch(pindown_rail rail)
+{
+    pindown *own;
+    pindown_transfer *transfer;
+    pindown_piece piece;
+    CUdeviceptr memory;
+    pindown_rail rails[] = {rail, rail};
+    rails[0].card = "far", rails[1].card = "near";
+    CHECK(!pindown_open_rails(NULL, rails, 2, sizeof rail, &own));
+    CU(cuMemAlloc, &memory, 8 * MIB);
+    for (int round = 0; round < 3; round++, pindown_transfer_end(transfer)) {
+        CHECK(!pindown_route(own, (void *)memory, 8 * MIB, 0, &transfer));
+        CHECK(!pindown_transfer_next(transfer, &piece, sizeof piece) && piece.rail == 1 && piece.length == 8 * MIB);
+    }
+    CHECK(!pindown_close(own));
 }
 
 static void other_allocators_are_used_once_or_refused(void)
@@ -170,13 +255,17 @@ int main(int argc, char **argv)
     CUcontext primary;
     CUdeviceptr memory, host = (CUdeviceptr)fresh(NULL);
     pindown_device card = {.registrar = counting, .register_dmabuf = on_dmabuf};
-    snprintf(settings, sizeof settings, "max_bytes=8m,%s", argc > 1 ? argv[1] : "monitor=auto");
+    card.registrar.register_range = on_address;
+    snprintf(settings, sizeof settings, "max_bytes=8m,%s", argc > 1 ? argv[1] : "");
     pindown_rail rail = {.device = &card, .device_size = sizeof card};
     CHECK(!pindown_open_rails(settings, &rail, 1, sizeof rail, &context));
     double before = nanoseconds_for_a_hit(host);
     CHECK(!pindown_flush(context) && !dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD));
 
+    CHECK(key(host, 1) && (!getenv("TEST_WATCHES") || is_watched()));
     CHECK((cuda = dlopen("libcuda.so.1", RTLD_NOW)));
+    for (int naps = 0; argc == 1 && is_watched(); naps++)
+        CHECK(naps < 60000 && !usleep(1000));
     /* The library is there, and not yet initialised. */
     CHECK(key(host, 1) && !pindown_flush(context));
     CU(cuInit, 0);
@@ -184,12 +273,17 @@ int main(int argc, char **argv)
     CU(cuCtxPushCurrent, primary);
     CU(cuDeviceGetAttribute, &has_dmabuf, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, 0);
     an_allocation_is_registered_whole_once_and_past_the_budget();
+    an_rkey_reaches_only_the_pages_that_were_asked_for();
+    freed_memory_is_let_go_without_another_call();
+    a_full_bar_leads_to_eviction();
     a_reused_address_gets_a_new_key();
     virtual_memory_is_cached_by_its_mappings();
     other_allocators_are_used_once_or_refused();
+    if (getenv("SYSFS_PATH"))
+        routes_prefer_the_card_under_the_gpus_switch(rail);
 
     CU(cuMemAlloc, &memory, MIB);
-    printf("passed %s dma-buf. A hit takes %.0f ns on the GPU's memory, and %.0f ns on the host's (%.0f without CUDA)\n",
-           has_dmabuf ? "with" : "without", nanoseconds_for_a_hit(memory), nanoseconds_for_a_hit(host), before);
+    printf("passed %s dma-buf. A hit takes %.0f ns on the GPU's memory, and took %.0f ns on the host's\n",
+           has_dmabuf ? "with" : "without", nanoseconds_for_a_hit(memory), before);
     return pindown_close(context) || deregistered != registered;
 }

@@ -1,5 +1,5 @@
 /* Preloaded, it makes Soft-RoCE answer as the driver that TEST_DRIVER names: efa, mana, bnxt_re, iwarp,
- * xdr, grh, or mlx5 for its implicit regions. */
+ * xdr, grh, roce_v1 for a port that lists such an address first, or mlx5 for its implicit regions. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -55,6 +55,17 @@ int ibv_query_port(struct ibv_context *context, uint8_t number, struct _compat_i
         port->active_speed = 128, port->active_width = 2;
     if (is("grh"))
         port->link_layer = IBV_LINK_LAYER_INFINIBAND, port->flags |= IBV_QPF_GRH_REQUIRED;
+    return code;
+}
+
+/* Soft-RoCE refuses a path from this address, which it does not have. */
+int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t index, struct ibv_gid_entry *entry,
+                      uint32_t flags, size_t size)
+{
+    __typeof__(_ibv_query_gid_ex) *real = dlsym(RTLD_NEXT, "_ibv_query_gid_ex");
+    int code = real(context, port, index, entry, flags, size);
+    if (is("roce_v1") && !index)
+        *entry = (struct ibv_gid_entry){.gid.raw = {[10] = 255, 255, 192, 0, 2, 1}, .gid_type = IBV_GID_TYPE_ROCE_V1};
     return code;
 }
 

@@ -73,7 +73,12 @@ CUresult cuCtxSynchronize(void) { return CUDA_SUCCESS; }
 
 CUresult cuDeviceGetAttribute(int *out, CUdevice_attribute attribute, CUdevice device)
 {
-    return *out = attribute != CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED || !getenv("TEST_NO_DMABUF"), 0;
+    switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID: return *out = 0, 0;
+    case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID: return *out = 0x13, 0;
+    case CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID: return *out = 2, 0;
+    default: return *out = attribute != CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED || !getenv("TEST_NO_DMABUF"), 0;
+    }
 }
 
 CUresult cuMemAlloc(CUdeviceptr *out, size_t size) { return allocate(PLAIN, out, size); }

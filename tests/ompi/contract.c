@@ -217,7 +217,7 @@ static void threads(transport_t *one)
     CHECK(one->live == 0);
 }
 
-/* The pool's memory is registered with every transport of the first eight, whenever that came. */
+/* The pool's memory is registered with every transport, whenever that came. */
 static void pool(transport_t *one)
 {
     static transport_t later[9];

@@ -71,9 +71,11 @@ fn in_a_container_the_default_takes_hooks_alone() {
         assert_gets(&parsed("monitor=fastest"), Monitor::Hooks, true);
         assert_gets(&parsed("use_mem_hooks=auto"), Monitor::Hooks, true);
         assert_gets(&parsed("use_mem_hooks=off"), Monitor::None, false);
-        assert!(in_child(|| assert!(
-            numbering(&Settings::default()).statistics().unwrap().fallbacks.is_empty()
-        )));
+        assert!(in_child(|| {
+            let fallbacks = numbering(&Settings::default()).statistics().unwrap().fallbacks;
+            // An old kernel has one about forks, in a container or not.
+            assert!(fallbacks.iter().all(|it| it.contains("fork")), "{fallbacks:?}");
+        }));
         assert!(
             Context::with_device(Device::custom(Numbering::new()), &parsed("monitor=layered"))
                 .is_err()

@@ -94,11 +94,11 @@ fn four_lanes_of_xdr_carry_800_gbit() {
     imitating(&["xdr"], || assert_eq!(open().device().link().bandwidth, 800_000));
 }
 
-/// Soft-RoCE itself refuses a path without one.
+/// Soft-RoCE itself refuses any other.
 #[test]
 #[ignore = "needs an RDMA device: tests/run devices"]
-fn an_infiniband_port_that_requires_a_global_route_gets_one() {
-    imitating(&["grh"], || {
+fn the_loopback_takes_a_path_that_the_port_accepts() {
+    imitating(&["grh", "roce_v1"], || {
         let (context, buffer) = (open(), Buffer::new(1));
         assert!(buffer.receives(&context, buffer.pin(&context).unwrap().keys()).unwrap());
     });

@@ -484,7 +484,7 @@ fn a_write_through_aio_gives_a_new_key() {
                 [0, 0, 1 | (handle.as_raw_fd() as usize) << 32, data.at(0).addr(), page(), 0, 0, 0];
             // SAFETY: the request and its buffer are alive until the queue has been destroyed.
             unsafe {
-                libc::fcntl(handle.as_raw_fd(), libc::F_SETFL, libc::O_DIRECT);
+                assert_eq!(libc::fcntl(handle.as_raw_fd(), libc::F_SETFL, libc::O_DIRECT), 0);
                 assert_eq!(libc::syscall(libc::SYS_io_setup, 1, &mut queue), 0);
                 assert_eq!(libc::syscall(libc::SYS_io_submit, queue, 1, &&request), 1);
                 assert_eq!(libc::syscall(libc::SYS_io_destroy, queue), 0);

@@ -216,6 +216,29 @@ fn liveness_works_on_a_file_system_that_is_not_in_memory() {
 }
 
 #[test]
+fn a_pool_opens_while_its_last_holder_dies() {
+    isolated(|| {
+        on_each_backend(|settings, _| {
+            for round in 0..300 {
+                let stage = shared_counter();
+                let holder = Child::fork(|| {
+                    let _pool = SharedPool::open("pool", settings).unwrap();
+                    stage.store(1, SeqCst);
+                    loop {
+                        std::thread::park();
+                    }
+                });
+                until(|| stage.load(SeqCst) == 1);
+                holder.signal(libc::SIGKILL);
+                (0..round * 50).for_each(|_| std::hint::spin_loop());
+                let pool = SharedPool::open("pool", settings).unwrap();
+                drop((holder, pool));
+            }
+        });
+    });
+}
+
+#[test]
 fn a_failed_attach_says_why_and_removes_nothing() {
     isolated(|| {
         let mut settings = own_job(MIB);
@@ -376,13 +399,25 @@ fn a_small_file_system_a_strangers_file_and_huge_pages() {
     assert!(std::process::Command::new("mount").args(mount).status().unwrap().success());
     let mut settings = own_job(128 * MIB);
     settings.shm_directory = Some(directory.clone());
+    let pool = SharedPool::open("pool", &settings).unwrap();
+    let block = pool.publish_root("block", pool.allocate(100 * MIB).unwrap()).unwrap();
+    assert!(pindown_tests::in_child(|| {
+        // As in another container of the same node.
+        // SAFETY: the name is that long, and is only this child's.
+        assert!(unsafe {
+            libc::unshare(libc::CLONE_NEWUTS) == 0 && libc::sethostname(c"other".as_ptr(), 5) == 0
+        });
+        assert_eq!(SharedPool::open("pool", &settings).unwrap().root("block"), Ok(Some(block)));
+    }));
+    drop(pool);
+    settings.shm_backend = ShmBackend::Mmap;
     let error = SharedPool::open("pool", &settings).unwrap_err().to_string();
     assert!(
         error.contains("134217728") && error.contains("67108864") && entries("/tmp/small") == 0,
         "{error}"
     );
 
-    settings.shared_size = Some(8 * MIB);
+    (settings.shared_size, settings.shm_backend) = (Some(8 * MIB), ShmBackend::Auto);
     let pool = SharedPool::open("pool", &settings).unwrap();
     std::os::unix::fs::chown(file_of(&pool), Some(1234), None).unwrap();
     assert!(SharedPool::open("pool", &settings).unwrap_err().to_string().contains("another user"));

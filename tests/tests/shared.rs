@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::Duration;
 
-use pindown::{Access, Backend, Context, ErrorKind, Monitor, Settings, SharedPool};
+use pindown::{Access, Backend, Context, ErrorKind, Monitor, Owner, Settings, SharedPool};
 use pindown_tests::{
     Child, Random, arrives, isolated, on_real_devices, own_job, settings, shared_counter, until,
 };
@@ -41,8 +41,20 @@ fn check_stamp(pool: &SharedPool, offset: u64) {
     );
 }
 
-/// Swaps new blocks into the mailboxes, and checks and frees what comes out. It holds at most one
-/// block of its own, or two while it reallocates.
+/// Takes over the block that a mailbox held, unless it was freed when its sender died, and frees it.
+fn receive(pool: &SharedPool, message: u64) {
+    let (offset, sender) = (message >> 32, Owner::from_bits(message as u32));
+    match pool.transfer(offset, sender, pool.owner()) {
+        Ok(()) => {
+            check_stamp(pool, offset);
+            assert_eq!(words(pool, offset, 2)[1].swap(0, SeqCst), message, "it was held twice");
+            pool.free(offset).unwrap();
+        }
+        Err(error) => assert_eq!(error.kind(), ErrorKind::NotFound),
+    }
+}
+
+/// Swaps new blocks into the mailboxes, and receives what comes out.
 fn work(settings: &Settings, seed: u64, steps: &AtomicU64) {
     let (pool, mut random) = (SharedPool::open("pool", settings).unwrap(), Random(seed));
     let mailboxes = words(&pool, pool.root("mailboxes").unwrap().unwrap(), MAILBOXES);
@@ -53,19 +65,22 @@ fn work(settings: &Settings, seed: u64, steps: &AtomicU64) {
             // SAFETY: no other process knows the block yet.
             new = unsafe { pool.reallocate(new, 64 * (lines + random.below(9)), 1) }.unwrap();
         }
-        let old =
-            mailboxes[random.below(MAILBOXES)].swap(stamped(&pool, new, lines.min(16)), SeqCst);
-        if old != 0 {
-            check_stamp(&pool, old);
+        let message = stamped(&pool, new, lines.min(16)) << 32 | u64::from(pool.owner().to_bits());
+        words(&pool, new, 2)[1].store(message, SeqCst);
+        match mailboxes[random.below(MAILBOXES)].swap(message, SeqCst) {
+            0 => {}
+            old => receive(&pool, old),
         }
-        pool.free(old).unwrap();
+        if seed.is_multiple_of(16) && random.below(100) == 0 {
+            pool.free_abandoned(None).unwrap();
+        }
         steps.fetch_add(1, SeqCst);
     }
 }
 
 fn survive_kills(allocator: &str, kills: usize) {
-    let mut settings = own_job(if kills > 100 { 512 * MIB } else { 32 * MIB });
-    settings.allocator = allocator.into();
+    let mut settings = own_job(48 * MIB);
+    (settings.allocator, settings.free_abandoned) = (allocator.into(), true);
     let pool = SharedPool::open("pool", &settings).unwrap();
     let mailboxes = pool.publish_root("mailboxes", pool.allocate(8 * MAILBOXES).unwrap()).unwrap();
     let kept: Vec<_> =
@@ -86,29 +101,90 @@ fn survive_kills(allocator: &str, kills: usize) {
     }
     workers.into_iter().for_each(Child::kill);
 
-    let posted =
-        words(&pool, mailboxes, MAILBOXES).iter().map(|it| it.load(SeqCst)).filter(|&it| it != 0);
-    for offset in posted.chain(kept) {
+    pool.free_abandoned(None).unwrap();
+    for offset in kept {
         check_stamp(&pool, offset);
         pool.free(offset).unwrap();
     }
+    assert_eq!(pool.remove_root("mailboxes"), Ok(Some(mailboxes)));
+    pool.free(mailboxes).unwrap();
     pool.audit().unwrap();
-    let lost = pool.statistics().unwrap().blocks - 1;
-    assert!(lost <= 2 * (kills + 3), "{lost}");
-    assert_eq!(
-        pool.allocate(pool.statistics().unwrap().capacity).unwrap_err().kind(),
-        ErrorKind::OutOfMemory
-    );
-    assert_eq!(pool.statistics().unwrap().spare_bytes, 0);
+    let capacity = pool.statistics().unwrap().capacity;
+    assert_eq!(pool.blocks(), Ok(Vec::new()));
+    pool.allocate(if allocator == "buddy" { 1 << capacity.ilog2() } else { capacity }).unwrap();
 }
 
 #[test]
-fn survivors_of_kill_9_keep_their_blocks() {
+fn survivors_of_kill_9_keep_their_blocks_and_get_the_rest_back() {
     let kills = std::env::var("TEST_KILLS").map_or(60, |text| text.parse().unwrap());
     isolated(|| {
         ["bucket", "tlsf", "buddy"]
             .into_iter()
             .for_each(|allocator| survive_kills(allocator, kills))
+    });
+}
+
+/// Has a process allocate a MiB, and kills it. Returns the block's offset.
+fn abandon(settings: &Settings) -> u64 {
+    let offset = shared_counter();
+    let child = Child::fork(|| {
+        let pool = SharedPool::open("pool", settings).unwrap();
+        offset.store(pool.allocate(MIB).unwrap(), SeqCst);
+        loop {
+            thread::park();
+        }
+    });
+    until(|| offset.load(SeqCst) != 0);
+    child.kill();
+    offset.load(SeqCst)
+}
+
+#[test]
+fn by_default_the_blocks_of_the_dead_stay_until_a_survivor_takes_or_frees_them() {
+    isolated(|| {
+        let settings = own_job(4 * MIB);
+        let pool = SharedPool::open("pool", &settings).unwrap();
+        let [taken, freed, last] = [(); 3].map(|()| abandon(&settings));
+        let error = pool.allocate(MIB).unwrap_err().to_string();
+        assert!(error.contains("hold 3 MiB") && error.contains("free_abandoned"), "{error}");
+        let blocks = pool.blocks().unwrap();
+        assert!(blocks.len() == 3 && blocks.iter().all(|it| it.is_abandoned && it.size == MIB));
+
+        let [first, second] = [taken, freed].map(|it| pool.owner_of(it).unwrap());
+        let refused = pool.transfer(taken, second, pool.owner()).unwrap_err();
+        assert_eq!(refused.kind(), ErrorKind::NotFound);
+        pool.transfer(taken, first, pool.owner()).unwrap();
+        assert!(pool.free_abandoned(Some(pool.owner())).is_err());
+        assert_eq!(pool.free_abandoned(Some(second)), Ok(MIB));
+        pool.publish_root("last", last).unwrap();
+        assert_eq!(pool.free_abandoned(None), Ok(0));
+        let owners = [taken, last].map(|it| pool.owner_of(it).unwrap());
+        assert_eq!(owners, [pool.owner(), Owner::POOL]);
+    });
+}
+
+#[test]
+fn a_pool_may_be_made_to_free_the_blocks_of_the_dead_when_it_is_full() {
+    isolated(|| {
+        let mut settings = own_job(4 * MIB);
+        settings.free_abandoned = true;
+        let pool = SharedPool::open("pool", &settings).unwrap();
+        let kept = stamped(&pool, pool.allocate(MIB).unwrap(), 100);
+        // It is a property of the pool.
+        settings.free_abandoned = false;
+        assert!((0..20).all(|_| abandon(&settings) != kept));
+        check_stamp(&pool, kept);
+
+        // A block that is being moved is not freed to make room for itself.
+        pool.free_abandoned(None).unwrap();
+        let last = [(); 2].map(|()| abandon(&settings)).into_iter().min().unwrap();
+        // SAFETY: its owner is dead.
+        let moved =
+            unsafe { pool.reallocate(stamped(&pool, last, 100), MIB + MIB / 8, 1) }.unwrap();
+        assert_eq!(
+            (words(&pool, moved, 1)[0].load(SeqCst) >> 16, pool.owner_of(moved)),
+            (last, Ok(pool.owner()))
+        );
     });
 }
 

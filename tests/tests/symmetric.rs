@@ -1,5 +1,6 @@
 //! The symmetric heap, with real processes.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,9 @@ use pindown::{
 };
 use pindown_core::unstable::candidates;
 use pindown_hal::{Location, Pages};
-use pindown_tests::{Child, forbid, isolated, isolated_with, numbering, own_job, shared_counter};
+use pindown_tests::{
+    Child, forbid, isolated, isolated_with, numbering, own_job, shared_counter, stderr_of,
+};
 
 const MIB: usize = 1 << 20;
 
@@ -214,6 +217,55 @@ fn a_peer_that_is_not_attached_is_reached_by_its_keys_though_its_base_is_ours() 
             drop(heap);
             assert_eq!(context.statistics().unwrap().cache.regions, 0);
         });
+    });
+}
+
+#[test]
+fn global_variables_are_symmetric_once_the_heap_is_registered() {
+    static SET: AtomicU64 = AtomicU64::new(1);
+    static ZERO: AtomicU64 = AtomicU64::new(0);
+    isolated(|| {
+        job(2, |rank, settings| {
+            let (mut heap, context) = (open(rank, 2, settings).unwrap(), numbering(settings));
+            heap.register(&context).unwrap();
+            for variable in [&SET, &ZERO].map(|it| it.as_ptr().cast::<u8>()) {
+                assert_eq!(heap.translate(variable, 8, rank), Ok(Target::Local(variable)));
+                let Ok(Target::Remote(remote)) = heap.translate(variable, 8, 1 - rank) else {
+                    panic!()
+                };
+                assert_eq!((remote.address, remote.rkeys), (variable.addr() as u64, &[1][..]));
+            }
+            // That key is for the PEs alone.
+            let own = context.pin(SET.as_ptr().cast(), 8, pindown::Access::empty()).unwrap();
+            assert_eq!(own.keys().rkey, 2);
+            let on_the_stack = 0_u8;
+            assert!(
+                [&on_the_stack, "constant".as_ptr()]
+                    .iter()
+                    .all(|&it| heap.translate(it, 1, 1 - rank).is_err())
+            );
+        });
+    });
+}
+
+#[test]
+fn a_late_pe_is_waited_for_and_named_in_the_log() {
+    isolated(|| {
+        let mut settings = own_job(0);
+        settings.log = pindown::LogLevel::Warn;
+        let _late = Child::fork(|| {
+            std::thread::sleep(pindown_hal::host::FIRST_REPORT + Duration::from_secs(1));
+            NodeExchange::open(1, 2, &settings).unwrap().barrier().unwrap();
+        });
+        let log = stderr_of(|| NodeExchange::open(0, 2, &settings).unwrap().barrier().unwrap());
+        assert!(log.contains("still waiting for PE 1"), "{log}");
+    });
+}
+
+#[test]
+fn the_size_may_come_from_shmem_symmetric_heap_size() {
+    isolated_with(&[("SHMEM_SYMMETRIC_HEAP_SIZE", "3M")], || {
+        assert_eq!(Settings::load().unwrap().symmetric_size, 3 * MIB);
     });
 }
 

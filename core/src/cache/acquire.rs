@@ -62,13 +62,25 @@ pub enum Pin {
     Dedicated,
     /// As [`Cache::pin_owned`].
     Owned {
-        /// Whether the region serves requests for fewer rights too.
-        widens_rights: bool,
+        /// Which later pins the region serves.
+        serves: Serves,
         /// Whether the pages are private, so that `madvise` or `mprotect` can take them from it.
         is_private: bool,
     },
     /// As [`Cache::pin_dmabuf`].
     DmaBuf(DmaBuf),
+}
+
+/// Which pins an owned region serves, of those that it has the rights for.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Serves {
+    /// None: only its owner uses the key.
+    Nobody,
+    /// Those that ask for all of its remote rights, or for none.
+    SameRights,
+    /// All of them.
+    FewerRights,
 }
 
 impl Pin {
@@ -195,7 +207,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// and it also serves requests that ask for no remote right.
     pub fn pin_owned(&self, span: Span, access: Access) -> Result<Lease<'_, R::Key>, Error> {
         let request = Request::new(span.start(), span.len(), access);
-        let pin = Pin::Owned { widens_rights: false, is_private: false };
+        let pin = Pin::Owned { serves: Serves::SameRights, is_private: false };
         self.acquire(Reader::SHARED, request, &pin, &mut None)
     }
 
@@ -359,7 +371,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         for (id, span) in metadata.tree.overlapping(pages) {
             let (record, state) = (&metadata.records[id as usize], self.region(id).state());
             let is_persistent =
-                record.phase == Phase::Lasting && record.yields_to < Authority::Owner;
+                record.phase == Phase::Lasting && record.yields_to == Authority::Flush;
             if !record.phase.is_valid() {
                 is_coming |= span.covers(pages);
                 will_serve |= span.covers(pages) && state & conflicts == 0;

@@ -133,7 +133,7 @@ explain!(Error {
         ("cannot deregister {pages}: {}", cause.reason()), "keep that memory and flush again later";
     Self::Leased { regions } =>
         ("{regions} regions are still leased, so their keys still work"), "release those leases";
-    Self::Owned => ("that memory belongs to a pool, whose key still works"),
+    Self::Owned => ("that memory belongs to a pool or a symmetric heap, whose key still works"),
         "free its blocks and trim the pool";
     Self::TooManyLeases => ("the region has too many leases"), "release some";
     Self::Inherited => ("this cache was inherited through fork"), "open a new one in the child";

@@ -259,7 +259,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
 
     /// Revokes everything but owned regions.
     pub fn flush(&self) -> Result<(), Error> {
-        self.revoke_as(Span::ALL, Authority::Caller)
+        self.revoke_as(Span::ALL, Authority::Flush)
     }
 
     /// Collects all garbage. Retries and failures count only where they touch `span`.

@@ -80,6 +80,7 @@ impl Backing {
 #[repr(u8)]
 pub(super) enum Authority {
     Suspicion = 0,
+    Flush,
     Report,
     Caller,
     Owner,
@@ -273,7 +274,8 @@ impl<'s> CacheMetadata<'s> {
         record.yields_to = match (pin, backing) {
             (Pin::Owned { is_private: true, .. }, Backing::Pinned) => Authority::PrivateOwner,
             (Pin::Owned { .. }, _) => Authority::Owner,
-            _ if pin.is_persistent() => Authority::Report,
+            (Pin::Dedicated, _) => Authority::Report,
+            (Pin::Persistent, _) => Authority::Flush,
             _ => Authority::Suspicion,
         };
         self.unused = self.unused.max(id + 1);

@@ -35,7 +35,7 @@ mod statistics;
 pub use crate::base::error::Limit;
 pub use crate::readers::{Host, Reader};
 pub(crate) use acquire::CaughtUp;
-pub use acquire::{Pin, Request};
+pub use acquire::{Pin, Request, Serves};
 pub use budget::Budget;
 pub use config::Config;
 pub use device_memory::{DeviceMemory, Location};

@@ -8,6 +8,7 @@
 
 use scopeguard::{ScopeGuard, guard};
 
+use super::acquire::Serves;
 use super::classify::Target;
 use super::environment::Terms;
 use super::metadata::{Backing, CacheMetadata, List, Phase};
@@ -221,8 +222,10 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         let is_open = matches!(phase, Phase::Cached | Phase::Lasting);
         let rights = match miss.pin {
             // Its owner chose the rights of owned memory, so it also serves those who need none.
-            Pin::Owned { widens_rights, .. } => {
-                rights_flags(plan.access, self.config.widen_rights || widens_rights) & !EXPOSED
+            Pin::Owned { serves, .. } => {
+                let widens = self.config.widen_rights || serves == Serves::FewerRights;
+                rights_flags(plan.access, widens) & !EXPOSED
+                    | if serves == Serves::Nobody { CLOSED } else { 0 }
             }
             pin => rights_flags(plan.access, self.config.widen_rights || pin == Pin::Dedicated),
         };
@@ -240,7 +243,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         statistics.bytes += plan.pages.len();
         statistics.peak_regions = statistics.peak_regions.max(statistics.regions);
         statistics.peak_bytes = statistics.peak_bytes.max(statistics.bytes);
-        is_open
+        state & CLOSED == 0
     }
 
     /// A small lease holds its whole region, which must not be most of the budget.

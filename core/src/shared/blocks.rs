@@ -6,7 +6,7 @@ use super::layout::DEPOT_DEPTH;
 use super::marks::Mark;
 use super::metadata::HeapMetadata;
 use super::owners::Freeing;
-use super::{Attachment, Error, Heap};
+use super::{Attachment, Error, Heap, Owner};
 use crate::heap::classes::{CLASSES, class_for, size_of_class};
 use crate::heap::extents::Extent;
 use crate::heap::relocate::relocate;
@@ -91,12 +91,7 @@ impl<A: Attachment> Heap<'_, A> {
         if !hints.is_some_and(|hints| hints.push(granule)) {
             return false;
         }
-        // Where abandoned blocks are freed by themselves, a sweep may be taking this one.
-        match self.layout.frees_abandoned {
-            true if !self.change_mark(granule, mark, Mark::spare(mark.class())) => return false,
-            true => {}
-            false => self.set_mark(granule, Mark::spare(mark.class())),
-        }
+        self.set_mark(granule, Mark::spare(mark.class()));
         // Keeps the mark before the load; see `full.rs`.
         compiler_fence(SeqCst);
         !self.forbids_spares() || !self.take_back(granule, mark)
@@ -128,10 +123,10 @@ impl<A: Attachment> Heap<'_, A> {
     /// The offset of a block of at least `size` bytes, which may be 0.
     pub fn allocate(&self, reader: Reader, size: usize, align: usize) -> Result<u64, Error> {
         let attempt = || self.allocate_once(reader, size, align);
-        // Asking who has died is slow, and so is done only now, and with no lock.
+        // Asking who has died is slow, and so is done only now, and with no lock. Another may have swept since.
         let may_improve = |outcome: &Result<u64, Error>| {
             matches!(outcome, Err(Error::Heap(heap::Error::OutOfMemory { .. })))
-                && (self.note_deaths(), self.is_sweep_due()).1
+                && (self.note_deaths(), self.is_sweep_due() || self.layout.frees_abandoned).1
         };
         let outcome = attempt();
         if may_improve(&outcome) { attempt() } else { outcome }
@@ -301,7 +296,6 @@ impl<A: Attachment> Heap<'_, A> {
         self.attachment.before_store();
         // Acquire: it sees each departure whose notice it takes. If it dies, the next holder of the lock sweeps.
         self.header.is_sweep_due.swap(0, Acquire);
-        self.adopt_roots(metadata);
         let (mut granule, mut abandoned, mut swept) = (0, 0, Swept { blocks: 0, freed: 0 });
         while granule < self.layout.granules {
             // Merging may have moved the start of the block that is here.
@@ -311,7 +305,7 @@ impl<A: Attachment> Heap<'_, A> {
             let mark = self.marks.get(extent.start);
             let is_unowned = match mark
                 .is_allocated()
-                .then(|| self.judge(extent.start, mark, freeing))
+                .then(|| self.judge(metadata, extent.start, mark, freeing))
             {
                 None => mark == Mark::NONE || self.change_mark(extent.start, mark, Mark::NONE),
                 Some(Some(true)) => {
@@ -378,23 +372,26 @@ impl<A: Attachment> Heap<'_, A> {
                     return Ok(None);
                 }
             }
-            Ok(Some(self.layout.bytes(extent.len)))
+            // Otherwise the allocation could sweep it away.
+            let owner = self.marks.get(extent.start).owner();
+            if owner != Owner::POOL {
+                self.give(extent.start, self.owner);
+            }
+            Ok(Some((self.layout.bytes(extent.len), owner)))
         })?;
-        let Some(old_size) = must_move else { return Ok(offset) };
-        let new = self.allocate(reader, size, align)?;
+        let Some((old_size, owner)) = must_move else { return Ok(offset) };
         let len = old_size.min(size);
         let located =
             |offset| self.address(offset, len).map(|it| (offset, it)).ok_or(Error::Corrupt);
-        let owner = self.owner_of(offset)?;
-        // SAFETY: both ranges are in the data, and the caller's promise makes them its own.
-        let new = unsafe {
-            relocate(located(offset)?, located(new)?, len, |block| self.free(reader, block))
-        }?;
-        // Last, so that a death leaves no copy to the pool. The blocks of an owner who has gone become the caller's.
+        let outcome = self.allocate(reader, size, align).and_then(|new| {
+            // SAFETY: both ranges are in the data, and the caller's promise makes them its own.
+            unsafe { relocate(located(offset)?, located(new)?, len, |it| self.free(reader, it)) }
+        });
+        // Last, so that a death leaves no copy to the pool. The block of an owner who has gone stays the caller's.
         if !owner.has_gone(self.header) {
-            let _ = self.transfer(new, self.owner, owner);
+            let _ = self.transfer(outcome.unwrap_or(offset), self.owner, owner);
         }
-        Ok(new)
+        outcome
     }
 
     /// Whether each mark fits the block that it is on.

@@ -356,6 +356,8 @@ impl<A: Attachment> Drop for Heap<'_, A> {
         // SAFETY: with a source, that is where all the hints came from.
         self.hint_source.inspect(|&source| unsafe { self.hints.release(source) });
         if drained.is_ok() && self.attachment.has_slot() {
+            // Before as well as after, in case of a death in between.
+            self.note_departure();
             self.attachment.before_store();
             self.header
                 .slots

@@ -7,6 +7,7 @@ use super::layout::Header;
 use super::lock::{self, SLOT_BITS};
 use super::marks::{Mark, Marks};
 use super::metadata::HeapMetadata;
+use super::roots::is_root;
 use super::{Attachment, Error, Heap, SLOTS};
 use crate::heap;
 use crate::sync::{Acquire, Relaxed, Release};
@@ -108,6 +109,7 @@ fn blocks<'b>(
     });
     extents.flatten().filter_map(move |extent| {
         let owner = Some(marks.get(extent.start)).filter(|it| it.is_allocated())?.owner();
+        let owner = if is_root(metadata, extent.start) { Owner::POOL } else { owner };
         let is_last = matches!(owner.age(metadata.header), Some((0, _)));
         let process = marks.processes.get(owner.slot() as usize).map(|it| it.load(Relaxed));
         Some(Block {
@@ -195,7 +197,6 @@ impl<A: Attachment> Heap<'_, A> {
     pub fn for_each_block(&self, visit: impl FnMut(Block)) -> Result<(), Error> {
         self.note_deaths();
         self.locked(|metadata| {
-            self.adopt_roots(metadata);
             blocks(metadata, &self.marks).for_each(visit);
             Ok(())
         })
@@ -246,8 +247,19 @@ impl<A: Attachment> Heap<'_, A> {
 
     /// What a sweep makes of the allocated block at `granule`: `None` if its owner is there, and otherwise whether
     /// it is now to be freed.
-    pub(super) fn judge(&self, granule: u32, mark: Mark, freeing: Freeing) -> Option<bool> {
+    pub(super) fn judge(
+        &self,
+        metadata: &HeapMetadata<'_>,
+        granule: u32,
+        mark: Mark,
+        freeing: Freeing,
+    ) -> Option<bool> {
         let owner = Some(mark.owner()).filter(|it| it.has_gone(self.header))?;
+        if is_root(metadata, granule) {
+            // Its owner died while it published or removed the name.
+            self.change_mark(granule, mark, mark.given_to(Owner::POOL));
+            return None;
+        }
         if freeing == Freeing::All || freeing == Freeing::Of(owner) {
             return self.change_mark(granule, mark, Mark::NONE).then_some(true);
         }
@@ -255,16 +267,6 @@ impl<A: Attachment> Heap<'_, A> {
             self.change_mark(granule, mark, mark.given_to(Owner::FORGOTTEN));
         }
         Some(false)
-    }
-
-    /// Gives the pool each root whose owner has gone, as one that died while it published the root has.
-    pub(super) fn adopt_roots(&self, metadata: &HeapMetadata<'_>) {
-        for granule in super::roots::granules(metadata) {
-            let mark = self.marks.get(granule);
-            if mark.is_allocated() && mark.owner().has_gone(self.header) {
-                self.change_mark(granule, mark, mark.given_to(Owner::POOL));
-            }
-        }
     }
 
     /// Gives the allocated block at `granule` to `owner`, whoever has it.

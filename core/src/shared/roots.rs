@@ -20,8 +20,12 @@ fn places() -> impl Iterator<Item = u32> {
 }
 
 /// Where the roots start.
-pub(super) fn granules(metadata: &HeapMetadata<'_>) -> impl Iterator<Item = u32> {
+fn granules(metadata: &HeapMetadata<'_>) -> impl Iterator<Item = u32> {
     places().filter_map(|place| metadata.get(place).checked_sub(1))
+}
+
+pub(super) fn is_root(metadata: &HeapMetadata<'_>, granule: u32) -> bool {
+    granules(metadata).any(|it| it == granule)
 }
 
 fn find(metadata: &HeapMetadata<'_>, name: Name) -> Option<u32> {

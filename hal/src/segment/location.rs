@@ -52,7 +52,7 @@ fn escaped(text: &str, also_plain: &[u8]) -> String {
 /// Whether no other kernel has the file system of `path`, so that each host name there is this host's.
 fn is_local(path: &Path) -> bool {
     let system = path.parent().and_then(|it| FileSystem::of_file(&File::open(it).ok()?).ok());
-    system.is_some_and(|it| it.keeps_mapped_files)
+    system.is_some_and(|it| it.is_in_ordinary_memory || it.page_size != host::page_size())
 }
 
 fn refusal(reason: &str) -> io::Error {
@@ -81,7 +81,10 @@ impl Location {
     }
 
     pub(super) fn of(descriptor: &SegmentDescriptor) -> Self {
-        Self { path: OsStr::from_bytes(descriptor.path()).into(), backing: descriptor.backing() }
+        let path = PathBuf::from(OsStr::from_bytes(descriptor.path()));
+        // A POSIX object too may stand for a SysV segment.
+        let is_object = path.parent() == Some(Path::new("/"));
+        Self { path, backing: if is_object { Backing::Posix } else { descriptor.backing() } }
     }
 
     pub(super) fn descriptor(

@@ -29,6 +29,8 @@ use lock_file::{ByteLock, LockFile};
 
 /// Every mapping is aligned to this, unless its maker chose the address.
 const ALIGNMENT: usize = 2 << 20;
+/// How long a killed process may keep its locks once its memory has gone.
+const DYING_TIME: Duration = Duration::from_secs(2);
 
 /// What to make, if the segment does not exist.
 #[derive(Clone, Copy, Debug)]
@@ -137,49 +139,59 @@ impl Segment {
     ) -> Result<Self, Error> {
         let (start, mut location) = (Instant::now(), location.clone());
         let (lock_file, _gate) = loop {
-            match Self::enter(&location, timeout) {
+            let (lock_file, gate, is_alive) = match Self::enter(&location, timeout) {
                 // Another process removed the name, or its directory, in between.
                 Err(error)
                     if error.kind() == ErrorKind::NotFound
                         && start.elapsed() < timeout
-                        && location.file_system().is_dir() => {}
-                Ok(None) => {}
-                Ok(Some(entered)) => {
-                    // Each maker looks only once its own file is there, so of two, one sees the other.
-                    let is_maker = !entered.0.is_held(0..SLOTS);
-                    let Some(other) = is_maker.then(|| location.namesake()).flatten() else {
-                        break entered;
-                    };
-                    location.unlink().map_err(|cause| location.failure("remove", cause))?;
-                    drop(entered);
-                    location = other;
-                    // Both may have given way.
-                    std::thread::sleep(Duration::from_micros(
-                        RandomState::new().hash_one(std::process::id()) % 2000,
-                    ));
+                        && location.file_system().is_dir() =>
+                {
+                    continue;
                 }
+                Ok(None) => continue,
+                Ok(Some(entered)) => entered,
                 Err(error) => return Err(error),
-            }
-        };
-        if lock_file.is_held(0..SLOTS) {
-            if options.is_exclusive {
+            };
+            if is_alive && options.is_exclusive {
                 return Err(error!(
                     Busy,
                     "{location} is in use", "choose another name or job, or attach to it"
                 ));
+            } else if is_alive {
+                // A dying process loses a SysV segment before it loses its lock.
+                match Self::hold(&lock_file) {
+                    Ok(_held) => return Self::mapped(lock_file, place, timeout)?.join(),
+                    Err(error) if start.elapsed() >= DYING_TIME => return Err(error),
+                    Err(_) => {}
+                }
+            // Each maker looks only once its own file is there, so of two, one sees the other.
+            } else if let Some(other) = location.namesake() {
+                location.unlink().map_err(|cause| location.failure("remove", cause))?;
+                location = other;
+            } else {
+                break (lock_file, gate);
             }
-            return Self::mapped(lock_file, place, timeout)?.join();
-        }
+            drop((gate, lock_file));
+            // It is random, since both makers may have given way.
+            std::thread::sleep(Duration::from_micros(
+                RandomState::new().hash_one(std::process::id()) % 2000,
+            ));
+        };
         let made = Self::make(lock_file, options, place, timeout);
         let made = made.and_then(|segment| initialise(&segment).and_then(|()| segment.join()));
         made.inspect(Self::accept).inspect_err(|_| _ = location.unlink())
     }
 
-    /// Takes the gate of a file that is alive or empty. `None` if it had to remove a dead one.
+    /// Maps a SysV segment, which then outlasts its other users.
+    fn hold(lock_file: &LockFile) -> Result<Option<(Pages, PageSize)>, Error> {
+        (lock_file.backing() == Backing::Sysv).then(|| map(lock_file, None)).transpose()
+    }
+
+    /// Takes the gate of a file that is alive or else empty, and says which. `None` if it had to remove a dead one.
     fn enter(
         location: &Location,
         timeout: Duration,
-    ) -> Result<Option<(LockFile, ByteLock)>, Error> {
+    ) -> Result<Option<(LockFile, ByteLock, bool)>, Error> {
         let (lock_file, is_new) = match LockFile::open(location, true) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                 (LockFile::open(location, false), false)
@@ -194,8 +206,9 @@ impl Segment {
                 let _ = location.unlink();
             }
         })?;
-        if lock_file.is_held(0..SLOTS) || is_empty() {
-            return Ok(Some((lock_file, gate)));
+        let is_alive = lock_file.is_held(0..SLOTS);
+        if is_alive || is_empty() {
+            return Ok(Some((lock_file, gate, is_alive)));
         }
         remove_dead(&lock_file).map(|()| None)
     }

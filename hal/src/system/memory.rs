@@ -242,13 +242,11 @@ pub(crate) fn fault_in(span: Span, page: PageSize) -> io::Result<()> {
     // SAFETY: it changes no contents.
     match checked(unsafe { libc::madvise(pointer_to(span), span.len(), libc::MADV_POPULATE_WRITE) })
     {
-        // Before Linux 5.14, a futex call that adds 0 to a word does it for one page.
+        // Before Linux 5.14, naming a word as a shared futex does it for one page. That refuses a device's registers.
         Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
-            let wake = (libc::FUTEX_WAKE_OP | libc::FUTEX_PRIVATE_FLAG) as usize;
-            let add = libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, 0) as usize;
             (span.start()..span.end()).step_by(page.bytes()).try_for_each(|word| {
-                // SAFETY: as above.
-                unsafe { raw(libc::SYS_futex, [word, wake, 0, 0, word, add]) }.map(drop)
+                // SAFETY: as above, and whoever waits on a futex expects to be woken for nothing.
+                unsafe { raw(libc::SYS_futex, [word, libc::FUTEX_WAKE as usize, 0]) }.map(drop)
             })
         }
         result => result.map(drop),

@@ -1,9 +1,12 @@
-//! Planning a message, and sending one through the pipeline.
+//! Planning a message, sending one through the pipeline, and registering a huge buffer.
 
 use std::collections::VecDeque;
 use std::hint::black_box;
+use std::time::Duration;
 
-use pindown::{Access, Backend, Context, Device, Keys, Monitor, Route, Settings};
+use pindown::{
+    Access, Backend, Context, Device, DeviceError, Keys, Monitor, Registrar, Route, Settings, Span,
+};
 use pindown_hal::{Endpoint, Loopback, Pages};
 
 use crate::Row;
@@ -19,16 +22,77 @@ pub(crate) fn rows() -> Vec<Row> {
         ("pindown-whole", "send_mib"),
         ("pindown-pipeline", "send_pinned_bytes"),
     ];
-    plans.into_iter().chain(sends.map(|(peer, workload)| (peer, workload, 256))).collect()
+    let huge = [
+        ("pindown", "register_rails", 1),
+        ("pindown", "register_rails", 4),
+        ("pindown", "register_gib", 4),
+        ("pindown-plain", "register_gib", 4),
+    ];
+    plans
+        .into_iter()
+        .chain(sends.map(|(peer, workload)| (peer, workload, 256)))
+        .chain(huge)
+        .collect()
 }
 
 pub(crate) fn run(peer: &str, workload: &str, parameter: usize) -> f64 {
-    pin_to(0);
-    if workload == "plan" {
-        plan(peer, parameter)
-    } else {
-        send(peer == "pindown-whole", workload, parameter)
+    if !workload.starts_with("register") {
+        pin_to(0);
     }
+    match workload {
+        "plan" => plan(peer, parameter),
+        "register_rails" => register_rails(parameter),
+        "register_gib" => register_gib(peer == "pindown-plain", parameter),
+        _ => send(peer == "pindown-whole", workload, parameter),
+    }
+}
+
+/// A card that takes a nanosecond for each byte.
+struct Slow;
+
+#[allow(unsafe_code, reason = "the trait has an unsafe method")]
+impl Registrar for Slow {
+    type Key = Keys;
+
+    fn register(&self, pages: Span, access: Access) -> Result<Keys, DeviceError> {
+        std::thread::sleep(Duration::from_nanos(pages.len() as u64));
+        Counting.register(pages, access)
+    }
+
+    unsafe fn deregister(&self, _: Keys, _: Span) -> Result<(), DeviceError> {
+        Ok(())
+    }
+}
+
+/// One operation registers 64 MiB with every rail.
+fn register_rails(rails: usize) -> f64 {
+    let context =
+        Context::with_rails((0..rails).map(|_| Device::custom(Slow)), &Settings::default())
+            .unwrap();
+    let buffer = Pages::new(64 * MIB).unwrap();
+    let register =
+        || drop(context.register(buffer.start().as_ptr(), 64 * MIB, Access::REMOTE_WRITE).unwrap());
+    median(1, || timed(register))
+}
+
+/// One operation registers a GiB of untouched memory with io_uring, whose regions have at most that size.
+fn register_gib(is_plain: bool, gibibytes: usize) -> f64 {
+    let mut settings = Settings::default();
+    (settings.backend, settings.max_bytes) = (Backend::IoUring, Some(usize::MAX));
+    let (context, len) = (Context::open(&settings).unwrap(), gibibytes << 30);
+    median(gibibytes, || {
+        let buffer = Pages::new(len).unwrap();
+        let (start, mut kept) = (buffer.start().as_ptr(), (Vec::new(), None));
+        let pin = |gib| {
+            context
+                .pin_uncached(start.wrapping_add(gib << 30), 1 << 30, Access::REMOTE_WRITE)
+                .unwrap()
+        };
+        timed(|| match is_plain {
+            true => kept.0.extend((0..gibibytes).map(pin)),
+            false => kept.1 = Some(context.register(start, len, Access::REMOTE_WRITE).unwrap()),
+        })
+    })
 }
 
 /// One operation routes a cached message of 1 MiB, reads each piece, and releases them.

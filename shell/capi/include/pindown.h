@@ -1075,9 +1075,10 @@ size_t pindown_transfer_end(pindown_transfer *transfer);
 #include "pindown_hit.h"
 #endif
 
-/* A call whose rights are written as IBV_ACCESS_* does not compile, since it would swap remote reads and writes. */
-#if defined(__has_attribute) && !defined(PINDOWN_NO_ACCESS_CHECK)
-#if __has_attribute(__error__)
+/* With GCC, a call whose rights are written as IBV_ACCESS_* does not compile, since it would swap remote reads and writes. */
+#if defined(__GNUC__) && !defined(__clang__) && !defined(__INTEL_COMPILER) && !defined(__NVCOMPILER) && \
+    !defined(__CUDACC__) && !defined(PINDOWN_NO_ACCESS_CHECK)
+#if (defined(__cplusplus) && __cplusplus >= 201103L) || (defined(__STDC_VERSION__) && __STDC_VERSION__ >= 199901L)
 extern pindown *pindown_wrong_access_(void) __attribute__((__error__("convert IBV_ACCESS_* with pindown_access_from_verbs")));
 #define PINDOWN_CHECKED_(context, text) \
     (__builtin_strstr(text, ", IBV_ACCESS_") && !__builtin_strchr(text, '?') ? pindown_wrong_access_() : (context))

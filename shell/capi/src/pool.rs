@@ -118,10 +118,14 @@ unsafe extern "C" fn pindown_find(
 ) -> c_int {
     let find = || -> Outcome<Found> {
         let found = context_of(context)?.find(address.cast());
-        let Allocation { pool, base, size, keys, region, pages, numa_node, .. } = found
+        let hears_of_region = size >= size_of::<Found>();
+        let Allocation { pool, base, size, mut keys, region, pages, numa_node, .. } = found
             .ok_or_else(|| {
                 failure(libc::ENOENT, "no allocated block holds that address; pin it instead")
             })?;
+        if !hears_of_region && (base.addr() < region.start() || base.addr() + size > region.end()) {
+            keys.clear();
+        }
         Ok(Found {
             base: base.cast(),
             size,

@@ -66,5 +66,6 @@ unsafe extern "C" fn pindown_registration_regions(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn pindown_deregister(registration: *mut Registration) -> c_int {
     // SAFETY: the contract, and it came from `pindown_register`.
-    unsafe { boundary::close(registration) }
+    let own = (!registration.is_null()).then(|| unsafe { Box::from_raw(registration) });
+    boundary::call(|| Ok(own.map_or(Ok(()), |it| it.0.close())?))
 }

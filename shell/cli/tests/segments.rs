@@ -37,7 +37,8 @@ fn segments_are_listed_and_only_dead_ones_are_cleaned() {
         let all = report["segments"].as_array().unwrap().iter();
         let ours =
             all.filter(|it| it["path"].as_str().unwrap().starts_with(directory.to_str().unwrap()));
-        ours.inspect(|it| assert_eq!(it["used"], 128 << 10))
+        ours.inspect(|it| assert_eq!([&it["used"], &it["owners"][0]["bytes"]], [128 << 10; 2]))
+            .inspect(|it| assert_eq!(it["owners"][0]["state"] == "alive", it["state"] == "alive"))
             .map(|it| it["state"].clone())
             .collect::<Vec<_>>()
     };

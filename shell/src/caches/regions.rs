@@ -75,6 +75,12 @@ impl Caches {
         }
     }
 
+    /// Whether `pages` on every rail take at most a quarter of what is not yet pinned for good.
+    pub(crate) fn is_cheap(&self, pages: Span) -> bool {
+        let room = self.allowance.ceiling(self.all().len()).saturating_sub(self.budget.lasting());
+        pages.len().saturating_mul(self.all().len()) <= room / 4
+    }
+
     /// Has the kernel provide the `pages` that are about to be pinned, so that the rails need not take turns at it.
     pub(crate) fn touch(&self, pages: Span, access: Access) -> Result<(), Error> {
         let rails = self.pinning_rails(access);

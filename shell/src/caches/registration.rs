@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use pindown_core::cache::Pin;
+use pindown_core::cache::{Pin, Serves};
 use pindown_core::journal::Event;
 use pindown_hal::{Process, error};
 
@@ -62,12 +62,12 @@ impl Registration {
         registration.add_new_rails().map(|()| registration)
     }
 
-    /// Registers memory that pindown has mapped, or the program's own data if it `is_private`.
+    /// Registers memory that is pindown's for as long as this lasts.
     pub(crate) fn owned(
         caches: &User,
         span: Span,
         access: Access,
-        is_private: bool,
+        serves: Serves,
     ) -> Result<Self, Error> {
         if span.to_pages(caches.page_size) != Some(span) {
             return Err(error!(
@@ -79,7 +79,7 @@ impl Registration {
             caches,
             span,
             access | Access::LOCAL_WRITE,
-            Pin::Owned { widens_rights: false, is_private },
+            Pin::Owned { serves, is_private: false },
         )
     }
 
@@ -101,6 +101,12 @@ impl Registration {
         ))?);
         self.leases.sort_by_key(|(region, _)| region.span.start());
         Ok(())
+    }
+
+    /// Ends it as a drop does, and says if a device has refused. A region that is leased goes with its last lease.
+    pub fn close(mut self) -> Result<(), Error> {
+        self.caches.end(std::mem::take(&mut self.leases));
+        Ok(self.caches.on_every_rail(|cache| cache.collect().map(drop))?)
     }
 
     pub(crate) fn access(&self) -> Access {
@@ -142,6 +148,12 @@ impl Drop for Registration {
     fn drop(&mut self) {
         // What others have leased goes with its last lease. Until then the device keeps the pages themselves.
         self.caches.end(std::mem::take(&mut self.leases));
+        if matches!(self.pin, Pin::Owned { serves: Serves::SameRights, .. }) {
+            // The memory is about to go, and so do the keys that pins have made inside it.
+            self.parts
+                .iter()
+                .for_each(|&part| _ = self.caches.on_every_rail(|cache| cache.revoke(part)));
+        }
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Mutex, Once};
 
 use pindown_core::cache::Pin;
+use pindown_core::cache::Serves;
 use pindown_core::unstable::{Parts, Sizing};
 use pindown_core::{PageSize, Span, Switch};
 use pindown_hal::{PageKind, Pages, Placement, error, host, locked};
@@ -295,9 +296,9 @@ impl Chunks {
                 ScopeGuard::into_inner(unfinished);
                 return Ok(());
             }
-            let Kind { access, widen_rights: widens_rights, .. } = self.kind;
-            let made =
-                caches.register(&parts, rails, access, Pin::Owned { widens_rights, is_private })?;
+            let Kind { access, widen_rights, .. } = self.kind;
+            let serves = if widen_rights { Serves::FewerRights } else { Serves::SameRights };
+            let made = caches.register(&parts, rails, access, Pin::Owned { serves, is_private })?;
             self.update(span, |chunk| chunk.properties.regions.extend(made.iter().map(|it| it.0)));
         }
     }

@@ -12,6 +12,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use pindown_core::cache::Serves;
 use pindown_core::shared::{self, PoolSize, SizePolicy};
 use pindown_hal::{
     Anonymous, InChild, Location, Segment, Uncancellable, WithStorage, error, host, launcher,
@@ -281,7 +282,7 @@ impl SharedPool {
         }
         let span = Span::new(data.cast::<u8>().as_ptr().expose_provenance(), data.len())
             .unwrap_or(Span::ALL);
-        let registration = Registration::owned(&context.caches, span, access, false)?;
+        let registration = Registration::owned(&context.caches, span, access, Serves::SameRights)?;
         let keys = registration.whole_keys();
         registrations.push(registration);
         Ok(keys)

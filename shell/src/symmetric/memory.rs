@@ -1,6 +1,7 @@
 //! One PE's memory, from the first back end that works.
 
 use libc::{EINVAL, EOPNOTSUPP};
+use pindown_core::cache::Serves;
 use pindown_core::shared::Backing;
 use pindown_hal::{
     Pages, Process, Segment, SegmentOptions, error, has_raw_keys, hides_pages, host, lacks_atomics,
@@ -254,7 +255,15 @@ impl Memory {
                     "set symmetric_data=on if it never forks"
                 ))
             }
-            None => Registration::owned(&context.caches, span, heap.access(), true)
+            None if self.wants_data == Switch::Auto && !context.caches.is_cheap(span) => {
+                Err(error!(
+                    OutOfMemory,
+                    ("their {} bytes would take much of what may be pinned", span.len()),
+                    "set symmetric_data=on, or raise max_bytes and the memlock limit (ulimit -l)"
+                ))
+            }
+            // The program may release their pages, so its own pins are cached as ever.
+            None => Registration::owned(&context.caches, span, heap.access(), Serves::Nobody)
                 .map(|it| *data = Some(it)),
         };
         fallbacks.obtain(self.wants_data, "keys for global variables", register).map(drop)
@@ -272,7 +281,8 @@ impl Memory {
         fallbacks: &Fallbacks,
     ) -> Result<Registration, Error> {
         context.caches.touch(self.span(), RIGHTS)?;
-        let register = |rights| Registration::owned(&context.caches, self.span(), rights, false);
+        let register =
+            |rights| Registration::owned(&context.caches, self.span(), rights, Serves::SameRights);
         let reason = match context.devices().any(lacks_atomics) {
             true => error!(Unavailable, "the device has none", "do them in software"),
             false => match register(RIGHTS | Access::ATOMIC) {

@@ -3,7 +3,7 @@
 use pindown_core::cache::{Budget, Config, Environment, Request};
 use pindown_core::rails::{Link, Network, Piece, Pipeline, Policy, Rails, Route};
 use pindown_core::sim::{self, FaultRates, Faulty};
-use pindown_core::{Access, PageSize, Span};
+use pindown_core::{Access, DeviceError, DeviceLimits, PageSize, Registrar, Span};
 
 use crate::Script;
 use crate::rig::{self, reader};
@@ -14,11 +14,39 @@ const BASE: usize = 0x10_3000;
 
 type Device = sim::Device<PAGES, 32>;
 
+/// A device whose regions have at most this size.
+struct Narrow<'d>(&'d Device, usize);
+
+#[allow(unsafe_code, reason = "the trait has an unsafe method")]
+impl Registrar for Narrow<'_> {
+    type Key = sim::Key;
+
+    fn register(&self, pages: Span, access: Access) -> Result<sim::Key, DeviceError> {
+        assert!(pages.len() <= self.1);
+        self.0.register(pages, access)
+    }
+
+    unsafe fn deregister(&self, key: sim::Key, pages: Span) -> Result<(), DeviceError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.deregister(key, pages) }
+    }
+
+    fn check(&self, pages: Span) -> Result<(), DeviceError> {
+        self.0.check(pages)
+    }
+
+    fn limits(&self) -> DeviceLimits {
+        DeviceLimits::new(self.0.limits().max_regions, self.1)
+    }
+}
+
 struct Model<'m> {
     devices: &'m [Device],
     links: &'m [Link],
     policy: Policy,
     message: Span,
+    /// Whether it may be sent as several messages, each with a plan of its own.
+    is_cut: bool,
 }
 
 impl Model<'_> {
@@ -44,17 +72,17 @@ impl Model<'_> {
     fn check_rails(&self, mut rails: Vec<usize>) {
         rails.sort_unstable();
         rails.dedup();
-        assert!(rails.len() <= self.policy.max_rdma_per_request);
+        assert!(self.is_cut || rails.len() <= self.policy.max_rdma_per_request);
     }
 
-    fn run(&self, mut pipeline: Pipeline<'_, '_, Faulty<&Device>>, script: &mut Script<'_>) {
+    fn run(&self, mut pipeline: Pipeline<'_, '_, Faulty<Narrow<'_>>>, script: &mut Script<'_>) {
         let (mut in_flight, mut rails, mut end, mut completed) = (Vec::new(), Vec::new(), 0, 0);
         let cancels_after = script.one_of(&[usize::MAX, usize::MAX, 3]);
         while !pipeline.is_done() && rails.len() < cancels_after {
             match pipeline.next_fragment(reader(0)) {
                 Ok(Some(piece)) => {
                     self.check(piece, &mut end);
-                    assert!(piece.len as usize <= self.policy.fragment_size);
+                    assert!(self.is_cut || piece.len as usize <= self.policy.fragment_size);
                     in_flight.push(piece);
                     rails.push(piece.rail);
                     assert!(in_flight.len() <= self.policy.pipeline_depth);
@@ -111,8 +139,10 @@ pub fn check(bytes: &[u8]) {
     let mut rates = FaultRates::default();
     (rates.out_of_resources, rates.register) = script.one_of(&[(0, 0), (20, 0), (10, 10)]);
     let (mut storage, seed) = (vec![Vec::new(); devices.len()], script.byte().into());
-    let make =
-        |(device, bytes)| rig::cache(Faulty::new(device, seed, rates), config, environment, bytes);
+    let largest = script.one_of(&[usize::MAX, usize::MAX, 5 * PAGE, 16 * PAGE]);
+    let make = |(device, bytes)| {
+        rig::cache(Faulty::new(Narrow(device, largest), seed, rates), config, environment, bytes)
+    };
     let caches: Vec<_> = devices.iter().zip(&mut storage).map(make).collect();
     let rails = Rails::new(&network, &caches);
 
@@ -125,6 +155,7 @@ pub fn check(bytes: &[u8]) {
             links: &links,
             policy,
             message: Span::new(BASE + start, len).unwrap(),
+            is_cut: largest != usize::MAX,
         };
         match rails.route(
             reader(0),

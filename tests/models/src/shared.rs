@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
 use pindown_core::heap::{self, Strategy};
-use pindown_core::shared::{self, Attachment, Error, Heap};
+use pindown_core::shared::{self, Attachment, Error, Heap, Owner};
 use pindown_core::{PageSize, Source, Storage};
 
 use crate::heap::{Counted, STRATEGIES};
@@ -18,6 +18,7 @@ use crate::{Audits, Script};
 const BYTES: usize = 256 << 10;
 /// All of the metadata lies below this.
 const METADATA: usize = 124 << 10;
+const ROOT: &str = "a root with a long name";
 const LAYOUT: Layout = match Layout::from_size_align(BYTES, 4096) {
     Ok(layout) => layout,
     Err(_) => panic!(),
@@ -246,8 +247,18 @@ fn step(heap: &Heap<'_, Process<'_>>, live: &mut Live, script: &mut Script<'_>) 
             );
         }
         (7, Some(offset)) => {
-            let old = heap.remove_root("a root with a long name").unwrap();
-            assert_eq!(heap.publish_root("a root with a long name", offset), Ok(offset), "{old:?}");
+            let old = heap.remove_root(ROOT).unwrap();
+            assert_eq!(heap.publish_root(ROOT, offset), Ok(offset), "{old:?}");
+            return None;
+        }
+        (9, Some(offset)) => {
+            let (from, to) =
+                (heap.owner_of(offset).unwrap(), script.one_of(&[Owner::POOL, heap.owner()]));
+            heap.transfer(offset, from, to).unwrap();
+            assert_eq!(heap.owner_of(offset), Ok(to));
+            assert!(from == to || heap.transfer(offset, from, to) == Err(Error::OtherOwner));
+            // Both processes are alive.
+            assert_eq!(heap.free_abandoned(None), Ok(0));
             return None;
         }
         (8, _) => return heap.drain(reader(0)).map(|()| None).unwrap(),
@@ -282,10 +293,42 @@ fn survive(
                 .allocate(reader(0), size, 1)
                 .map(|offset| adopt(heap, &mut live, offset, size, 1));
         }
+        free_the_abandoned(&node, heap, &live, in_doubt, moments);
         film.map(|film| film.frames).unwrap_or_default()
     };
     node.film.replace(moments.map(Film::new));
     node.join(check).unwrap()
+}
+
+/// Checks that nothing is left of the dead, also if the survivor dies at the `moments` of freeing their blocks.
+fn free_the_abandoned(
+    node: &Node,
+    heap: &Heap<'_, Process<'_>>,
+    live: &Live,
+    in_doubt: usize,
+    moments: Option<Moments>,
+) {
+    let list = |heap: &Heap<'_, Process<'_>>| {
+        let mut blocks = Vec::new();
+        heap.for_each_block(|it| blocks.push(it)).unwrap();
+        blocks
+    };
+    let mut kept = list(heap);
+    kept.retain(|it| it.owner == Owner::POOL || it.owner == heap.owner());
+    // A block that was being allocated is not among them.
+    let is_known = |offset| live.contains_key(&offset) || heap.root(ROOT) == Ok(Some(offset));
+    assert!(kept.iter().filter(|it| !is_known(it.offset)).count() < in_doubt);
+    node.film.replace(moments.map(Film::new));
+    heap.free_abandoned(None).unwrap();
+    let frames = node.film.take().map(|it| it.frames).unwrap_or_default();
+    assert_eq!((list(heap), heap.audit()), (kept.clone(), Ok(())));
+    kept.retain(|it| it.owner == Owner::POOL);
+    for metadata in frames {
+        let finish = |heap: &Heap<'_, Process<'_>>| {
+            (heap.free_abandoned(None).unwrap(), heap.audit().unwrap(), list(heap)).2
+        };
+        assert_eq!(Node::new(&metadata).join(finish), Ok(kept.clone()));
+    }
 }
 
 /// Replays `bytes` in two processes. Some calls are cut off at each of their stores in turn, and
@@ -379,6 +422,12 @@ pub fn check_overwritten(bytes: &[u8]) {
             3 => unsafe { heap.reallocate(reader(0), offset, size, align) }.ok(),
             4 => heap.publish_root("root", offset).and(heap.statistics()).ok().and(None),
             5 => heap.audit().ok().and(heap.reclaim().ok()).and(None),
+            6 => {
+                let _ = heap
+                    .owner_of(offset)
+                    .map(|it| heap.transfer(offset, it, Owner::from_bits(size as u32)));
+                heap.for_each_block(drop).and(heap.free_abandoned(None)).ok().and(None)
+            }
             _ => heap.allocate(reader(0), size, align).ok(),
         };
         known.extend(new.inspect(|&offset| assert!(heap.address(offset, size).is_some())));

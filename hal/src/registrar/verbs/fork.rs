@@ -11,7 +11,7 @@ use super::{Verbs, returned};
 use crate::registrar::is_asked_to_hide;
 use crate::system::error::checked;
 use crate::system::lock::locked;
-use crate::system::memory::pointer_to;
+use crate::system::memory::{fault_in, pointer_to};
 use crate::system::process::PerProcess;
 use crate::{Error, Mappings, Pages, host};
 
@@ -77,6 +77,15 @@ pub(super) fn hides_pages(verbs: &Verbs) -> bool {
         is_split.ok()?
     };
     verbs.fork_safety == ForkSafety::Hidden || observe().unwrap_or_else(is_asked_to_hide)
+}
+
+/// Hiding splits a mapping. The kernel joins its parts again only if it had been written to before that.
+pub(super) fn prepare_to_split(pages: Span) {
+    let page = host::page_size();
+    for start in [pages.start(), pages.end() - page.bytes()] {
+        // The registration finds whatever is wrong with the page.
+        let _ = Span::new(start, page.bytes()).map(|it| fault_in(it, page));
+    }
 }
 
 /// The library counts by address, and so skips a new mapping under a region that is still

@@ -226,6 +226,9 @@ impl Registrar for Verbs {
             return on_demand.register(self, pages, access).map_err(device_error);
         }
         let hides_pages = *self.hides_pages.get_or_init(|| fork::hides_pages(self));
+        if hides_pages && access.with_implied().contains(Access::LOCAL_WRITE) {
+            fork::prepare_to_split(pages);
+        }
         let keys = self.register_raw(pages, access).map_err(|cause| meaning(cause, pages))?;
         if hides_pages && let Err(cause) = fork::hide(pages) {
             // SAFETY: the keys were just made.
