@@ -232,6 +232,7 @@ static void other_allocators_are_used_once_or_refused(void)
 
     CU(cuMemAlloc, &memory, CHUNK);
     check_from_another_thread(memory);
+    CHECK(!pindown_flush(context));
     refusal = EFAULT;
     CHECK(is_refused(memory, 1, "neither as a dma-buf nor by its address"));
     refusal = 0;

@@ -119,6 +119,11 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
     }
 
     #[inline]
+    fn depth(&self, class: usize) -> usize {
+        self.depths[class].into()
+    }
+
+    #[inline]
     fn class(size: usize, align: usize) -> Option<usize> {
         class_for(size, LINE).filter(|_| align.is_power_of_two() && align <= LINE)
     }
@@ -152,7 +157,7 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
         let class = class_of(seen);
         let push = |stack: &Stack| {
             // SAFETY: the marks and the stacks are freed together.
-            unsafe { stack.push((address, mark), self.depths[class].into(), claim) }.then_some(())
+            unsafe { stack.push((address, mark), self.depth(class), claim) }.then_some(())
         };
         stacks.with(class, push).is_some()
     }
@@ -186,7 +191,7 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
                 size.max(1).checked_next_multiple_of(LINE).ok_or(Error::TooLarge { size })?;
             return self.take(locked, size, align, UNCLASSED);
         };
-        let (size, depth) = (size_of_class(class), usize::from(self.depths[class]));
+        let (size, depth) = (size_of_class(class), self.depth(class));
         let address = self.take(locked, size, LINE, tag_of(reader) + class as u16 + 1)?;
         if let Some(stack) = self.open(locked, reader, class) {
             let most = (depth / 2).min(REFILL_BYTES / size);
@@ -220,15 +225,14 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
         let (class, mut has_cleared) = (class_of(seen), false);
         if class < CLASSES && seen & !STATE != tag_of(reader) && !locked.is_shared {
             locked.is_shared = true;
-            self.close_all(locked, host);
+            self.close_all(locked, host, usize::MAX);
         }
         let claim = |now| (now == seen && now != STACKED).then_some(STACKED);
         mark.fetch_update(Relaxed, Relaxed, claim).or(Err(Error::NotAllocated))?;
         if !locked.is_shrinking
             && let Some(stack) = self.open(locked, reader, class)
         {
-            let surplus =
-                core::iter::from_fn(|| stack.pop()).take(usize::from(self.depths[class] / 2));
+            let surplus = core::iter::from_fn(|| stack.pop()).take(self.depth(class) / 2);
             surplus.for_each(|(spare, _)| has_cleared |= self.give_back(locked, spare));
         }
         has_cleared |= self.give_back(locked, address);
@@ -273,31 +277,36 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
         if let Some(stacks) = self.stacks.get(reader) {
             // The number's next thread starts on the slow path, where its exit is provided for.
             stacks.set_open(false);
-            self.empty(locked, stacks);
+            self.empty(locked, stacks, 0);
         }
     }
 
     /// Returns every reader's stacked blocks to the heap, or only `reader`'s if `host` has no barrier.
     ///
-    /// No block is stacked again until one has been allocated. Returns the size of the blocks left.
-    pub fn drain_all(&self, reader: Reader, host: &dyn Host) -> usize {
+    /// If it `is_shrinking`, no block is stacked again until one has been allocated. Otherwise the stacks keep up to
+    /// a 64th of what is taken, which is most of the small blocks. Returns the size of the blocks left.
+    pub fn drain_all(&self, reader: Reader, host: &dyn Host, is_shrinking: bool) -> usize {
         let locked = &mut *self.locked.lock();
-        self.stacks.get(reader).inspect(|stacks| self.empty(locked, stacks));
-        self.close_all(locked, host);
-        locked.is_shrinking = true;
+        let kept =
+            if is_shrinking { 0 } else { locked.taken / 64 / CLASSES / locked.readers.max(1) };
+        self.stacks.get(reader).inspect(|stacks| self.empty(locked, stacks, kept));
+        self.close_all(locked, host, kept);
+        locked.is_shrinking = is_shrinking;
         locked.taken
     }
 
-    fn close_all(&self, locked: &mut Locked<S, B>, host: &dyn Host) {
+    /// Each stack is left with at most `kept` bytes.
+    fn close_all(&self, locked: &mut Locked<S, B>, host: &dyn Host, kept: usize) {
         self.stacks.iter(locked.readers).for_each(|stacks| stacks.set_open(false));
         if locked.readers != 0 && host.barrier() {
-            for stacks in self.stacks.iter(core::mem::take(&mut locked.readers)) {
+            for stacks in self.stacks.iter(locked.readers) {
                 (0..=u32::MAX)
                     .cycle()
                     .take_while(|_| stacks.is_busy())
                     .for_each(|round| host.pause(round));
-                self.empty(locked, stacks);
+                self.empty(locked, stacks, kept);
             }
+            locked.readers = if kept == 0 { 0 } else { locked.readers };
         }
     }
 
@@ -353,8 +362,10 @@ impl<'s, S: Source, B: Source, L: Lock> Concurrent<'s, S, B, L> {
         stacks.by_class.get(class)
     }
 
-    fn empty(&self, locked: &mut Locked<S, B>, stacks: &Stacks) {
-        stacks.by_class.iter().flat_map(Stack::drain).for_each(|it| _ = self.give_back(locked, it));
+    fn empty(&self, locked: &mut Locked<S, B>, stacks: &Stacks, kept: usize) {
+        for (class, stack) in stacks.by_class.iter().enumerate() {
+            stack.drain(kept / size_of_class(class)).for_each(|it| _ = self.give_back(locked, it));
+        }
     }
 
     fn take(

@@ -3,6 +3,8 @@
 const SMALLEST_CHUNK: usize = 64 << 10;
 const LARGEST_FIRST_CHUNK: usize = 2 << 20;
 const LARGEST_CHUNK: usize = 256 << 20;
+/// The end of a chunk that is no multiple of this has ordinary pages, which are slower to use.
+const HUGE_PAGE: usize = 2 << 20;
 const MOST_SLACK: usize = 8 << 20;
 /// After memory has been given back and wanted again this many times, it is kept.
 const CYCLES_TO_LEARN: u32 = 2;
@@ -55,7 +57,14 @@ impl Sizing {
         let least = if needed <= held / 512 { (held / 32).max(SMALLEST_CHUNK) } else { 0 };
         let size = needed.saturating_add(spare).max(least);
         let size = size.min((held / 4).max(self.first_chunk)).min(self.largest_chunk);
-        if size / 16 >= needed { size } else { (size - size % needed.max(1)).max(needed) }
+        let unit = if size / 16 < needed {
+            needed
+        } else if size > HUGE_PAGE {
+            HUGE_PAGE
+        } else {
+            1
+        };
+        (size - size % unit.max(1)).max(needed)
     }
 
     /// Whether the pool may grow by `bytes` without first taking back the free blocks that threads keep.

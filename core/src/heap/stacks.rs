@@ -67,13 +67,14 @@ impl Stack {
         refilled
     }
 
-    /// Takes every block, and starts the refills afresh.
-    pub(super) fn drain(&self) -> impl Iterator<Item = usize> {
+    /// Takes all blocks but `kept`, and starts the refills afresh.
+    pub(super) fn drain(&self, kept: usize) -> impl Iterator<Item = usize> {
         // Looking first leaves an unused stack untouched.
-        if self.refilled.load(Relaxed) != 0 {
+        if self.refilled.load(Relaxed) > kept {
             self.refilled.store(0, Relaxed);
         }
-        core::iter::from_fn(|| self.pop()).map(|(address, _)| address)
+        let surplus = self.len.load(Relaxed).saturating_sub(kept);
+        core::iter::from_fn(|| self.pop()).take(surplus).map(|(address, _)| address)
     }
 }
 

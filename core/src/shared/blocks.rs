@@ -71,7 +71,7 @@ impl<A: Attachment> Heap<'_, A> {
     }
 
     /// The lock-free start of [`allocate`](Self::allocate).
-    #[inline]
+    #[inline(always)]
     #[doc(hidden)]
     pub fn try_allocate(&self, reader: Reader, size: usize, align: usize) -> Option<u64> {
         let class = self.class(size, align)?;

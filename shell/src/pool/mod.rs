@@ -109,7 +109,7 @@ impl Pool {
     /// # Safety
     /// If `block` is allocated, it is the caller's, and neither the program nor a device uses it
     /// any more.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn free(&self, block: *mut u8) -> Result<(), Error> {
         self.store.free(&self.caches, block.addr())
     }

@@ -204,7 +204,7 @@ impl Store {
             };
             let bytes = next(needed, self.heap.taken());
             if !has_drained && !self.chunks.with_sizing(|it, held| it.may_grow(held, bytes)) {
-                self.drain(caches);
+                self.drain(caches, false);
                 has_drained = true;
                 continue;
             }
@@ -226,7 +226,7 @@ impl Store {
                 Ok(None) => growths += 1,
                 // Blocks that threads keep, or chunks that are about to go, may be in the way.
                 Err(_) if !std::mem::replace(&mut is_last_chance, true) => {
-                    self.drain(caches);
+                    self.drain(caches, true);
                     self.chunks.await_releases();
                 }
                 Err(error) => return Err(error),
@@ -246,8 +246,8 @@ impl Store {
     }
 
     /// Takes back the free blocks that threads keep, and so learns how much is really allocated.
-    fn drain(&self, caches: &Caches) {
-        let allocated = self.heap.drain_all(readers::current(), caches);
+    fn drain(&self, caches: &Caches, is_short: bool) {
+        let allocated = self.heap.drain_all(readers::current(), caches, is_short);
         self.chunks.with_sizing(|sizing, _| sizing.note_allocated(allocated));
     }
 
@@ -260,7 +260,7 @@ impl Store {
         self.chunks.release(caches, &self.heap.trim(bytes, |source| source.returned.take()))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn free(self: &Arc<Self>, caches: &Caches, address: usize) -> Result<(), Error> {
         if !self.checks_leases && self.heap.try_free(readers::current(), address) {
             return Ok(());
@@ -295,7 +295,8 @@ impl Store {
     fn shrink(&self, caches: &Caches, Freed { taken, has_cleared }: Freed) {
         let _uncancellable = Uncancellable::new();
         let drains = self.chunks.with_sizing(|sizing, _| sizing.should_drain(taken));
-        let taken = if drains { self.heap.drain_all(readers::current(), caches) } else { taken };
+        let taken =
+            if drains { self.heap.drain_all(readers::current(), caches, true) } else { taken };
         if drains || has_cleared {
             // A failure has been logged, and that chunk is tried again with the next.
             let excess = self.chunks.with_sizing(|sizing, held| sizing.excess(held, taken));
@@ -396,7 +397,7 @@ impl Store {
         if let Err(error) = self.require_own() {
             return (0, Err(error));
         }
-        self.drain(caches);
+        self.drain(caches, true);
         self.chunks.with_sizing(|sizing, _| sizing.note_trim());
         self.release_empty(caches, [self.above_reserve(); 2])
     }

@@ -321,11 +321,11 @@ fn a_free_from_another_thread_against_taking_its_stack() {
             card.end(0);
             heap.free(reader(0), blocks[1], machine).unwrap();
         });
-        heap.drain_all(Reader::SHARED, machine);
+        heap.drain_all(Reader::SHARED, machine, true);
         let has_all = heap.allocate(Reader::SHARED, PAGE, 1).is_ok();
         assert!(!has_all || card.has_ended(0));
         other.join().unwrap();
-        heap.drain_all(reader(0), machine);
+        heap.drain_all(reader(0), machine, true);
         assert!(has_all || heap.allocate(Reader::SHARED, PAGE, 1).is_ok(), "a block was lost");
     });
 }
