@@ -31,7 +31,7 @@ pub use monitor::files::{FileChanges, FileVersion, MappedFile};
 pub use monitor::hazard::Hazard;
 pub use monitor::holes::Holes;
 pub use monitor::hooks::Hooks;
-pub use monitor::mappings::{Census, FileView, Mapping, Mappings};
+pub use monitor::mappings::{Census, FileView, Mapping, Mappings, parse_mapping};
 pub use monitor::tracker::{Subscription, Tracker};
 pub use monitor::userfaultfd::Userfaultfd;
 pub use probe::Endpoint;

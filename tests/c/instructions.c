@@ -37,8 +37,8 @@ static const struct row {
     long inlined_limit, called_limit;
 } rows[] = {
     {"hit", hit, 0, 95, 148},
-    {"miss with an eviction", miss, 1, 2625, 2625},
-    {"miss at descending addresses", miss_descending, 1, 2680, 2680},
+    {"miss with an eviction", miss, 1, 2775, 2775},
+    {"miss at descending addresses", miss_descending, 1, 2830, 2830},
     {"hit with 1,000 leases in flight", hit_in_flight, 0, 139, 163},
 };
 

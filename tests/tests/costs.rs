@@ -293,3 +293,25 @@ fn under_fork_protection_no_idle_region_changes_the_programs_memory() {
         }
     });
 }
+
+#[test]
+#[ignore = "needs huge pages: tests/run devices"]
+fn huge_pages_are_cached_until_they_are_replaced() {
+    isolated(|| {
+        let context = numbering(&under(Monitor::Auto));
+        for sharing in [libc::MAP_PRIVATE, libc::MAP_SHARED] {
+            let flags = sharing | libc::MAP_ANONYMOUS | libc::MAP_HUGETLB;
+            // SAFETY: the mapping is the test's own.
+            let map = |at: usize, fixed| unsafe {
+                libc::mmap(at as _, 2 * MIB, 3, flags | fixed, -1, 0).addr()
+            };
+            let address = map(0, 0);
+            let old = key(&context, address + MIB);
+            assert_eq!(
+                (key(&context, address + MIB), map(address, libc::MAP_FIXED)),
+                (old, address)
+            );
+            assert_ne!(key(&context, address + MIB), old);
+        }
+    });
+}

@@ -239,7 +239,7 @@ fn without_on_demand_paging_on_fails_and_auto_says_so() {
 
 #[test]
 #[ignore = "needs a device with on-demand paging: tests/run new-kernel"]
-fn new_kernel_one_key_survives_a_remap_and_nothing_is_pinned() {
+fn new_kernel_a_key_ends_with_its_buffer_and_nothing_is_pinned() {
     isolated(|| {
         pindown_tests::limit_memlock(64 << 10);
         let (mut settings, buffer) = (settings(Backend::Verbs, Monitor::Auto), Buffer::new(1024));
@@ -250,16 +250,18 @@ fn new_kernel_one_key_survives_a_remap_and_nothing_is_pinned() {
         let lease = control.pin(buffer.at(0), 1, Access::LOCAL_WRITE).unwrap();
         assert_eq!(pindown_tests::status_bytes("VmPin"), page());
         drop(lease);
-        let keys = buffer.pin(&context).unwrap().keys();
         for _ in 0..3 {
+            let keys = buffer.pin(&context).unwrap().keys();
             assert!(buffer.receives(&context, keys).unwrap());
-            buffer.replace();
             assert_eq!(buffer.pin(&context).unwrap().keys(), keys);
+            assert_eq!(pindown_tests::status_bytes("VmPin"), 0);
+            buffer.replace();
+            context.collect().unwrap();
+            assert!(buffer.receives(&context, keys).is_err());
         }
-        assert_eq!(pindown_tests::status_bytes("VmPin"), 0);
-        assert_eq!(context.statistics().unwrap().monitor, Monitor::None);
         assert!(context.pin(pindown_tests::hole().start() as _, 1, Access::empty()).is_err());
-        context.flush().unwrap();
-        assert!(buffer.receives(&context, keys).is_err());
+        // Soft-RoCE pages on demand for no other kind of queue pair.
+        settings.apply("transports=rc+xrc").unwrap();
+        assert!(Context::open(&settings).unwrap_err().to_string().contains("for rc+xrc"));
     });
 }

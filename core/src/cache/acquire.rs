@@ -145,7 +145,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                 let adjoins = next.access == first.access && next.address >= all.start();
                 let miss = adjoins.then(|| self.classify(next, &Pin::Cached).ok()).flatten();
                 let pages = miss
-                    .filter(|it| it.target.is_none() && it.pages.start() <= all.end())
+                    .filter(|it| it.target().is_none() && it.pages.start() <= all.end())
                     .map(|it| it.pages);
                 let joined = pages.map(|it| it.hull(all)).filter(|it| it.len() <= largest);
                 joined.map(|joined| all = joined).is_some()
@@ -271,7 +271,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         miss.is_unsettled = !self.is_gate_open() && self.tend_gate() && searches;
         let mut metadata = self.current_metadata()?;
         // Most misses are on the host's memory, in pages that no region touches.
-        let is_plain = pin.is_cached() && miss.target.is_none();
+        let is_plain = pin.is_cached() && miss.target().is_none();
         if !is_plain || metadata.tree.overlapping(miss.pages).next().is_some() {
             metadata = match self.find(metadata, request, &mut miss, caught_up)? {
                 ControlFlow::Break(id) => return Ok(id),
@@ -290,7 +290,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         miss: &mut Miss,
         caught_up: &mut CaughtUp,
     ) -> Result<ControlFlow<u32, Guard<'c, 's, L>>, Error> {
-        let (mut round, mut is_prepared) = (0_u32, miss.target.is_none() && !miss.pin.lasts());
+        let (mut round, mut is_prepared) = (0_u32, miss.target().is_none() && !miss.pin.lasts());
         loop {
             let (found, should_wait) = self.search(&metadata, miss, *caught_up == Some(false));
             if let Some(id) = found {
@@ -375,7 +375,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             if !record.phase.is_valid() {
                 is_coming |= span.covers(pages);
                 will_serve |= span.covers(pages) && state & conflicts == 0;
-            } else if !self.is_for(metadata, id, miss.target) || self.is_detached(metadata, id) {
+            } else if !self.is_for(metadata, id, miss.target()) || self.is_detached(metadata, id) {
             } else if !span.covers(pages) {
                 partial = true;
             } else if state & conflicts != 0 {
@@ -399,7 +399,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                 (_, true) => |misses| &mut misses.partial,
                 _ => |misses| &mut misses.absent,
             };
-            if lags || miss.target.is_some_and(|it| it.id.is_none()) {
+            if lags || miss.target().is_some_and(|it| it.id.is_none()) {
                 miss.pin = Pin::Uncached;
                 if !miss.is_unsettled {
                     miss.reason = |misses| &mut misses.unwatchable;
@@ -418,7 +418,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             // A late report about an earlier mapping at this address would end the new region.
             (0..CATCH_UP_ATTEMPTS).any(|_| self.environment.monitor.catch_up());
         }
-        let target = miss.target.filter(|_| miss.pin.is_cached());
+        let target = miss.target().filter(|_| miss.pin.is_cached());
         target.map_or(Ok(()), |target| self.review_allocations(target.whole))
     }
 

@@ -1,7 +1,7 @@
 //! What memory a buffer is in, who vouches for its region, and whether they still do.
 #![allow(unsafe_code, reason = "reads the check that a lease or the lock guards")]
 
-use super::environment::Terms;
+use super::environment::{HAS_CHECKS, Terms};
 use super::metadata::{Backing, CacheMetadata};
 use super::region::{CHECKED, LAGGING};
 use super::register::{Miss, Plan};
@@ -67,7 +67,7 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
                 *offset -= lead;
             }
             Pin::Owned { .. } => {}
-            _ if !self.environment.device_memory.is_some_and(|it| it.is_active()) => {}
+            _ if !self.environment.device_memory().is_some_and(|it| it.is_active()) => {}
             Pin::Lookup | Pin::Tightest => target = self.locate(request, false).unwrap_or(None),
             _ => target = self.locate(request, pin.is_persistent())?,
         }
@@ -91,14 +91,14 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
     /// Whether the buffer would stay cached whatever the monitor and the budget say.
     pub(crate) fn keeps_unpinned(&self, request: Request) -> bool {
         let stays =
-            |it: Miss| it.target.map_or(it.backing == Backing::OnDemand, |it| it.id.is_some());
+            |it: Miss| it.target().map_or(it.backing == Backing::OnDemand, |it| it.id.is_some());
         self.config.leave_pinned && self.classify(request, &Pin::Cached).is_ok_and(stays)
     }
 
     #[inline(never)]
     fn locate(&self, request: Request, is_persistent: bool) -> Result<Option<Target>, Error> {
         let memory =
-            self.environment.device_memory.filter(|_| !self.environment.host.is_inherited());
+            self.environment.device_memory().filter(|_| !self.environment.host.is_inherited());
         let (Some(memory), inside, pages) = (memory, request.address, self.pages(request)?) else {
             return Ok(None);
         };
@@ -139,7 +139,7 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         if miss.backing == Backing::Device || !miss.pin.is_cached() && !is_persistent {
             return Ok(PROMPT);
         }
-        let terms = match self.environment.classifier {
+        let terms = match self.environment.classifier() {
             Some(classifier) => classifier.watch(pages, is_persistent),
             None => self.environment.monitor.watch(pages).map(Terms::Notice),
         };
@@ -152,7 +152,7 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
     /// The check that the region for `miss` needs, if any.
     #[inline(always)]
     pub(super) fn check_for(miss: &Miss, terms: Terms) -> Option<Check> {
-        let Some(Target { inside, id, has_several, .. }) = miss.target else {
+        let Some(Target { inside, id, has_several, .. }) = miss.target() else {
             return match terms {
                 Terms::Checked(tag) => Some(Check::Tag(tag)),
                 Terms::Counted(count) => Some(Check::Count(count)),
@@ -173,7 +173,8 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
     /// The check of a valid region, if it has one.
     #[inline]
     fn check_of(&self, metadata: &CacheMetadata<'_>, id: u32) -> Option<Check> {
-        let has_one = self.region(id).state() & CHECKED != 0 && metadata.phase(id).is_valid();
+        let has_one =
+            HAS_CHECKS && self.region(id).state() & CHECKED != 0 && metadata.phase(id).is_valid();
         // SAFETY: a valid region stays registered while the lock is held.
         has_one.then(|| unsafe { self.region(id).check() })
     }
@@ -203,7 +204,7 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
         caught_up: &mut CaughtUp,
     ) -> bool {
         let region = lease.hold.region;
-        if region.state() & LAGGING != 0 {
+        if !HAS_CHECKS || region.state() & LAGGING != 0 {
             return *caught_up.get_or_insert_with(|| self.environment.monitor.catch_up());
         }
         // SAFETY: it has a check, which the lease keeps from changing.
@@ -218,7 +219,8 @@ impl<R: Registrar, L: Lock> Cache<'_, R, L> {
 
     /// Without a `buffer`, it asks about the one for which the region was registered.
     fn passes(&self, check: Check, pages: Span, buffer: Option<Span>) -> bool {
-        let (classifier, memory) = (self.environment.classifier, self.environment.device_memory);
+        let (classifier, memory) =
+            (self.environment.classifier(), self.environment.device_memory());
         let at = |offset| buffer.map_or(pages.start() + offset as usize, Span::start);
         match check {
             Check::Count(count) => self.has_count(count),

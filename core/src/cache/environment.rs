@@ -20,7 +20,7 @@ pub struct Environment<'s> {
     pub host: &'s dyn Host,
     /// A budget shared with other caches. It replaces [`Config::max_bytes`](super::Config).
     pub budget: Option<&'s Budget>,
-    /// Recognises the memory of GPUs and other accelerators.
+    /// Recognises the memory of GPUs and other accelerators. It needs the feature `device-memory`.
     pub device_memory: Option<&'s dyn DeviceMemory>,
     /// It is asked in place of [`Monitor::watch`].
     #[doc(hidden)]
@@ -45,6 +45,25 @@ impl Environment<'_> {
         observer: None,
         around_release: |rest| rest(),
     };
+}
+
+// Through these, a build that lacks a feature also lacks the code behind it.
+pub(super) const HAS_DEVICES: bool = cfg!(feature = "device-memory");
+pub(super) const HAS_CHECKS: bool = HAS_DEVICES || IS_HOSTED;
+const IS_HOSTED: bool = cfg!(feature = "unstable");
+
+impl<'s> Environment<'s> {
+    pub(super) fn device_memory(&self) -> Option<&'s dyn DeviceMemory> {
+        self.device_memory.filter(|_| HAS_DEVICES)
+    }
+
+    pub(super) fn classifier(&self) -> Option<&'s dyn Classifier> {
+        self.classifier.filter(|_| IS_HOSTED)
+    }
+
+    pub(super) fn observer(&self) -> Option<&'s dyn Observer> {
+        self.observer.filter(|_| IS_HOSTED)
+    }
 }
 
 impl fmt::Debug for Environment<'_> {

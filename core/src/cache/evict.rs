@@ -180,7 +180,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
                 Err(cause) => cause,
             };
         }
-        Err(match miss.target {
+        Err(match miss.target() {
             Some(target) if cause == DeviceError::BadAddress => Error::DeviceMemory {
                 address: target.inside,
                 reason: "the card takes it neither as a dma-buf nor by its address",

@@ -3,6 +3,7 @@
 //! Every key passes one gate, which is open while nothing that a monitor knows is left unapplied. A
 //! hit that finds it closed goes to the lock, and taking the lock opens it again.
 
+use super::environment::HAS_CHECKS;
 use super::metadata::{Authority, CacheMetadata, List, Phase};
 use super::region::{CHECKED, CLOSED, ONE_LEASE, UNTOUCHED};
 use super::{Cache, Error, Guard, Lease};
@@ -71,7 +72,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     }
 
     fn is_settled(&self) -> bool {
-        self.environment.classifier.is_none_or(|classifier| classifier.is_settled())
+        self.environment.classifier().is_none_or(|classifier| classifier.is_settled())
     }
 
     /// Does what a closed gate asks of a pin. Returns whether the regions that rely on the monitor must
@@ -193,7 +194,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// Deregisters what was invalidated and is not leased, and tries again where that failed
     /// before. It also finds the regions of freed device memory. Returns how many regions went.
     pub fn collect(&self) -> Result<usize, Error> {
-        let (hull, mut from) = (self.metadata()?.checked_hull, Some(0));
+        let (hull, mut from) = (self.metadata()?.checked_hull.filter(|_| HAS_CHECKS), Some(0));
         while let Some((hull, start)) = hull.zip(from) {
             from = self.review(hull, start, |_| true)?;
         }

@@ -1,4 +1,6 @@
 //! What the lock guards: the tree, and the phase of every region.
+//!
+//! Inlining is forced only in hosted builds, since on bare metal size matters more than the time of a miss.
 
 use bytemuck::Zeroable;
 
@@ -69,7 +71,7 @@ pub(super) enum Backing {
 
 impl Backing {
     /// What a region of `pages` costs the budget.
-    #[inline(always)]
+    #[cfg_attr(feature = "unstable", inline(always))]
     pub(super) fn charge(self, pages: Span) -> usize {
         if self == Self::Pinned { pages.len() } else { 0 }
     }
@@ -104,7 +106,7 @@ pub(super) enum List {
 }
 
 impl Phase {
-    #[inline(always)]
+    #[cfg_attr(feature = "unstable", inline(always))]
     pub(super) fn is_valid(self) -> bool {
         matches!(self, Self::Cached | Self::Parked | Self::Transient | Self::Lasting)
     }
@@ -114,12 +116,12 @@ impl Phase {
         matches!(self, Self::Lasting | Self::Stuck)
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "unstable", inline(always))]
     fn is_in_tree(self) -> bool {
         self.is_valid() || self == Self::Pending
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "unstable", inline(always))]
     fn list(self, clock: List) -> Option<List> {
         const LISTS: [Option<List>; 12] = {
             use Phase::*;
@@ -253,7 +255,7 @@ impl<'s> CacheMetadata<'s> {
         matches!(phase, Phase::Cached | Phase::Parked) && backing == Backing::Pinned
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "unstable", inline(always))]
     pub(super) fn vouches_for(&self, pages: Span) -> bool {
         self.vouched.is_some_and(|vouched| vouched.covers(pages))
     }
@@ -265,7 +267,7 @@ impl<'s> CacheMetadata<'s> {
     }
 
     /// Starts the life of a region of `pages`, if an id is free.
-    #[inline(always)]
+    #[cfg_attr(feature = "unstable", inline(always))]
     pub(super) fn reserve(&mut self, pages: Span, pin: &Pin, backing: Backing) -> Option<u32> {
         let id = self.first(List::Free).unwrap_or(self.unused);
         let record = self.records.get_mut(id as usize)?;
@@ -289,7 +291,7 @@ impl<'s> CacheMetadata<'s> {
     }
 
     /// Moves `id` to the back of the list for `phase`, and out of the tree if it has to leave.
-    #[inline(always)]
+    #[cfg_attr(feature = "unstable", inline(always))]
     pub(super) fn set_phase(&mut self, id: u32, phase: Phase) {
         let record = self.record(id);
         let (old, list) = (core::mem::replace(&mut record.phase, phase), phase.list(record.clock));
@@ -310,7 +312,7 @@ impl<'s> CacheMetadata<'s> {
     }
 
     /// How many regions that pin memory could be evicted.
-    #[inline(always)]
+    #[cfg_attr(feature = "unstable", inline(always))]
     pub(super) fn evictable(&self) -> usize {
         self.len(List::Clock) + self.len(List::Surplus)
     }
@@ -330,7 +332,7 @@ impl<'s> CacheMetadata<'s> {
         core::iter::successors(self.first(list), next)
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "unstable", inline(always))]
     fn unlink(&mut self, list: List, id: u32) {
         let Record { previous, next, .. } = *self.record(id);
         let ends = &mut self.lists[list as usize];
@@ -345,7 +347,7 @@ impl<'s> CacheMetadata<'s> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "unstable", inline(always))]
     fn append(&mut self, list: List, id: u32) {
         let ends = &mut self.lists[list as usize];
         ends.len += 1;

@@ -99,6 +99,9 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         mut storage: Storage<'s>,
     ) -> Result<Self, Error> {
         config.validate()?;
+        if environment.device_memory.is_some() && !environment::HAS_DEVICES {
+            return Err(Error::Config("device memory needs pindown-core's feature device-memory"));
+        }
         let short =
             Error::Storage { needed: config.storage_bytes::<R::Key>(), given: storage.len() };
         let entries = config.entries();
@@ -118,7 +121,9 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             slots,
             gate: Gate { drained: AtomicUsize::new(head), reviewed: AtomicUsize::new(0) },
             canary: environment.monitor.canary(),
-            counter: environment.classifier.map_or(environment.monitor.canary(), |it| it.counter()),
+            counter: environment
+                .classifier()
+                .map_or(environment.monitor.canary(), |it| it.counter()),
             environment,
             config,
             max_region_bytes: limits.max_region_bytes,
@@ -199,7 +204,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
     /// The observer's time, if there is one.
     #[inline(always)]
     fn now(&self) -> u64 {
-        self.environment.observer.map_or(0, |observer| observer.now())
+        self.environment.observer().map_or(0, |observer| observer.now())
     }
 }
 

@@ -10,7 +10,7 @@ use scopeguard::{ScopeGuard, guard};
 
 use super::acquire::Serves;
 use super::classify::Target;
-use super::environment::Terms;
+use super::environment::{HAS_CHECKS, HAS_DEVICES, Terms};
 use super::metadata::{Backing, CacheMetadata, List, Phase};
 use super::region::{
     CHECKED, CLOSED, EXPOSED, FENCED, LAGGING, RETIRED, conflicts_with, rights_flags,
@@ -38,6 +38,11 @@ pub(super) struct Miss {
 }
 
 impl Miss {
+    #[inline(always)]
+    pub(super) fn target(&self) -> Option<Target> {
+        self.target.filter(|_| HAS_DEVICES)
+    }
+
     /// Whether the plan is for more than was asked for.
     pub(super) fn is_wide(&self) -> bool {
         self.plan != Plan { pages: self.pages, access: self.access }
@@ -70,7 +75,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             let _ = self.collect_garbage(&mut metadata);
         }
         metadata.merge_credit = metadata.merge_credit.saturating_add(charge);
-        if miss.has_neighbours || miss.target.is_some() {
+        if miss.has_neighbours || miss.target().is_some() {
             let plain = miss.plan;
             miss.plan = self.widen(&mut metadata, miss);
             if miss.is_wide() {
@@ -143,7 +148,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         if is_open {
             self.add_hints(id, miss.plan.pages, HINTED_PAGES, miss.access);
         }
-        if let Some(observer) = self.environment.observer {
+        if let Some(observer) = self.environment.observer() {
             // SAFETY: the key was published with this lease counted.
             let (lease, mut reason) =
                 (unsafe { self.hold(self.region(id), None).confirm() }, Misses::default());
@@ -163,7 +168,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
         }
         core::hint::cold_path();
         let register = |dmabuf| self.registrar.register_device_memory(pages, access, dmabuf);
-        let Some((target, memory)) = miss.target.zip(self.environment.device_memory) else {
+        let Some((target, memory)) = miss.target().zip(self.environment.device_memory()) else {
             return register(if let Pin::DmaBuf(buffer) = miss.pin { Some(buffer) } else { None });
         };
         let mut exported = Err(DeviceError::Unsupported);
@@ -211,11 +216,11 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             self.begin_lasting(metadata, id);
         }
 
-        let check = Self::check_for(miss, terms);
+        let check = Self::check_for(miss, terms).filter(|_| HAS_CHECKS);
         if check.is_some() {
             let grown = |hull: Option<Span>| Some(hull.unwrap_or(plan.pages).hull(plan.pages));
             metadata.checked_hull = grown(metadata.checked_hull);
-            if miss.target.is_some() {
+            if miss.target().is_some() {
                 metadata.device_hull = grown(metadata.device_hull);
             }
         }
@@ -262,7 +267,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             let fits =
                 |it: &Span| may_widen && self.stays(miss) && it.len() <= self.max_region_bytes;
             return Plan {
-                pages: miss.target.map(|it| it.whole).filter(fits).unwrap_or(miss.pages),
+                pages: miss.target().map(|it| it.whole).filter(fits).unwrap_or(miss.pages),
                 ..miss.plan
             };
         }

@@ -159,7 +159,7 @@ impl<'s, R: Registrar, L: Lock> Cache<'s, R, L> {
             // SAFETY: the region is registered, and only the thread that made it `Leaving` gets here.
             unsafe { self.registrar.deregister(region.key(), pages) }
                 .inspect_err(|&cause| self.environment.host.deregistration_failed(pages, cause))?;
-            self.environment.observer.inspect(|it| it.deregistered(pages, end, since));
+            self.environment.observer().inspect(|it| it.deregistered(pages, end, since));
             Ok(())
         });
         let metadata = ScopeGuard::into_inner(leaving);

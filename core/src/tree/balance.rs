@@ -1,4 +1,6 @@
 //! Insertion, removal, and the rotations that keep the tree balanced.
+//!
+//! Inlining is forced only in hosted builds, since on bare metal size matters more than the time of a miss.
 
 use super::{LEFT, Lean, NIL, Node, RIGHT};
 use crate::Span;
@@ -98,7 +100,7 @@ impl Editor<'_> {
     }
 
     /// Mends `id`, whose `tall` side is two higher, and returns what then stands in its place.
-    #[inline(always)]
+    #[cfg_attr(feature = "unstable", inline(always))]
     fn rebalance(&mut self, id: u32, tall: usize) -> u32 {
         let (toward, away) = (Lean::to(tall), Lean::to(1 - tall));
         let child = self.node(id).children[tall];
@@ -122,7 +124,7 @@ impl Editor<'_> {
     }
 
     /// Lifts the child on `side` into the place of `id`.
-    #[inline(always)]
+    #[cfg_attr(feature = "unstable", inline(always))]
     fn rotate(&mut self, id: u32, side: usize) {
         let (parent, place) = self.place_of(id);
         let Node { children, reach, .. } = *self.node(id);
@@ -135,7 +137,7 @@ impl Editor<'_> {
         self.refresh_reach(id);
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "unstable", inline(always))]
     fn refresh_reach(&mut self, id: u32) -> usize {
         let Node { children: [left, right], end, .. } = *self.node(id);
         let reach_of = |child: u32| self.nodes.get(child as usize).map_or(0, |node| node.reach);
@@ -145,7 +147,7 @@ impl Editor<'_> {
     }
 
     /// The parent of `id`, and the side on which it hangs there.
-    #[inline(always)]
+    #[cfg_attr(feature = "unstable", inline(always))]
     fn place_of(&mut self, id: u32) -> (u32, usize) {
         let parent = self.node(id).parent;
         let is_right =
@@ -153,7 +155,7 @@ impl Editor<'_> {
         (parent, usize::from(is_right))
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "unstable", inline(always))]
     fn attach(&mut self, parent: u32, side: usize, child: u32) {
         match self.nodes.get_mut(parent as usize) {
             Some(node) => node.children[side] = child,
@@ -164,7 +166,7 @@ impl Editor<'_> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(feature = "unstable", inline(always))]
     fn node(&mut self, id: u32) -> &mut Node {
         &mut self.nodes[id as usize]
     }

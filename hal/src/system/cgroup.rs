@@ -19,6 +19,14 @@ struct Names {
     reclaimable: &'static [&'static str],
 }
 
+impl Names {
+    fn reclaimable_in(&self, statistics: &str) -> usize {
+        let fields = statistics.lines().filter_map(|line| line.split_once(' '));
+        let reclaimable = fields.filter(|(name, _)| self.reclaimable.contains(name));
+        reclaimable.filter_map(|(_, bytes)| bytes.parse().ok()).fold(0, usize::saturating_add)
+    }
+}
+
 const VERSION_1: Names = Names {
     limits: &["memory.limit_in_bytes"],
     usage: "memory.usage_in_bytes",
@@ -42,10 +50,8 @@ impl Group {
     /// What it can still be charged, less a sixteenth of its limit for the rest of the program.
     fn room(&self) -> Option<usize> {
         let statistics = fs::read_to_string(self.directory.join("memory.stat")).ok()?;
-        let fields = statistics.lines().filter_map(|line| line.split_once(' '));
-        let reclaimable = fields.filter(|(name, _)| self.names.reclaimable.contains(name));
-        let reclaimable = reclaimable.filter_map(|(_, bytes)| bytes.parse::<usize>().ok()).sum();
-        let used = number(&self.directory.join(self.names.usage))?.saturating_sub(reclaimable);
+        let used = number(&self.directory.join(self.names.usage))?
+            .saturating_sub(self.names.reclaimable_in(&statistics));
         Some((self.limit - self.limit / 16).saturating_sub(used))
     }
 }
@@ -57,7 +63,21 @@ pub struct MemoryLimits(Vec<Group>);
 impl MemoryLimits {
     /// The limits as they are now.
     pub fn current() -> Self {
-        Self(groups().unwrap_or_default())
+        let read = |name| fs::read(Path::new("/proc/thread-self").join(name)).unwrap_or_default();
+        let (directories, names) =
+            directories(&read("cgroup"), &read("mountinfo")).unwrap_or((Vec::new(), &VERSION_2));
+        let group = |directory: PathBuf| {
+            let limit =
+                names.limits.iter().filter_map(|name| number(&directory.join(name))).min()?;
+            (limit < host::physical_bytes()).then_some(Group { directory, names, limit })
+        };
+        Self(directories.into_iter().filter_map(group).collect())
+    }
+
+    /// What it makes of `cgroup`, `mountinfo` and `memory.stat`: its directories, and what can be reclaimed. It is for tests.
+    pub fn parse([cgroup, mounts, statistics]: [&[u8]; 3]) -> Option<(Vec<PathBuf>, usize)> {
+        let (directories, names) = directories(cgroup, mounts)?;
+        Some((directories, names.reclaimable_in(&String::from_utf8_lossy(statistics))))
     }
 
     /// The lowest limit, if there is one.
@@ -87,15 +107,16 @@ fn number(path: &Path) -> Option<usize> {
     fs::read_to_string(path).ok()?.trim().parse().ok()
 }
 
-fn groups() -> Option<Vec<Group>> {
-    let memberships = host::read_proc::<ProcessCGroups>("thread-self/cgroup")?.0;
+/// Those of the group and of the groups above it, from the contents of `cgroup` and `mountinfo`.
+fn directories(cgroup: &[u8], mounts: &[u8]) -> Option<(Vec<PathBuf>, &'static Names)> {
+    let memberships = host::parse_proc::<ProcessCGroups>(cgroup)?.0;
     // Where both versions are mounted, memory belongs to the first if it names it.
     let older = memberships.iter().find(|it| it.controllers.iter().any(|name| name == "memory"));
     let (own, names) = match older {
         Some(own) => (own, &VERSION_1),
         None => (memberships.iter().find(|it| it.hierarchy == 0)?, &VERSION_2),
     };
-    let mounts: MountInfos = host::read_proc("thread-self/mountinfo")?;
+    let mounts: MountInfos = host::parse_proc(mounts)?;
     let (top, below) = mounts.iter().find_map(|mount| {
         let is_right = match older {
             Some(_) => mount.fs_type == "cgroup" && mount.super_options.contains_key("memory"),
@@ -104,10 +125,5 @@ fn groups() -> Option<Vec<Group>> {
         let below = Path::new(&own.pathname).strip_prefix(&mount.root).ok().filter(|_| is_right)?;
         Some((&mount.mount_point, below))
     })?;
-    let group = |path: &Path| {
-        let directory = top.join(path);
-        let limit = names.limits.iter().filter_map(|name| number(&directory.join(name))).min()?;
-        (limit < host::physical_bytes()).then_some(Group { directory, names, limit })
-    };
-    Some(below.ancestors().filter_map(group).collect())
+    Some((below.ancestors().map(|path| top.join(path)).collect(), names))
 }

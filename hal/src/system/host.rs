@@ -81,8 +81,11 @@ pub(crate) fn limit(resource: Resource) -> Option<usize> {
 
 /// Parses a file under `/proc`, in which paths need not be UTF-8.
 pub(crate) fn read_proc<T: FromBufRead>(name: &str) -> Option<T> {
-    let bytes = fs::read(Path::new("/proc").join(name)).ok()?;
-    T::from_buf_read(String::from_utf8_lossy(&bytes).as_bytes()).ok()
+    parse_proc(&fs::read(Path::new("/proc").join(name)).ok()?)
+}
+
+pub(crate) fn parse_proc<T: FromBufRead>(bytes: &[u8]) -> Option<T> {
+    T::from_buf_read(String::from_utf8_lossy(bytes).as_bytes()).ok()
 }
 
 /// The size of the huge pages that are given unless another is asked for.

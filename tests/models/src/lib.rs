@@ -13,6 +13,8 @@ pub mod heap;
 pub mod parsers;
 #[cfg(target_pointer_width = "64")]
 pub mod pool;
+#[cfg(target_pointer_width = "64")]
+pub mod proc_files;
 pub mod rails;
 pub mod rig;
 pub mod shared;

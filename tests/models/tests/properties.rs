@@ -81,6 +81,12 @@ fn settings_read_back_what_they_show() {
 
 #[test]
 #[cfg(target_pointer_width = "64")]
+fn the_kernels_files_are_read_right_and_damage_is_survived() {
+    for_random_scripts(200, pindown_models::proc_files::check);
+}
+
+#[test]
+#[cfg(target_pointer_width = "64")]
 fn a_pool_stays_within_three_times_its_peak() {
     for_random_scripts(150, pindown_models::pool::check);
 }

@@ -36,13 +36,13 @@ impl List {
         self.line.clear();
         match self.reader.read_until(b'\n', &mut self.line)? {
             0 => Ok(None),
-            _ => Ok(Some(parse(&self.line).ok_or(io::ErrorKind::InvalidData)?)),
+            _ => Ok(Some(parse_mapping(&self.line).ok_or(io::ErrorKind::InvalidData)?)),
         }
     }
 }
 
-/// Reads `start-end rwxp offset major:minor inode name`.
-fn parse(line: &[u8]) -> Option<(Mapping, &[u8])> {
+/// Reads a line of `/proc/self/maps`: `start-end rwxp offset major:minor inode name`.
+pub fn parse_mapping(line: &[u8]) -> Option<(Mapping, &[u8])> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let (start, end) = str::from_utf8(fields.next()?).ok()?.split_once('-')?;
     let [start, end] = [start, end].map(|number| usize::from_str_radix(number, 16).ok());
@@ -73,7 +73,7 @@ mod tests {
     #[test]
     fn each_kind_of_line_is_told_apart() {
         let kind = |line: &[u8]| {
-            parse(line).map(|(mapping, _)| (mapping.is_private, mapping.is_accessible))
+            parse_mapping(line).map(|(mapping, _)| (mapping.is_private, mapping.is_accessible))
         };
         assert_eq!(kind(b"1000-3000 rw-p 00000000 00:00 0 \n"), Some((true, true)));
         assert_eq!(kind(b"1000-3000 rw-p 00000000 00:00 0      [heap]\n"), Some((true, true)));

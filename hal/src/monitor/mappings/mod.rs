@@ -7,6 +7,7 @@ mod search;
 
 pub use census::Census;
 pub(crate) use list::List;
+pub use list::parse_mapping;
 
 use std::fs::{self, File};
 use std::io;
