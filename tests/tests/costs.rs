@@ -298,7 +298,7 @@ fn under_fork_protection_no_idle_region_changes_the_programs_memory() {
 #[ignore = "needs huge pages: tests/run devices"]
 fn huge_pages_are_cached_until_they_are_replaced() {
     isolated(|| {
-        let context = numbering(&under(Monitor::Auto));
+        let context = numbering(&settings(Backend::Auto, Monitor::Auto));
         for sharing in [libc::MAP_PRIVATE, libc::MAP_SHARED] {
             let flags = sharing | libc::MAP_ANONYMOUS | libc::MAP_HUGETLB;
             // SAFETY: the mapping is the test's own.

@@ -19,7 +19,7 @@
 #include <stdint.h>
 
 #define PINDOWN_VERSION_MAJOR 1
-#define PINDOWN_VERSION_MINOR 1
+#define PINDOWN_VERSION_MINOR 2
 #define PINDOWN_VERSION_PATCH 0
 
 /* The rights of a region. With none, the device can still read it locally, to send.

@@ -1,7 +1,7 @@
 //! What users stored with a release opens whole. The files under `released/` never change.
 
 use pindown_core::heap::Strategy;
-use pindown_core::shared::{Backing, Error, SegmentDescriptor};
+use pindown_core::shared::{Backing, Error, Owner, SegmentDescriptor};
 use pindown_core::symmetric::HeapDescriptor;
 use pindown_models::rig::reader;
 use pindown_models::shared::Node;
@@ -44,6 +44,28 @@ fn the_shared_pools() {
     }
 }
 
+/// Each has two roots, and a block of a process that died in the middle of allocating another.
+#[test]
+#[cfg(target_endian = "little")]
+fn the_shared_pools_with_owners() {
+    for text in [
+        include_str!("../released/1.2/bucket.pool"),
+        include_str!("../released/1.2/tlsf.pool"),
+        include_str!("../released/1.2/buddy.pool"),
+    ] {
+        let opened = segment(text).join(|heap| {
+            assert_eq!((heap.free_abandoned(None), heap.audit()), (Ok(4096), Ok(())));
+            for (name, size) in [("small", 100), ("large", 20_000)] {
+                let offset = heap.root(name).unwrap().unwrap();
+                assert!((size..2 * size).contains(&heap.usable_size(offset).unwrap()));
+                assert_eq!(heap.owner_of(offset), Ok(Owner::POOL));
+            }
+            heap.statistics().unwrap().blocks
+        });
+        assert_eq!(opened, Ok(2));
+    }
+}
+
 #[test]
 #[cfg(target_endian = "little")]
 fn a_pool_is_refused_while_its_release_uses_it_and_that_release_is_refused_afterwards() {
@@ -69,7 +91,7 @@ fn a_pool_is_refused_while_its_release_uses_it_and_that_release_is_refused_after
 #[test]
 #[cfg(target_pointer_width = "64")]
 fn the_files_with_every_setting() {
-    for path in ["released/1.0/settings.toml", "released/1.1/settings.toml"] {
+    for path in ["1.0", "1.1", "1.2"].map(|it| format!("released/{it}/settings.toml")) {
         let mut settings = pindown::Settings::default();
         settings.read_file(path.as_ref()).unwrap();
         let now = settings.describe();
@@ -80,11 +102,22 @@ fn the_files_with_every_setting() {
     }
 }
 
+fn from_digits(digits: &str) -> Vec<u8> {
+    let byte = |at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap();
+    (0..digits.trim().len()).step_by(2).map(byte).collect()
+}
+
+#[test]
+fn the_descriptor_of_a_heap_on_32_rails() {
+    let bytes = from_digits(include_str!("../released/1.2/heap.descriptor"));
+    let heap =
+        HeapDescriptor::new(0x2000_0000_0000, 1 << 42, [9; 16], &Vec::from_iter(1..=32), None);
+    assert_eq!(HeapDescriptor::from_bytes(&bytes), Ok(heap.unwrap()));
+}
+
 #[test]
 fn the_descriptor_of_a_heap_whose_keys_take_offsets() {
-    let digits = include_str!("../released/1.1/heap.descriptor").trim();
-    let byte = |at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap();
-    let bytes: Vec<_> = (0..digits.len()).step_by(2).map(byte).collect();
+    let bytes = from_digits(include_str!("../released/1.1/heap.descriptor"));
     let segment = SegmentDescriptor::new(Backing::Sysv, 1 << 20, [3, 4], b"/dev/shm/heap");
     let heap = HeapDescriptor::new(0x2000_0000_0000, 1 << 20, [9; 16], &[0x11, 0x22], segment);
     assert_eq!(HeapDescriptor::from_bytes(&bytes), Ok(heap.unwrap().zero_based()));
