@@ -339,6 +339,45 @@ static void regions(void)
     CHECK(!pindown_close(context) && registered == deregistered);
 }
 
+static void registrations(void)
+{
+    pindown_device device;
+    pindown_rail two[2];
+    pindown_registration *registration;
+    pindown_memory_region list[1];
+    size_t count;
+    char *buffer = fresh(NULL);
+    memset(&device, 0, sizeof device), memset(two, 0, sizeof two);
+    device.registrar = counting, device.max_region_bytes = 4096;
+    two[0].device = two[1].device = &device, two[0].device_size = two[1].device_size = sizeof device;
+    CHECK(!pindown_open_rails(NULL, two, 2, sizeof *two, &context));
+    CHECK(pindown_register(context, buffer, LENGTH, pindown_access_from_verbs(1u << 30), &registration) == EINVAL);
+    CHECK(pindown_access_to_verbs(PINDOWN_REMOTE_READ) == 4 && pindown_access_from_verbs(4) == PINDOWN_REMOTE_READ);
+    CHECK(!pindown_register(context, buffer, LENGTH, PINDOWN_REMOTE_READ, &registration));
+    CHECK(!pindown_registration_regions(registration, list, 1, &count) && count == 2 * LENGTH / 4096);
+    CHECK(list[0].rail == 0 && list[0].start == buffer && list[0].length == 4096 && pindown_close(context) == EBUSY);
+    CHECK(!pindown_deregister(registration) && !pindown_deregister(NULL) && counters().regions == 0);
+    CHECK(!pindown_close(context));
+}
+
+static void owners(void)
+{
+    char name[32];
+    pindown_shared *leaving, *staying;
+    pindown_shared_block block;
+    uint64_t taken, left;
+    uint32_t from, to;
+    size_t count;
+    snprintf(name, sizeof name, "owners-%d", (int)getpid());
+    CHECK(!pindown_shared_open("shared_size=1m", name, &leaving) && !pindown_shared_open("shared_size=1m", name, &staying));
+    CHECK(!pindown_shared_allocate(leaving, 4096, 0, &taken) && !pindown_shared_allocate(leaving, 8192, 0, &left));
+    CHECK(!pindown_shared_owner(leaving, &from) && !pindown_shared_owner(staying, &to) && !pindown_shared_close(leaving));
+    CHECK(!pindown_shared_transfer(staying, taken, from, to) && pindown_shared_transfer(staying, taken, from, to) == ENOENT);
+    CHECK(!pindown_shared_free_abandoned(staying, 0, &count) && count == 8192);
+    CHECK(!pindown_shared_blocks(staying, &block, 1, &count) && count == 1 && block.offset == taken && block.owner == to);
+    CHECK(!pindown_shared_close(staying));
+}
+
 int main(void)
 {
     settings();
@@ -349,5 +388,7 @@ int main(void)
     rails();
     devices();
     regions();
+    registrations();
+    owners();
     return 0;
 }

@@ -355,10 +355,9 @@ pub fn until(mut condition: impl FnMut() -> bool) {
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/rust.md")]
-#[doc = include_str!("../../docs/monitors.md")]
-#[doc = include_str!("../../docs/kinds-of-memory.md")]
+#[doc = include_str!("../../docs/large-buffers.md")]
+#[doc = include_str!("../../docs/registrars.md")]
 #[doc = include_str!("../../docs/bare-metal.md")]
-#[doc = include_str!("../../docs/embedding.md")]
 #[doc = include_str!("../../docs/shared-pools.md")]
 #[doc = include_str!("../../docs/symmetric-heap.md")]
 struct Manual;

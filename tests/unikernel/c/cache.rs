@@ -42,8 +42,11 @@ fn cache() -> &'static Cache<'static, Card> {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cache_start() -> bool {
     // SAFETY: nothing else uses either static yet.
-    let (metadata, place) = unsafe { (&raw mut METADATA).as_mut().zip((&raw mut CACHE).as_mut()).unwrap_unchecked() };
-    Cache::new(Card, CONFIG, Environment::BARE, Storage::new(metadata)).map(|it| place.write(it)).is_ok()
+    let (metadata, place) =
+        unsafe { (&raw mut METADATA).as_mut().zip((&raw mut CACHE).as_mut()).unwrap_unchecked() };
+    Cache::new(Card, CONFIG, Environment::BARE, Storage::new(metadata))
+        .map(|it| place.write(it))
+        .is_ok()
 }
 
 #[unsafe(no_mangle)]

@@ -7,12 +7,7 @@
 
 static int register_range(void *pd, void *address, size_t length, uint32_t access, pindown_keys *keys)
 {
-    /* Relaxed ordering is only a permission, so it may be ignored. */
-    unsigned flags = (access & PINDOWN_LOCAL_WRITE ? IBV_ACCESS_LOCAL_WRITE : 0) |
-                     (access & PINDOWN_REMOTE_READ ? IBV_ACCESS_REMOTE_READ : 0) |
-                     (access & PINDOWN_REMOTE_WRITE ? IBV_ACCESS_REMOTE_WRITE : 0) |
-                     (access & PINDOWN_ATOMIC ? IBV_ACCESS_REMOTE_ATOMIC : 0);
-    struct ibv_mr *mr = ibv_reg_mr(pd, address, length, flags);
+    struct ibv_mr *mr = ibv_reg_mr(pd, address, length, pindown_access_to_verbs(access));
     if (!mr)
         return errno; /* After ENOMEM, pindown evicts a region and calls again. */
     *keys = (pindown_keys){.lkey = mr->lkey, .rkey = mr->rkey, .handle = mr};
