@@ -91,8 +91,11 @@ impl Code {
         self.holds(list as *const () as usize) && self.name.ends_with("libpindown.so.1")
     }
 
+    /// The base alone does not say so: in a copy that is loaded a page lower, the variables have that base.
     pub(super) fn is_mapped(&self) -> io::Result<bool> {
-        Ok(self.parts()?.iter().any(|&(_, base)| base == self.base()))
+        let own = offsets(self.span, self.base());
+        let overlaps = |part: &Range<usize>| part.start < own.end && own.start < part.end;
+        Ok(self.parts()?.iter().any(|(part, base)| *base == self.base() && overlaps(part)))
     }
 
     /// Reads the file, which unlike its mapping cannot go meanwhile, and does not make the process larger.
