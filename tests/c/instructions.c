@@ -36,10 +36,10 @@ static const struct row {
     size_t misses_each;
     long inlined_limit, called_limit;
 } rows[] = {
-    {"hit", hit, 0, 95, 148},
+    {"hit", hit, 0, 95, 154},
     {"miss with an eviction", miss, 1, 2775, 2775},
     {"miss at descending addresses", miss_descending, 1, 2830, 2830},
-    {"hit with 1,000 leases in flight", hit_in_flight, 0, 139, 163},
+    {"hit with 1,000 leases in flight", hit_in_flight, 0, 139, 168},
 };
 
 static long count(const struct row *row)

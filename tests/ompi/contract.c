@@ -220,14 +220,14 @@ static void threads(transport_t *one)
 /* The pool's memory is registered with every transport, whenever that came. */
 static void pool(transport_t *one)
 {
-    static transport_t later[9];
+    static transport_t later[33];
     char *block = mca_mpool_base_alloc(LENGTH, NULL, NULL);
     CHECK(one->live == 1 && use(one, block, 0) == one->made && one->live == 1);
-    for (int index = 0; index < 9; index++) {
+    for (int index = 0; index < 33; index++) {
         start(&later[index]);
         /* It may yet fail to start, so it is not called before it has called. */
         CHECK(later[index].live == 0 && use(&later[index], block, 0) == 1);
-        CHECK(use(&later[index], block + 4096, 0) == 1 + (index >= 7));
+        CHECK(use(&later[index], block + 4096, 0) == 1 + (index >= 31));
     }
     mca_mpool_base_module_t *source = mca_mpool_base_module_lookup(NULL);
     char *past_the_pool = source->mpool_alloc(source, 256 << 20, 4096, 0);
@@ -237,7 +237,7 @@ static void pool(transport_t *one)
     CHECK(!found(one, plain) && mca_mpool_base_free(plain) == OPAL_SUCCESS);
 
     /* A transport that has ended holds nothing, and is not called again. */
-    for (int index = 0; index < 9; index++) {
+    for (int index = 0; index < 33; index++) {
         CHECK(mca_rcache_base_module_destroy(later[index].cache) == OPAL_SUCCESS && later[index].live == 0);
         later[index].cache = NULL;
     }

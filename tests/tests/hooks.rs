@@ -150,12 +150,13 @@ fn a_thread_that_is_stopped_inside_a_hook_leaves_no_stale_key_and_all_memory_cac
         // The second is more than the record can take in afterwards.
         for calls in [100, 5000] {
             let old = key(&context, replaced.at(0).addr());
+            let fallbacks = context.statistics().unwrap().fallbacks;
             let record = pindown_hal::Tracker::current().unwrap().record();
             thread::scope(|scope| _ = scope.spawn(|| (0..calls).for_each(|_| replaced.replace())));
             drop(record);
             assert_ne!(key(&context, replaced.at(0).addr()), old);
             assert!([&kept, &replaced].iter().all(|it| is_cached(&context, it.at(0).addr())));
-            assert_eq!(context.statistics().unwrap().fallbacks, [""; 0]);
+            assert_eq!(context.statistics().unwrap().fallbacks, fallbacks);
         }
         assert!(is_cached(&context, heap));
     });

@@ -8,6 +8,7 @@ use std::{env, fs, ptr};
 
 use io_uring::{IoUring, opcode};
 use pindown::{Context, Monitor};
+use pindown_hal::host::copies_pinned_pages_on_fork;
 use pindown_hal::{Hazard, Hooks, RawCode};
 use pindown_tests::{
     Buffer, Library, Random, Way, forbid, in_child, is_cached, is_hit_unchecked, isolated, key,
@@ -140,7 +141,8 @@ fn much_code_is_left_to_a_thread_and_meanwhile_no_region_serves() {
             let context = default();
             until(|| is_cached(&context, address));
         }));
-        until(|| key(&context, address) == old);
+        until(|| is_cached(&context, address));
+        assert_eq!(key(&context, address) == old, copies_pinned_pages_on_fork());
         assert!(is_hit_unchecked(&context, address));
     });
 }
@@ -313,7 +315,8 @@ mod anonymous_shared_memory {
             forbid(libc::SYS_userfaultfd, libc::EPERM);
             let (context, address) = (default(), map());
             let first = key(&context, address);
-            assert!(in_child(|| ()) && key(&context, address) == first);
+            assert!(in_child(|| ()));
+            assert_eq!(key(&context, address) == first, copies_pinned_pages_on_fork());
             let ways: [&dyn Fn(); 3] = [
                 &|| punch(address),
                 &|| (drop(default()), assert!(in_child(|| punch(address)))).1,

@@ -24,6 +24,10 @@ const BYTE_OBJECT: u16 = 27;
 const NOT_FOUND: c_int = -46;
 const OPERATION_SUCCEEDED: c_int = -157;
 
+/// The default timeout where the launcher outlives a PE. It does not report the death, and a fence
+/// never ends once some node has no PE left.
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(30);
+
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 struct Proc {
@@ -134,6 +138,8 @@ impl Pmix {
         // SAFETY: the library is loaded, and writes only `me`.
         checked("PMIx_Init", unsafe { PMIx_Init(&mut me, ptr::null(), 0) })?;
         let outlives_a_pe = std::env::var_os("OMPI_MCA_orte_enable_recovery").is_some();
+        let timeout =
+            if outlives_a_pe && timeout == host::AUTO_TIME { RECOVERY_TIMEOUT } else { timeout };
         let mut pmix =
             Self { me, size: 0, timeout, report: Box::new(drop), outlives_a_pe, process };
         // SAFETY: that is the field for this kind.

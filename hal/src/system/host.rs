@@ -226,6 +226,9 @@ pub fn pause(round: u32) {
     }
 }
 
+/// What stands for a timeout of `auto`. It is over a century, and can still be added to an `Instant`.
+pub const AUTO_TIME: Duration = Duration::from_secs(u32::MAX as u64);
+
 /// After waiting this long for a process that is alive, the log is told. It is told again each time that doubles.
 pub const FIRST_REPORT: Duration = Duration::from_secs(10);
 

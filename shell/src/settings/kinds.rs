@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use pindown_core::unstable::parse_size;
 use pindown_core::{PageSize, Switch};
+use pindown_hal::host::AUTO_TIME;
 
 use crate::diagnostics::STANDARD_ERROR;
 
@@ -130,9 +131,6 @@ pub(super) const PATH_OR_OFF: Kind<Option<PathBuf>> = Kind {
     },
     show: |path| path.as_ref().map_or("off".into(), PATH.show),
 };
-
-/// What stands for `auto`. It is over a century, and can still be added to an `Instant`.
-pub(super) const AUTO_TIME: Duration = Duration::from_secs(u32::MAX as u64);
 
 pub(super) const TIME: Kind<Duration> = Kind {
     accepts: || "a time such as 30, 500ms or 2 min, or auto".into(),

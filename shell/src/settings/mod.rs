@@ -18,7 +18,7 @@ use std::time::Duration;
 use pindown_core::Switch;
 use pindown_core::cache::{DeviceMemory, Monitor as Watcher};
 use pindown_core::heap::Strategy;
-use pindown_hal::{Error, error};
+use pindown_hal::{Error, error, host};
 
 use crate::diagnostics::{Fallbacks, Log};
 use table::{ROWS, Row};
@@ -146,7 +146,7 @@ impl Settings {
 
     /// How long to wait for a process that holds a lock of a shared segment.
     pub(crate) fn lock_timeout(&self) -> Duration {
-        if self.timeout == kinds::AUTO_TIME { Duration::from_secs(30) } else { self.timeout }
+        if self.timeout == host::AUTO_TIME { Duration::from_secs(30) } else { self.timeout }
     }
 
     pub(crate) fn is_profiled(&self) -> bool {

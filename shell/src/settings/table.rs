@@ -6,10 +6,11 @@ use std::time::Duration;
 use pindown_core::cache::{DeviceMemory, Monitor as Watcher};
 use pindown_core::shared::SizePolicy;
 use pindown_core::{PageSize, Switch};
+use pindown_hal::host::AUTO_TIME;
 
 use super::kinds::{
-    ADDRESS, AUTO_TIME, COUNT, FLAG, INTEGER, Kind, PAGE_SIZE, PAGES, PATH, PATH_OR_OFF, SIZE,
-    SWITCH, SWITCH_OR_UNNAMED, TEXT, TIME, TRANSPORTS, UNNAMED, optional,
+    ADDRESS, COUNT, FLAG, INTEGER, Kind, PAGE_SIZE, PAGES, PATH, PATH_OR_OFF, SIZE, SWITCH,
+    SWITCH_OR_UNNAMED, TEXT, TIME, TRANSPORTS, UNNAMED, optional,
 };
 use super::{Backend, History, LogLevel, Monitor, ShmBackend, Supplied, SymmetricBackend};
 
