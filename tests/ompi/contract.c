@@ -241,7 +241,7 @@ static void pool(transport_t *one)
         CHECK(mca_rcache_base_module_destroy(later[index].cache) == OPAL_SUCCESS && later[index].live == 0);
         later[index].cache = NULL;
     }
-    char *large = mca_mpool_base_alloc(4 << 20, NULL, NULL);
+    char *large = mca_mpool_base_alloc(3 << 20, NULL, NULL);
     CHECK(one->live == 2 && found(one, large) == one->made);
     CHECK(mca_mpool_base_free(large) == OPAL_SUCCESS && mca_mpool_base_free(block) == OPAL_SUCCESS);
 }

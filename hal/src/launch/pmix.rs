@@ -167,8 +167,8 @@ impl Pmix {
                 NOT_FOUND if rank != RANK_WILDCARD => {
                     return Err(error!(
                         Unavailable,
-                        "PE {rank} has ended, or made another call",
-                        "see its output, and make the same calls in every PE"
+                        "PE {rank} or another on its node has ended, or made another call",
+                        "see their output, and make the same calls in every PE"
                     ));
                 }
                 status => checked("PMIx_Get", status)?,
