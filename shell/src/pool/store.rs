@@ -31,6 +31,9 @@ const ATTEMPTS: u32 = 10_000;
 /// How often a new chunk may stay empty before it is clear that the heap lacks memory for its metadata.
 const UNUSED_CHUNKS: u32 = 8;
 
+/// The most that a thread keeps of one size class. More would pass the pool's bound on waste, and be drained.
+const MOST_CLASS_BYTES: usize = 1 << 20;
+
 /// Copying a smaller free part costs a fork about as much as hiding it.
 const WORTH_HIDING: usize = 256 << 10;
 
@@ -82,7 +85,7 @@ impl Store {
         let chunks = Chunks::new(caches, kind, max_bytes);
         let bytes = BlockHeap::storage_bytes(MAX_READERS);
         let heap = Heap::new(strategy, Handover::default(), Anonymous, 0);
-        let class_bytes = (chunks.max_bytes(caches) / 128).min(4 << 20);
+        let class_bytes = (chunks.max_bytes(caches) / 128).min(MOST_CLASS_BYTES);
         let make = |storage| {
             Ok(BlockHeap::new(heap, MAX_READERS, class_bytes, storage)
                 .ok_or(OutOfMemory { bytes })?)
