@@ -1,12 +1,16 @@
 //! The libc hooks alone. `tests/run glibcs` runs this on each C library, and `tests/run cross` on aarch64.
 
 use std::ffi::CStr;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{
+    AtomicBool, AtomicUsize,
+    Ordering::{Relaxed, SeqCst},
+};
 use std::thread;
 
 use pindown::{Access, Context, Device, Error, Monitor};
 use pindown_tests::{
     Buffer, Library, Numbering, Way, in_child, is_cached, is_monitored, isolated, key, page, under,
+    until,
 };
 
 fn open(monitor: Monitor) -> Result<Context, Error> {
@@ -268,6 +272,41 @@ fn a_patch_of_another_function_is_noticed_by_the_next_miss() {
         // SAFETY: the page is ours.
         unsafe { Way::Libc.discard(other) };
         assert!(!old.contains(&key(&context, other)));
+    });
+}
+
+/// Open MPI and UCX overwrite the start of a function, whoever is inside. That may be a thread of ours.
+#[test]
+fn a_thread_in_a_hooked_call_survives_another_librarys_patch_of_it() {
+    const LEN: usize = 256 << 20;
+    // Nothing but traps, as many as those libraries write.
+    const TRAPS: &[u8] = if cfg!(target_arch = "x86_64") { &[0xCC; 13] } else { &[0; 24] };
+    isolated(|| {
+        let (_context, address) = (open(Monitor::Hooks).unwrap(), Way::Libc.map(LEN / page()));
+        let (code, is_restored) = (libc::madvise as *mut u8, AtomicBool::new(false));
+        let first_page = code.map_addr(|it| it & !(page() - 1)).cast();
+        // SAFETY: the memory is ours. No call of that function starts while it is overwritten.
+        unsafe {
+            let original = std::slice::from_raw_parts(code, TRAPS.len()).to_vec();
+            (address as *mut u8).write_bytes(1, LEN);
+            let rights = libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC;
+            assert_eq!(libc::mprotect(first_page, 2 * page(), rights), 0);
+            let has_returned = AtomicBool::new(false);
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    let result = libc::madvise(address as _, LEN, libc::MADV_DONTNEED);
+                    has_returned.store(true, SeqCst);
+                    until(|| is_restored.load(SeqCst));
+                    assert_eq!(result, 0);
+                });
+                let mut is_resident = 1;
+                until(|| libc::mincore(address as _, 1, &mut is_resident) == 0 && is_resident == 0);
+                code.copy_from(TRAPS.as_ptr(), TRAPS.len());
+                until(|| has_returned.load(SeqCst));
+                code.copy_from(original.as_ptr(), original.len());
+                is_restored.store(true, SeqCst);
+            });
+        }
     });
 }
 

@@ -17,7 +17,9 @@ use crate::monitor::uffd::REGISTER;
 use crate::system::loader::Object;
 
 pub(super) const REACH: usize = 1 << 27;
-pub(super) const STUB_BYTES: usize = 64;
+pub(super) const STUB_BYTES: usize = 128;
+/// How many of a function's instructions another library may overwrite: five, after a landing pad.
+const HEAD: usize = 6;
 
 const PROT_BTI: i32 = 0x10;
 const PT_GNU_PROPERTY: u32 = 0x6474_E553;
@@ -64,7 +66,8 @@ pub(super) fn entrances(code: &[u8], address: usize, _entries: &[u32]) -> Vec<En
             return (stub.wrapping_sub(address) >= code.len())
                 .then_some(Entrance::Hooked { at, stub });
         }
-        let site = Site { address: at, bytes: SVC.to_le_bytes().to_vec(), room: 0 };
+        let tail = code.get(4 * (index + 1)..4 * HEAD.min(all.len())).unwrap_or_default().to_vec();
+        let site = Site { address: at, bytes: SVC.to_le_bytes().to_vec(), room: 0, tail };
         Some(Entrance::Open { at, site: Some(site) })
     };
     all.iter().enumerate().filter_map(entrance).collect()
@@ -75,24 +78,56 @@ pub(super) fn site_by_padding(_: usize, _: &[u8], _: &[u8]) -> Option<Site> {
     None
 }
 
+/// What does at `to` what `instruction` does at `from`, if it is of a kind that libc has after a call.
+fn relocated(instruction: u32, from: usize, to: usize) -> Option<Vec<u32>> {
+    const RET: u32 = 0xD65F_03C0;
+    let distance = (instruction << 8) as i32 >> 13;
+    match instruction {
+        // b.cond, which becomes its opposite round a branch that reaches further.
+        _ if instruction & 0xFF00_0010 == 0x5400_0000 => {
+            let target = from.wrapping_add_signed(4 * distance as isize);
+            Some(vec![0x5400_0040 | (instruction & 15 ^ 1), branch(to + 4, target)])
+        }
+        // adrp
+        _ if instruction & 0x9F00_0000 == 0x9000_0000 => {
+            let moved_by = (to >> 12).wrapping_sub(from >> 12) as u32;
+            let pages = ((distance << 2) as u32 | instruction >> 29 & 3).wrapping_sub(moved_by);
+            Some(vec![instruction & 0x9F00_001F | (pages & 3) << 29 | pages << 3 & 0x00FF_FFE0])
+        }
+        // Other branches, adr, and loads of a literal.
+        _ if instruction & 0x1C00_0000 == 0x1400_0000 && instruction != RET => None,
+        _ if instruction & 0x1F00_0000 == 0x1000_0000 => None,
+        _ if instruction & 0x3B00_0000 == 0x1800_0000 => None,
+        _ => Some(vec![instruction]),
+    }
+}
+
 /// The code of the stub that starts at `address`. A call that `entry` leaves is made with the
 /// stack as it was, which `clone` needs.
-pub(super) fn stub(site: &Site, _: Owner, address: usize) -> Vec<u8> {
+pub(super) fn stub(site: &Site, owner: Owner, address: usize) -> Vec<u8> {
     const RESTORE: u32 = 0xA8C1_7BF0; // ldp x16, x30, [sp], #16
-    let code = [
+    let entry = entry as *const () as usize;
+    let mut code = vec![
         0xA9BF_7BF0, // stp x16, x30, [sp, #-16]!
-        0x5800_0130, // ldr x16, the address at the end
+        0x5800_00F0, // ldr x16, the address below
         0xD63F_0200, // blr x16
-        0xB400_0070, // cbz x16, the second restore
-        RESTORE,
-        branch(address + 20, site.address + 4),
+        0xB500_00F0, // cbnz x16, the second restore
         RESTORE,
         SVC,
-        branch(address + 32, site.address + 4),
+        0x1400_0005, // b, past the second restore
         0,
+        entry as u32,
+        (entry >> 32) as u32,
+        RESTORE,
     ];
-    let entry = (entry as *const () as usize).to_ne_bytes();
-    code.into_iter().flat_map(u32::to_le_bytes).chain(entry).collect()
+    let mut back = site.address + 4;
+    for instruction in instructions(if owner == Owner::Libc { &site.tail } else { &[] }) {
+        let Some(moved) = relocated(instruction, back, address + 4 * code.len()) else { break };
+        code.extend(moved);
+        back += 4;
+    }
+    code.push(branch(address + 4 * code.len(), back));
+    code.into_iter().flat_map(u32::to_le_bytes).collect()
 }
 
 /// # Safety

@@ -16,6 +16,9 @@ pub(super) struct Site {
     /// Where in them the jump goes. With 0, they are straight code that ends by entering the kernel.
     /// Otherwise they start by entering it, and that place is padding.
     pub(super) room: usize,
+    /// What follows the system call in the function's first bytes, which Open MPI and UCX overwrite
+    /// whoever is inside. In libc the stub runs a copy, so that no thread returns into their jump.
+    pub(super) tail: Vec<u8>,
 }
 
 /// Whose code a site is in.

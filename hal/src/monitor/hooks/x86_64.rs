@@ -17,6 +17,9 @@ pub(super) const STUB_BYTES: usize = 128;
 /// The most that a stub copies. A split site then has its `syscall` within one cache line.
 const RUN_BYTES: usize = 60;
 
+/// How much of a function another library may overwrite: a jump of 13 bytes, after an `endbr64`.
+const HEAD_BYTES: usize = 17;
+
 const SYSCALL: [u8; 2] = [0x0F, 0x05];
 const JUMP: u8 = 0xE9;
 const JUMP_BYTES: usize = 5;
@@ -108,10 +111,14 @@ pub(super) fn entrances(code: &[u8], address: usize, entries: &[u32]) -> Vec<Ent
             all[start].len() >= JUMP_BYTES
                 && (!is_split(address + offset(start)) || can_repeat(&all[start..index]))
         });
+        let is_in_head = |it: &&Instruction| it.ip() as usize - address < HEAD_BYTES;
+        let tail = all[index + 1..].iter().take_while(|it| is_straight(it) && is_in_head(it));
+        let end = offset(index) + SYSCALL.len();
         let site = start.map(|start| Site {
             address: address + offset(start),
-            bytes: code[offset(start)..offset(index) + SYSCALL.len()].to_vec(),
+            bytes: code[offset(start)..end].to_vec(),
             room: 0,
+            tail: code[end..][..tail.map(Instruction::len).sum()].to_vec(),
         });
         Entrance::Open { at: address + offset(index), site }
     };
@@ -131,6 +138,7 @@ pub(super) fn site_by_padding(address: usize, rest: &[u8], follows: &[u8]) -> Op
         address,
         bytes,
         room: rest.len(),
+        tail: Vec::new(),
     })
 }
 
@@ -157,10 +165,28 @@ fn can_repeat(run: &[Instruction]) -> bool {
         && run.iter().enumerate().all(is_harmless)
 }
 
+/// As much of the straight `code` at `from` as can run at `to`.
+fn relocated(code: &[u8], from: usize, to: usize) -> Vec<u8> {
+    let mut decoder = Decoder::with_ip(64, code, from as u64, DecoderOptions::NONE);
+    let mut moved = Vec::new();
+    while decoder.can_decode() {
+        let (start, it) = (moved.len(), decoder.decode());
+        let distance = it.ip_rel_memory_address().wrapping_sub((to + start + it.len()) as u64);
+        let mut bytes = code[start..][..it.len()].to_vec();
+        if it.is_ip_rel_memory_operand() {
+            let Ok(distance) = i32::try_from(distance as i64) else { break };
+            let at = decoder.get_constant_offsets(&it).displacement_offset();
+            bytes[at..][..4].copy_from_slice(&distance.to_le_bytes());
+        }
+        moved.extend(bytes);
+    }
+    moved
+}
+
 /// The code of the stub that starts at `address`. It gives `entry` a `syscall` instruction in rcx,
 /// which like r11 that instruction would destroy anyway.
 ///
-/// That is the site's own if it is left whole, so that a thread which sleeps there can be unwound.
+/// That is the site's own if it is left whole and has no tail, so that a thread which sleeps there can be unwound.
 pub(super) fn stub(site: &Site, owner: Owner, address: usize) -> Vec<u8> {
     const LOADS_BYTES: usize = 23;
     HAS_XSAVE.store(is_x86_feature_detected!("xsave"), Relaxed);
@@ -168,14 +194,18 @@ pub(super) fn stub(site: &Site, owner: Owner, address: usize) -> Vec<u8> {
     let run = site.run();
     let own = address + run.len() + LOADS_BYTES;
     let back = site.syscall().wrapping_sub(own + JUMP_BYTES) as u32;
-    let parts: [&[u8]; 9] = [
+    let tail = if owner == Owner::Libc { &site.tail[..] } else { &[] };
+    let tail = relocated(tail, site.syscall() + SYSCALL.len(), own + SYSCALL.len());
+    let is_whole = !site.is_split() && site.room == 0 && tail.is_empty();
+    let parts: [&[u8]; 10] = [
         run,
         &[0x48, 0xB9], // mov rcx
-        &(if site.is_split() || site.room != 0 { own } else { site.syscall() }).to_le_bytes(),
+        &(if is_whole { site.syscall() } else { own }).to_le_bytes(),
         &[0x49, 0xBB], // mov r11
         &(entry as *const () as usize).to_le_bytes(),
         &[0x41, 0xFF, 0xE3], // jmp r11
         &SYSCALL,
+        &tail,
         &[JUMP],
         &back.to_le_bytes(),
     ];
