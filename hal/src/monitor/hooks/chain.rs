@@ -32,11 +32,14 @@ pub(super) struct Chain {
     writer: AtomicUsize,
 }
 
-static OWN: Chain =
+pub(super) static OWN: Chain =
     Chain { first: AtomicPtr::new(ptr::null_mut()), writer: AtomicUsize::new(NOBODY) };
 static JOINED: AtomicPtr<Chain> = AtomicPtr::new(ptr::null_mut());
 /// The `Link` of the copy before this one. Null stands for the kernel.
 static NEXT: AtomicPtr<()> = AtomicPtr::new(ptr::null_mut());
+/// The first `Link` when a call of an io_uring last went through. While it is still the first, every copy
+/// knows that the program has a ring, and a stub may leave such calls alone.
+pub(super) static KNOWS_RING: AtomicPtr<()> = AtomicPtr::new(ptr::dangling_mut());
 
 #[inline]
 fn joined() -> Option<&'static Chain> {
@@ -80,8 +83,13 @@ impl Chain {
 /// # Safety
 /// A hooked site was about to make `call`.
 pub(super) unsafe extern "C" fn dispatch(call: &Call) -> isize {
+    let first = joined().map_or(ptr::null_mut(), |chain| chain.first.load(Acquire));
     // SAFETY: the caller's promise.
-    unsafe { follow(joined().map_or(ptr::null_mut(), |chain| chain.first.load(Acquire)), call) }
+    let result = unsafe { follow(first, call) };
+    if call.number as i32 == libc::SYS_io_uring_enter as i32 && KNOWS_RING.load(Acquire) != first {
+        KNOWS_RING.store(first, Release);
+    }
+    result
 }
 
 /// Hands `call` to the older copies, and so to the kernel.

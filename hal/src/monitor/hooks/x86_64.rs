@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
 use pindown_core::Span;
 
-use super::chain::dispatch;
+use super::chain::{KNOWS_RING, OWN, dispatch};
 use super::intercept::CALLS;
 use super::site::{Entrance, Owner, Site};
 use crate::monitor::uffd::REGISTER;
@@ -339,7 +339,10 @@ unsafe extern "C" fn careful_entry() {
         "mov rax, r11; mov rdx, rcx",
         "9:",
         ".endm",
-        "3: cld; push rcx; push rbp; mov rbp, rsp",
+        // Saving the vectors would cost each call of a ring 200 ns. A chain starts with its first link.
+        "3: cmp eax, {ring_call}; jne 5f",
+        "mov r11, [rip + {chain}]; cmp r11, [rip + {knows_ring}]; je 2b",
+        "5: cld; push rcx; push rbp; mov rbp, rsp",
         // The area for those registers. Its header has to start as zeros.
         "sub rsp, 2688; and rsp, -64",
         ".irp n, 0, 1, 2, 3, 4, 5, 6, 7",
@@ -357,6 +360,9 @@ unsafe extern "C" fn careful_entry() {
         "notrack jmp rcx",
         ;
         has_xsave = sym HAS_XSAVE,
+        ring_call = const libc::SYS_io_uring_enter,
+        chain = sym OWN,
+        knows_ring = sym KNOWS_RING,
         entry = sym entry,
     )
 }
