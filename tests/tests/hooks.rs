@@ -211,8 +211,12 @@ fn a_signal_handler_may_map_and_unmap_in_the_middle_of_a_hook() {
 #[test]
 fn a_forked_child_gets_hooks_of_its_own_and_clone_still_works() {
     isolated(|| {
-        let (_context, buffer) = (open(Monitor::Hooks).unwrap(), Buffer::new(1));
-        assert!(in_child(|| assert!(is_monitored(&open(Monitor::Hooks).unwrap(), &buffer))));
+        // qemu-user 7.2 aborts if a child starts a thread where its parent had one.
+        let mut settings = under(Monitor::Hooks);
+        settings.set("collector", "off").unwrap();
+        let (_context, buffer) = (pindown_tests::numbering(&settings), Buffer::new(1));
+        let is_watched = || is_monitored(&pindown_tests::numbering(&settings), &buffer);
+        assert!(in_child(|| assert!(is_watched())));
         // SAFETY: the child only exits.
         unsafe {
             let (child, mut status) =
