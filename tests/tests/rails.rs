@@ -246,8 +246,9 @@ fn an_added_rail_hears_of_releases() {
         let context = pindown_tests::numbering(&settings(Backend::Auto, Monitor::Auto));
         let (buffer, number) = (pindown_tests::Buffer::new(1), context.add_rail(rail(0)).unwrap());
         let key = || context.pin_on(number, buffer.at(0), 1, READ).unwrap().lease().unwrap().keys();
+        // The survey of a large build may still be under way.
+        pindown_tests::until(|| key() == key());
         let old = key();
-        assert_eq!(key(), old);
         buffer.replace();
         assert_ne!(key(), old);
     });
